@@ -1,0 +1,115 @@
+"""What can go wrong: few classes, rich fields."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bareloop.output import TurnOutput
+
+
+class ApiErrorKind(StrEnum):
+    AUTH = "auth"
+    BAD_REQUEST = "bad_request"
+    CONTEXT_OVERFLOW = "context_overflow"
+    QUOTA = "quota"
+    RATE_LIMIT = "rate_limit"
+    SERVER = "server"
+    NETWORK = "network"
+    TIMEOUT = "timeout"
+    TRUNCATED = "truncated"
+    MALFORMED = "malformed"
+
+
+class Phase(StrEnum):
+    INIT = "init"
+    STREAM = "stream"
+    FALLBACK = "fallback"
+
+
+class LimitKind(StrEnum):
+    ROUNDS = "rounds"
+    TOKENS = "tokens"
+    TIME = "time"
+    REPEATS = "repeats"
+    OUTPUT_RETRIES = "output_retries"
+
+
+class SessionErrorKind(StrEnum):
+    BUSY = "busy"
+    OWNED = "owned"
+    STORE = "store"
+    PROCESS = "process"
+
+
+_FATAL = {"auth", "bad_request", "context_overflow", "quota"}
+
+
+class LoopError(Exception):
+    """The base of bareloop's errors. One that ends a turn carries the partial `output`."""
+
+    output: TurnOutput[Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default would call __init__ without its keyword arguments.
+        return type(self).__new__, (type(self), *self.args), self.__dict__
+
+
+class TurnCancelled(LoopError):
+    """`cancel()` or `interrupt()` stopped the turn."""
+
+    def __init__(self, reason: str | None = None) -> None:
+        super().__init__("the turn was cancelled" + ("" if reason is None else f": {reason}"))
+        self.reason = reason
+
+
+class ApiError(LoopError):
+    """The model gave no usable reply. `retryable` follows from `kind` unless it is given."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        kind: ApiErrorKind | str,
+        retryable: bool | None = None,
+        status: int | None = None,
+        code: str | None = None,
+        request_id: str | None = None,
+        retry_after: float | None = None,
+        phase: Phase | str = Phase.INIT,
+        earlier: Iterable[ApiError] = (),
+    ) -> None:
+        super().__init__(message)
+        self.kind = ApiErrorKind(kind)
+        self.retryable = kind not in _FATAL if retryable is None else retryable
+        self.status = status
+        self.code = code
+        self.request_id = request_id
+        self.retry_after = retry_after
+        self.phase = Phase(phase)
+        self.earlier = tuple(earlier)
+
+
+class LimitExceeded(LoopError):
+    """The turn reached one of its `Limits`, or its `timeout`."""
+
+    def __init__(self, message: str, *, limit: LimitKind | str) -> None:
+        super().__init__(message)
+        self.limit = LimitKind(limit)
+
+
+class SessionError(LoopError):
+    """The conversation is busy or owned elsewhere, or its store or process failed."""
+
+    def __init__(
+        self, message: str, *, kind: SessionErrorKind | str, exit_code: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.kind = SessionErrorKind(kind)
+        self.exit_code = exit_code
+
+
+class ConfigError(LoopError):
+    """The caller's mistake, raised before any request."""

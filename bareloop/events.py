@@ -1,0 +1,108 @@
+"""What a turn reports as it runs."""
+
+from typing import Literal
+
+from attrs import field, frozen
+
+from bareloop.messages import Message, StopReason, ToolCall, ToolResult, Usage
+
+
+def _comparable(error: BaseException | None) -> str | None:
+    # Exceptions compare by identity, which would not survive `to_dict` and `from_dict`.
+    return None if error is None else str(error)
+
+
+@frozen
+class Event:
+    """The base of all events. The turn fills in `turn_id` and `round`; rounds count from 1."""
+
+    turn_id: str = field(default="", kw_only=True, repr=False)
+    round: int = field(default=0, kw_only=True, repr=False)
+
+
+@frozen
+class TurnStarted(Event):
+    pass
+
+
+@frozen
+class TextDelta(Event):
+    text: str
+
+
+@frozen
+class ReasoningDelta(Event):
+    text: str
+
+
+@frozen
+class ToolCallStarted(Event):
+    call_id: str
+    name: str
+
+
+@frozen
+class ToolCallDelta(Event):
+    """A piece of a call's JSON arguments."""
+
+    call_id: str
+    text: str
+
+
+@frozen
+class AttemptDiscarded(Event):
+    """Forget the deltas since the last completed message: `next` comes after `delay` seconds.
+
+    `error` is None if the handler set aside an attempt that had not failed.
+    """
+
+    error: BaseException | None = field(eq=_comparable)
+    next: Literal["retry", "fallback"] = "retry"
+    delay: float = 0.0
+
+
+@frozen
+class MessageCompleted(Event):
+    """A whole reply, as the model gave it, with the usage of the attempt that produced it."""
+
+    message: Message
+    usage: Usage
+    stop_reason: StopReason
+
+
+@frozen
+class ToolStarted(Event):
+    call: ToolCall
+
+
+@frozen
+class ToolFinished(Event):
+    """Comes for every call, also for one that never started."""
+
+    result: ToolResult
+
+
+@frozen
+class Steered(Event):
+    """The text given to `steer()` has entered the history."""
+
+    text: str
+
+
+@frozen
+class Compacted(Event):
+    """The history was shortened. The token counts are estimates."""
+
+    messages_before: int
+    messages_after: int
+    tokens_before: int
+    tokens_after: int
+
+
+@frozen
+class TurnEnded(Event):
+    """The last event of every turn. The history is settled."""
+
+    stop_reason: StopReason
+    usage: Usage
+    error: BaseException | None = field(default=None, eq=_comparable)

@@ -1,0 +1,175 @@
+"""What a conversation is made of.
+
+A part's `native` field holds what its provider wants back unchanged, such as a signature. It is
+JSON data, is never mutated, and is replayed only to the `origin` of its message.
+"""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Any
+
+from attrs import field, frozen
+
+
+class Role(StrEnum):
+    USER = "user"
+    ASSISTANT = "assistant"
+    TOOL = "tool"
+
+
+class Source(StrEnum):
+    """Where a user message came from, when it is not the prompt of a turn."""
+
+    STEER = "steer"
+    LOOP = "loop"
+    SUMMARY = "summary"
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    ERROR = "error"
+    DENIED = "denied"
+    NOT_STARTED = "not_started"
+    INTERRUPTED = "interrupted"
+
+
+class StopReason(StrEnum):
+    END_TURN = "end_turn"
+    TOOL_CALL = "tool_call"
+    MAX_TOKENS = "max_tokens"
+    STOP_SEQUENCE = "stop_sequence"
+    REFUSAL = "refusal"
+    CONTENT_FILTER = "content_filter"
+    PAUSE = "pause"
+    OTHER = "other"
+    # The loop's own.
+    CANCELLED = "cancelled"
+    STOPPED = "stopped"
+    LIMIT = "limit"
+    ERROR = "error"
+
+
+@frozen
+class Text:
+    text: str
+    native: dict[str, Any] | None = field(default=None, kw_only=True, repr=False, hash=False)
+
+
+@frozen
+class Reasoning:
+    text: str
+    native: dict[str, Any] | None = field(default=None, kw_only=True, repr=False, hash=False)
+
+
+@frozen
+class Image:
+    """The bytes of a PNG, JPEG, GIF or WebP file, or a `url` that the provider fetches."""
+
+    data: bytes = field(default=b"", repr=lambda data: f"<{len(data)} bytes>")
+    url: str | None = field(default=None, kw_only=True)
+    native: dict[str, Any] | None = field(default=None, kw_only=True, repr=False, hash=False)
+
+    @property
+    def media_type(self) -> str | None:
+        """Read from the bytes, because providers refuse an image that is labelled wrongly."""
+        if self.data.startswith(b"\x89PNG\r\n\x1a\n"):
+            return "image/png"
+        if self.data.startswith(b"\xff\xd8\xff"):
+            return "image/jpeg"
+        if self.data.startswith((b"GIF87a", b"GIF89a")):
+            return "image/gif"
+        if self.data.startswith(b"RIFF") and self.data[8:12] == b"WEBP":
+            return "image/webp"
+        return None
+
+
+@frozen
+class Opaque:
+    """A block that only its provider understands, such as a server-side tool call."""
+
+    native: dict[str, Any] = field(hash=False)
+
+
+@frozen
+class ToolCall:
+    id: str
+    name: str
+    arguments: str = "{}"
+    native: dict[str, Any] | None = field(default=None, kw_only=True, repr=False, hash=False)
+
+
+def _content(parts: str | Iterable[str | Text | Image]) -> tuple[Text | Image, ...]:
+    return _parts(parts)  # type: ignore[return-value]
+
+
+@frozen
+class ToolResult:
+    call_id: str
+    parts: tuple[Text | Image, ...] = field(converter=_content)
+    outcome: Outcome = field(default=Outcome.OK, converter=Outcome)
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part.text for part in self.parts if isinstance(part, Text))
+
+
+Part = Text | Reasoning | Image | Opaque | ToolCall | ToolResult
+
+
+def _parts(parts: str | Iterable[str | Part]) -> tuple[Part, ...]:
+    if isinstance(parts, str):
+        return (Text(parts),)
+    return tuple([Text(part) if isinstance(part, str) else part for part in parts])
+
+
+@frozen
+class Message:
+    """One entry of the history. A `tool` message holds all the results of one round."""
+
+    role: Role = field(converter=Role)
+    parts: tuple[Part, ...] = field(converter=_parts)
+    partial: bool = field(default=False, kw_only=True)
+    source: Source | None = field(default=None, kw_only=True)
+    origin: str | None = field(default=None, kw_only=True, repr=False)
+    # Bookkeeping that the loop adds. It takes no part in comparisons.
+    turn_id: str | None = field(default=None, kw_only=True, repr=False, eq=False)
+    stop_reason: StopReason | None = field(default=None, kw_only=True, repr=False, eq=False)
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Reasoning))
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return tuple([part for part in self.parts if isinstance(part, ToolCall)])
+
+    @property
+    def tool_results(self) -> tuple[ToolResult, ...]:
+        return tuple([part for part in self.parts if isinstance(part, ToolResult)])
+
+
+@frozen
+class Usage:
+    """Token counts. Input includes the cached tokens, and output the reasoning.
+
+    `complete` is false when some request went unreported, so the counts are a lower bound.
+    """
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    complete: bool = True
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cache_read_tokens + other.cache_read_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            self.complete and other.complete,
+        )

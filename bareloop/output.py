@@ -1,0 +1,36 @@
+"""The result of a turn."""
+
+from typing import Generic, TypeVar
+
+from attrs import field, frozen
+
+from bareloop.events import Event
+from bareloop.messages import Message, StopReason, ToolCall, ToolResult, Usage
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+@frozen(kw_only=True)
+class TurnOutput(Generic[T_co]):
+    """Everything a turn produced, however it ended.
+
+    `text` is that of the last reply; the other fields cover the whole turn. `messages` is what
+    the turn added to the history, its prompt included. In `events`, adjacent deltas are merged
+    and discarded ones are dropped. `value` is set when an `output_type` was asked for and given.
+    """
+
+    text: str
+    stop_reason: StopReason
+    usage: Usage
+    value: T_co | None = None
+    reasoning: str = field(default="", repr=False)
+    messages: tuple[Message, ...] = field(default=(), repr=False)
+    events: tuple[Event, ...] = field(default=(), repr=False)
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return tuple(call for message in self.messages for call in message.tool_calls)
+
+    @property
+    def tool_results(self) -> tuple[ToolResult, ...]:
+        return tuple(result for message in self.messages for result in message.tool_results)

@@ -1,0 +1,169 @@
+"""The seams: what the loop asks of a client, a handler, a compactor and a journal."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from attrs import field, frozen
+
+from bareloop.events import Event, ReasoningDelta, TextDelta, ToolCallDelta, ToolCallStarted
+from bareloop.messages import Message, StopReason, Usage
+from bareloop.records import Record
+
+
+@frozen
+class ToolSpec:
+    """What the model is told about a tool. `parameters` is the JSON schema of an object."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any] = field(hash=False)
+
+
+@frozen
+class Request:
+    """What to ask the model. The same message and spec objects come again in later rounds."""
+
+    messages: tuple[Message, ...]
+    system: str | None = field(default=None, kw_only=True)
+    tools: tuple[ToolSpec, ...] = field(default=(), kw_only=True)
+    tool_choice: Literal["auto", "none", "required"] | ToolSpec = field(
+        default="auto", kw_only=True
+    )
+    output_schema: dict[str, Any] | None = field(default=None, kw_only=True, hash=False)
+    stream: bool = field(default=True, kw_only=True)
+    #: Tells a client whose `send` was cancelled whether it was for being too slow.
+    timed_out: Callable[[], bool] = field(default=bool, kw_only=True, eq=False, repr=False)
+
+
+@frozen
+class Reply:
+    """A whole assistant message. Calls hold their arguments as they came, however broken."""
+
+    message: Message
+    stop_reason: StopReason = field(default=StopReason.END_TURN, converter=StopReason)
+    usage: Usage = field(default=Usage(complete=False))
+
+
+@frozen(kw_only=True)
+class Progress:
+    """News from a client that is not for the reader, kept in case the attempt never ends."""
+
+    #: The model is at work unseen, as in a server-side tool. Only this resets the timeouts.
+    active: bool = False
+    #: The attempt's running total.
+    usage: Usage | None = None
+    status: int | None = None
+    request_id: str | None = None
+
+
+Delta = TextDelta | ReasoningDelta | ToolCallStarted | ToolCallDelta | Progress
+Emit = Callable[[Delta], Awaitable[None]]
+
+
+class ApiClient(Protocol):
+    async def send(self, request: Request, emit: Emit, /) -> Reply:
+        """Make one attempt: await `emit` as output arrives, and return it all or raise `ApiError`.
+
+        A client that emits no deltas has them made from its reply.
+        """
+
+
+class Round(Protocol):
+    """One reply still to be got, as a `RoundHandler` sees it."""
+
+    @property
+    def request(self) -> Request: ...
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds since the round began, without those spent waiting for a slow reader."""
+
+    async def attempt(
+        self,
+        *,
+        stream: bool | None = None,
+        delay: float = 0,
+        first_event_timeout: float | None = 600,
+        chunk_timeout: float | None = 600,
+        timeout: float | None = None,
+    ) -> Reply:
+        """Discard the last attempt, wait for `delay`, and ask the model. One at a time."""
+
+
+class RoundHandler(Protocol):
+    async def run(self, round: Round, /) -> Reply:
+        """Get the round's reply, by calling `round.attempt` as often as it takes."""
+
+
+class Ask(Protocol):
+    async def __call__(self, request: Request, client: ApiClient | None = None, /) -> Reply:
+        """Ask a model on the side: through the handler and counted in usage, without events."""
+
+
+class Compactor(Protocol):
+    @property
+    def context_window(self) -> int:
+        """The model's window, in tokens."""
+
+    async def compact(
+        self, messages: Sequence[Message], budget: int, ask: Ask, /
+    ) -> Sequence[Message]:
+        """A valid history of about `budget` tokens by `estimate_tokens`, or as near as can be."""
+
+
+class Journal(Protocol):
+    """The durable record of one conversation, held by its one owner."""
+
+    @property
+    def session_id(self) -> str: ...
+
+    def load(self) -> Sequence[Record]:
+        """The records stored so far, from the last snapshot on. It does no I/O."""
+
+    async def append(self, records: Sequence[Record], /) -> None:
+        """Store all of the records durably, or raise `SessionError` having stored none.
+
+        Records that failed are offered again. A journal that cannot tell whether they were
+        stored, as after being cancelled at the write deadline, must refuse all later appends.
+        """
+
+
+class TurnControl(Protocol):
+    """A running turn, as a `SharedJournal` sees it."""
+
+    @property
+    def turn_id(self) -> str: ...
+
+    def cancel(self, reason: str | None = None) -> bool: ...
+
+    def fail(self, error: Exception) -> bool:
+        """Stop the turn like `cancel`, but raise `error` from it."""
+
+    def steer(self, text: str) -> bool: ...
+
+    async def save(self) -> None:
+        """Return once all that the turn has accepted, steering included, is in the journal."""
+
+
+@runtime_checkable
+class SharedJournal(Journal, Protocol):
+    """A journal through which other processes can reach the running turn."""
+
+    def attach(self, turn: TurnControl | None, /) -> None:
+        """Called with each turn before its first append, and with None after its last."""
+
+
+class TurnLink(Protocol):
+    """What attempts and tool calls need of the turn they run in. `Turn` documents it."""
+
+    id: str
+    round: int
+    usage: Usage
+    stopping: bool
+    backed_up: bool
+
+    def publish(self, event: Event) -> None: ...
+
+    async def proceed(self) -> None: ...
+
+    async def wait_for_reader(self) -> None: ...

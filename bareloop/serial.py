@@ -1,0 +1,142 @@
+"""Events, messages and journal records as JSON-ready dicts with a `type` tag.
+
+Journals store this form, so a tag or field name never changes and a new field needs a default.
+"""
+
+import base64
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import cattrs
+from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn
+
+from bareloop import errors, events, messages, records
+from bareloop.errors import ConfigError, LoopError
+
+_TYPES: dict[str, type] = {
+    "message": messages.Message,
+    "text": messages.Text,
+    "reasoning": messages.Reasoning,
+    "image": messages.Image,
+    "opaque": messages.Opaque,
+    "tool_call": messages.ToolCall,
+    "tool_result": messages.ToolResult,
+    "usage": messages.Usage,
+    "turn_started": events.TurnStarted,
+    "text_delta": events.TextDelta,
+    "reasoning_delta": events.ReasoningDelta,
+    "tool_call_started": events.ToolCallStarted,
+    "tool_call_delta": events.ToolCallDelta,
+    "attempt_discarded": events.AttemptDiscarded,
+    "message_completed": events.MessageCompleted,
+    "tool_started": events.ToolStarted,
+    "tool_finished": events.ToolFinished,
+    "steered": events.Steered,
+    "compacted": events.Compacted,
+    "turn_ended": events.TurnEnded,
+    "message_added": records.MessageAdded,
+    "steer_queued": records.SteerQueued,
+    "call_started": records.CallStarted,
+    "call_finished": records.CallFinished,
+    "snapshot": records.Snapshot,
+}
+_TAGS = {cls: tag for tag, cls in _TYPES.items()}
+
+# Most specific first. Any other exception keeps only its message.
+_ERRORS: dict[str, tuple[type[BaseException], tuple[str, ...]]] = {
+    "turn_cancelled": (errors.TurnCancelled, ("reason",)),
+    "api_error": (
+        errors.ApiError,
+        ("kind", "retryable", "status", "code", "request_id", "retry_after", "phase", "earlier"),
+    ),
+    "limit_exceeded": (errors.LimitExceeded, ("limit",)),
+    "session_error": (errors.SessionError, ("kind", "exit_code")),
+    "config_error": (ConfigError, ()),
+    "error": (BaseException, ()),
+}
+
+
+def to_dict(value: object) -> dict[str, Any]:
+    """An event, message, part, usage, record or error as a dict that `json.dumps` accepts."""
+    if isinstance(value, BaseException):
+        return _error_to_dict(value)
+    if type(value) not in _TAGS:
+        raise ConfigError(f"to_dict takes an event or a message, not {type(value).__name__}")
+    data: dict[str, Any] = _converter().unstructure(value)
+    return data
+
+
+def from_dict(data: Mapping[str, Any]) -> Any:
+    """The reverse of `to_dict`. Unknown keys are ignored."""
+    tag = data.get("type") if isinstance(data, Mapping) else None
+    if not isinstance(tag, str) or (tag not in _TYPES and tag not in _ERRORS):
+        raise ConfigError(f"from_dict takes a dict made by to_dict; the type {tag!r} is unknown")
+    try:
+        return _error_from_dict(data) if tag in _ERRORS else _structure(data, _TYPES[tag])
+    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as exc:
+        raise ConfigError(f"not a valid {tag!r}: {type(exc).__name__}: {exc}") from exc
+
+
+def _structure(data: Mapping[str, Any], cls: type) -> Any:
+    return _converter().structure(data, cls)
+
+
+def _error_to_dict(error: BaseException) -> dict[str, Any]:
+    tag = next(tag for tag, (cls, _) in _ERRORS.items() if isinstance(error, cls))
+    data: dict[str, Any] = {"type": tag, "message": str(error)}
+    for name in _ERRORS[tag][1]:
+        value = getattr(error, name)
+        if name == "earlier":
+            # Each has an `earlier` of its own, so keeping those would grow exponentially.
+            data[name] = [_error_to_dict(each) for each in map(_alone, value)]
+        else:
+            data[name] = value if isinstance(value, int | float | None) else str(value)
+    return data
+
+
+def _alone(error: errors.ApiError) -> errors.ApiError:
+    fields = {name: getattr(error, name) for name in _ERRORS["api_error"][1] if name != "earlier"}
+    return errors.ApiError(str(error), **fields)
+
+
+def _error_from_dict(data: Mapping[str, Any]) -> BaseException:
+    cls, names = _ERRORS[data["type"]]
+    fields = {name: data[name] for name in names if name in data}
+    if cls is errors.TurnCancelled:
+        return cls(**fields)
+    if "earlier" in fields:
+        fields["earlier"] = map(_error_from_dict, fields["earlier"])
+    return (LoopError if cls is BaseException else cls)(data["message"], **fields)
+
+
+def _string(value: object, _: type) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"expected a string, got {type(value).__name__}")
+    return value
+
+
+@functools.cache
+def _converter() -> cattrs.Converter:
+    converter = cattrs.Converter(
+        detailed_validation=False, unstruct_collection_overrides={tuple: list}
+    )
+
+    def unstructure_tagged(cls: type) -> Any:
+        fields = make_dict_unstructure_fn(cls, converter)  # type: ignore[var-annotated]
+        return lambda value: {"type": _TAGS[cls], **fields(value)}
+
+    converter.register_unstructure_hook_factory(lambda cls: cls in _TAGS, unstructure_tagged)
+    converter.register_structure_hook_factory(
+        lambda cls: cls in _TAGS, lambda cls: make_dict_structure_fn(cls, converter)
+    )
+    for union in (messages.Part, messages.Text | messages.Image):
+        converter.register_structure_hook(
+            union, lambda data, _: _structure(data, _TYPES[data["type"]])
+        )
+    converter.register_structure_hook(str, _string)
+    converter.register_unstructure_hook(bytes, lambda data: base64.b64encode(data).decode())
+    converter.register_structure_hook(bytes, lambda text, _: base64.b64decode(text, validate=True))
+    converter.register_unstructure_hook(BaseException, _error_to_dict)
+    converter.register_structure_hook(BaseException, lambda data, _: _error_from_dict(data))
+    return converter

@@ -1,0 +1,72 @@
+"""Small things that every layer needs."""
+
+import importlib.util
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+
+from bareloop.errors import ConfigError
+
+
+def require_trio() -> None:
+    if not trio.lowlevel.in_trio_task():
+        raise ConfigError(
+            "bareloop runs on trio: start your program with trio.run(main), "
+            "or use bareloop.integrations.bridge from asyncio or sync code"
+        )
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise ConfigError(
+                f"this needs {module}, from bareloop's {extra!r} extra; "
+                f"in a checkout of bareloop, run: pip install '.[{extra}]'"
+            )
+
+
+def require_number(
+    name: str, value: object, *, least: float = 0, whole: bool = False, optional: bool = False
+) -> None:
+    if value is None and optional:
+        return
+    is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
+    if not (is_number and isinstance(value, int | float) and value >= least):
+        kind = "a whole number" if whole else "a number"
+        also = ", or None" if optional else ""
+        raise ConfigError(f"{name} must be {kind} of at least {least:g}{also}, not {value!r}")
+
+
+def seconds(timeout: float | None) -> float:
+    return math.inf if timeout is None else timeout
+
+
+@asynccontextmanager
+async def open_plain_nursery() -> AsyncIterator[trio.Nursery]:
+    """A nursery that raises one exception as itself: the first that is not a `trio.Cancelled`."""
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+        return
+    except BaseExceptionGroup as group:
+        first, *others = sorted(group.exceptions, key=is_cancellation)
+    for other in others:
+        if not is_cancellation(other):
+            first.add_note(f"At the same time: {other!r}")
+    while isinstance(first, BaseExceptionGroup) and is_cancellation(first):
+        first = first.exceptions[0]
+    # Raising sets __context__ to whatever is being handled here, so put the real one back.
+    context = first.__context__
+    try:
+        raise first
+    finally:
+        first.__context__ = context
+        del first, context
+
+
+def is_cancellation(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_cancellation, error.exceptions))
+    return isinstance(error, trio.Cancelled)

@@ -1,0 +1,31 @@
+import os
+import re
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+_OUTSIDE = re.compile(
+    r"API_KEY$|_BASE_URL$|_PROXY$|^(OPENAI|AZURE|ANTHROPIC|GEMINI|GOOGLE|BARELOOP|OTEL|TEMPORAL)_"
+    r"|^PG[A-Z]+$|^HF_TOKEN$",
+    re.I,
+)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_provider_settings():
+    """No test may pick up a real key, address or proxy."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if _OUTSIDE.search(name):
+                patch.delenv(name)
+        yield
