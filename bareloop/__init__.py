@@ -1,0 +1,143 @@
+"""An LLM agent loop on trio that cancels cleanly and survives broken streams."""
+
+import logging
+
+from bareloop.compaction.compactors import SlidingWindow, Summarizer
+from bareloop.compaction.estimate import estimate_tokens
+from bareloop.errors import (
+    ApiError,
+    ApiErrorKind,
+    ConfigError,
+    LimitExceeded,
+    LimitKind,
+    LoopError,
+    Phase,
+    SessionError,
+    SessionErrorKind,
+    TurnCancelled,
+)
+from bareloop.events import (
+    AttemptDiscarded,
+    Compacted,
+    Event,
+    MessageCompleted,
+    ReasoningDelta,
+    Steered,
+    TextDelta,
+    ToolCallDelta,
+    ToolCallStarted,
+    ToolFinished,
+    ToolStarted,
+    TurnEnded,
+    TurnStarted,
+)
+from bareloop.history import Prompt
+from bareloop.loop.core import BareLoop
+from bareloop.loop.limits import Limits
+from bareloop.loop.nested import agent_tool
+from bareloop.loop.session import Session
+from bareloop.loop.turn import EventStream, Turn
+from bareloop.messages import (
+    Image,
+    Message,
+    Opaque,
+    Outcome,
+    Reasoning,
+    Role,
+    Source,
+    StopReason,
+    Text,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
+from bareloop.output import TurnOutput
+from bareloop.protocols import (
+    ApiClient,
+    Ask,
+    Compactor,
+    Emit,
+    Journal,
+    Progress,
+    Reply,
+    Request,
+    Round,
+    RoundHandler,
+    ToolSpec,
+)
+from bareloop.records import Record, Snapshot
+from bareloop.serial import from_dict, to_dict
+from bareloop.streaming.handler import StreamHandler
+from bareloop.tools.context import Deny, ToolContext
+from bareloop.tools.definition import Tool, tool
+
+__all__ = [
+    "ApiClient",
+    "ApiError",
+    "ApiErrorKind",
+    "Ask",
+    "AttemptDiscarded",
+    "BareLoop",
+    "Compacted",
+    "Compactor",
+    "ConfigError",
+    "Deny",
+    "Emit",
+    "Event",
+    "EventStream",
+    "Image",
+    "Journal",
+    "LimitExceeded",
+    "LimitKind",
+    "Limits",
+    "LoopError",
+    "Message",
+    "MessageCompleted",
+    "Opaque",
+    "Outcome",
+    "Phase",
+    "Progress",
+    "Prompt",
+    "Reasoning",
+    "ReasoningDelta",
+    "Record",
+    "Reply",
+    "Request",
+    "Role",
+    "Round",
+    "RoundHandler",
+    "Session",
+    "SessionError",
+    "SessionErrorKind",
+    "SlidingWindow",
+    "Snapshot",
+    "Source",
+    "Steered",
+    "StopReason",
+    "StreamHandler",
+    "Summarizer",
+    "Text",
+    "TextDelta",
+    "Tool",
+    "ToolCall",
+    "ToolCallDelta",
+    "ToolCallStarted",
+    "ToolContext",
+    "ToolFinished",
+    "ToolResult",
+    "ToolSpec",
+    "ToolStarted",
+    "Turn",
+    "TurnCancelled",
+    "TurnEnded",
+    "TurnOutput",
+    "TurnStarted",
+    "Usage",
+    "agent_tool",
+    "estimate_tokens",
+    "from_dict",
+    "to_dict",
+    "tool",
+]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())

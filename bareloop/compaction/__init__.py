@@ -1,0 +1,1 @@
+"""Making a long history fit the context window."""

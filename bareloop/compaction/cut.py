@@ -1,0 +1,81 @@
+"""Where to cut a history: only between whole rounds, and never through the task."""
+
+from collections.abc import Sequence
+
+from attrs import evolve, frozen
+
+from bareloop.compaction.estimate import BYTES_PER_TOKEN, estimate_text, estimate_tokens
+from bareloop.history import last_prompt, storable_result
+from bareloop.messages import Message, Role, Source, ToolResult
+
+_LEAST_RESULT_CHARS = 200
+
+
+@frozen
+class Cut:
+    #: The conversation's first prompt, if it is kept though its turn is not.
+    head: tuple[Message, ...]
+    #: All that lies before the cut, in order, or nothing if all of that is kept anyway.
+    old: tuple[Message, ...]
+    #: The running turn's prompt and steering, and the newest rounds.
+    tail: tuple[Message, ...]
+
+
+def cut(messages: Sequence[Message], budget: int, *, keep_first: bool) -> Cut:
+    sizes = [estimate_tokens([message]) for message in messages]
+    prompt = last_prompt(messages) or 0
+    pinned = {prompt}
+    # The first prompt and the steering are kept as well, while they leave room for the work.
+    wanted = [0] if keep_first and _is_prompt(messages[0]) else []
+    wanted += [n for n in range(len(sizes) - 1, prompt, -1) if messages[n].source is Source.STEER]
+    spare = budget // 3
+    for index in wanted:
+        if index not in pinned and sizes[index] <= spare:
+            pinned.add(index)
+            spare -= sizes[index]
+
+    # Walk back from the end. In the running turn a cut may fall before any round. Earlier turns
+    # go whole, so that no answer is left without its question.
+    room = budget - sum(sizes[index] for index in pinned)
+    start = len(messages)
+    for index in reversed(range(len(messages))):
+        room -= 0 if index in pinned else sizes[index]
+        if room < 0 and start < len(messages):
+            break
+        if messages[index].role is not Role.TOOL and (
+            index >= prompt or index == 0 or _is_prompt(messages[index])
+        ):
+            start = index
+
+    kept = [messages[index] for index in sorted(pinned) if index < start]
+    head = kept[:1] if 0 in pinned and start > 0 else []
+    tail = [*kept[len(head) :], *messages[start:]]
+    excess = estimate_tokens([*head, *tail]) - budget
+    if excess > 0:
+        tail = _with_shorter_results(tail, excess)
+    old = messages[:start] if len(kept) < start else ()
+    return Cut(tuple(head), tuple(old), tuple(tail))
+
+
+def _is_prompt(message: Message) -> bool:
+    return message.role is Role.USER and message.source is None
+
+
+def _with_shorter_results(tail: list[Message], excess: int) -> list[Message]:
+    """The last resort, when the newest round is too large by itself."""
+    last = tail[-1]
+    if last.role is not Role.TOOL:
+        return tail
+    share = (estimate_tokens([last]) - excess) // len(last.parts)
+    return [*tail[:-1], evolve(last, parts=[_within(each, share) for each in last.tool_results])]
+
+
+def _within(result: ToolResult, tokens: int) -> ToolResult:
+    if estimate_tokens([Message(Role.TOOL, [result])]) <= tokens:
+        return result
+    text = result.text
+    if len(result.parts) > bool(text):
+        text += "\n[Images were left out to save space.]"
+    chars_per_token = min(len(text) / max(estimate_text(text), 1), BYTES_PER_TOKEN)
+    chars = max(int((tokens - 8) * chars_per_token), _LEAST_RESULT_CHARS)
+    return storable_result(ToolResult(result.call_id, text, result.outcome), chars)

@@ -1,0 +1,32 @@
+"""Token counts without a tokenizer. The loop corrects them by what the provider reports."""
+
+from collections.abc import Iterable
+
+from bareloop.messages import Image, Message, Opaque, Part, ToolCall, ToolResult
+
+BYTES_PER_TOKEN = 4
+_PER_PART = 4
+_PER_IMAGE = 1600
+
+
+def estimate_tokens(messages: Iterable[Message]) -> int:
+    """Roughly how many tokens the messages take: the measure of a compactor's budget."""
+    return sum(_part(part) for message in messages for part in message.parts)
+
+
+def estimate_text(text: str) -> int:
+    size = len(text) if text.isascii() else len(text.encode(errors="replace"))
+    return size // BYTES_PER_TOKEN
+
+
+def _part(part: Part) -> int:
+    if isinstance(part, ToolResult):
+        return _PER_PART + sum(map(_part, part.parts))
+    if isinstance(part, ToolCall):
+        return 2 * _PER_PART + estimate_text(part.name) + estimate_text(part.arguments)
+    if isinstance(part, Image):
+        return _PER_IMAGE
+    if isinstance(part, Opaque):
+        # Mostly encrypted or base64 text, which takes far fewer tokens than its length suggests.
+        return _PER_PART + estimate_text(str(part.native)) // 4
+    return _PER_PART + estimate_text(part.text)

@@ -1,0 +1,1 @@
+"""Optional parts. Each is imported on demand, by its own name."""

@@ -1,0 +1,78 @@
+"""The events of a turn as its output keeps them: deltas merged, discarded ones dropped."""
+
+from attrs import evolve
+
+from bareloop.events import (
+    AttemptDiscarded,
+    Event,
+    MessageCompleted,
+    ReasoningDelta,
+    TextDelta,
+    ToolCallDelta,
+    ToolCallStarted,
+)
+from bareloop.text import valid_unicode
+
+_Piece = TextDelta | ReasoningDelta | ToolCallDelta
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self._events: list[Event] = []
+        self._live = 0  # Where the current attempt's events begin.
+        self._run: _Piece | None = None  # The first of the latest run of like deltas.
+        self._pieces: list[str] = []
+        self.last_reply = ""
+
+    def add_piece(self, piece: _Piece) -> None:
+        run = self._run
+        if type(run) is not type(piece) or (
+            isinstance(run, ToolCallDelta) and run.call_id != piece.call_id  # type: ignore[union-attr]
+        ):
+            self._end_run()
+            self._run = piece
+        self._pieces.append(piece.text)
+
+    def add(self, event: Event) -> None:
+        self._end_run()
+        if isinstance(event, AttemptDiscarded):
+            self._events[self._live :] = [
+                each
+                for each in self._events[self._live :]
+                if not isinstance(each, _Piece | ToolCallStarted)
+            ]
+        self._events.append(event)
+        if isinstance(event, MessageCompleted):
+            self._live = len(self._events)
+            self.last_reply = event.message.text
+
+    def _end_run(self) -> None:
+        if self._run is not None:
+            self._events.append(evolve(self._run, text=valid_unicode("".join(self._pieces))))
+            self._run, self._pieces = None, []
+
+    @property
+    def live_text(self) -> str:
+        """The text since the last completed message, less what was discarded."""
+        texts = [e.text for e in self._events[self._live :] if isinstance(e, TextDelta)]
+        if isinstance(self._run, TextDelta):
+            texts += self._pieces
+        return valid_unicode("".join(texts))
+
+    def current_text(self, round: int) -> str:
+        """The text of this round's reply, whether it is still coming or complete."""
+        completed = self._live and self._events[self._live - 1].round == round
+        return self.live_text or (self.last_reply if completed else "")
+
+    @property
+    def events(self) -> tuple[Event, ...]:
+        self._end_run()
+        return tuple(self._events)
+
+    @property
+    def reasoning(self) -> str:
+        rounds: dict[int, str] = {}
+        for event in self.events:
+            if isinstance(event, ReasoningDelta):
+                rounds[event.round] = rounds.get(event.round, "") + event.text
+        return "\n\n".join(rounds.values())

@@ -1,0 +1,85 @@
+"""How full the context window is, and when to compact."""
+
+import json
+import logging
+import math
+from collections.abc import Sequence
+
+from bareloop.compaction.estimate import estimate_text, estimate_tokens
+from bareloop.history import History, check
+from bareloop.messages import Message, Usage
+from bareloop.protocols import Ask, Compactor, Request, ToolSpec
+
+logger = logging.getLogger("bareloop")
+
+_FULL = 0.85  # The rest is room for the reply, and for error in the estimate.
+_TARGET = 0.5  # Well under, because each compaction throws the provider's prompt cache away.
+
+
+class Window:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._counted: Sequence[Message] = ()
+        self._count = self._tokens = 0
+        self._tools: tuple[ToolSpec, ...] = ()
+        self._tool_tokens = self._overhead = 0
+        self._unseen = 0  # What the provider last counted beyond our estimate.
+        self._learned = math.inf  # The window, as overflows have shown it to be.
+        self._client: object = None
+        self._warned = False
+
+    @property
+    def tokens(self) -> int:
+        """The likely size of a request made now."""
+        return self._estimate() + self._unseen
+
+    def _estimate(self) -> int:
+        messages = self._history.messages
+        if messages is not self._counted:  # Compacted or rewound, so the old counts are stale.
+            self._counted, self._count, self._tokens, self._unseen = messages, 0, 0, 0
+        self._tokens += estimate_tokens(messages[self._count :])
+        self._count = len(messages)
+        return self._tokens + self._overhead
+
+    def before_request(self, request: Request, client: object) -> None:
+        if client is not self._client:
+            self._client, self._learned = client, math.inf
+        if request.tools != self._tools:
+            self._tools = request.tools
+            specs = [(spec.name, spec.description, spec.parameters) for spec in request.tools]
+            self._tool_tokens = estimate_text(json.dumps(specs))
+        self._overhead = self._tool_tokens + estimate_text(request.system or "")
+
+    def after_reply(self, usage: Usage) -> None:
+        """Call before the reply enters the history."""
+        sent = self._estimate()
+        if usage.input_tokens:
+            self._unseen = max(usage.input_tokens - sent, 0)
+        self._learned = max(self._learned, self.tokens)
+        if sent > 4000 and 0 < usage.input_tokens < sent / 5 and not self._warned:
+            self._warned = True
+            logger.warning(
+                "about %d tokens were sent and the server counted %d: it seems to be cutting the "
+                "prompt; raise its context size, or use a compactor with the real window",
+                sent,
+                usage.input_tokens,
+            )
+
+    def is_full(self, compactor: Compactor) -> bool:
+        return self.tokens > _FULL * min(compactor.context_window, self._learned)
+
+    async def shorter(
+        self, compactor: Compactor, ask: Ask, *, overflowed: bool
+    ) -> tuple[Message, ...] | None:
+        """A shorter history, or None if the compactor can do no more."""
+        tokens = self.tokens
+        window = min(compactor.context_window, self._learned, tokens if overflowed else math.inf)
+        budget = _TARGET * window * self._estimate() / tokens - self._overhead
+        messages = tuple(self._history.messages)
+        shorter = tuple(await compactor.compact(messages, max(int(budget), 1), ask))
+        check(shorter, "the compactor's history")
+        if not shorter or estimate_tokens(shorter) >= self._tokens:
+            return None
+        if overflowed:
+            self._learned = window
+        return shorter

@@ -1,0 +1,1 @@
+"""Getting one reply: a single attempt, and the handler that makes several."""

@@ -1,0 +1,128 @@
+"""One request to the model, under the clock. Every attempt goes through here, handler or not."""
+
+import math
+from collections.abc import Callable
+
+import trio
+from attrs import evolve
+
+from bareloop.errors import ApiError, ApiErrorKind, Phase
+from bareloop.events import ToolCallDelta, ToolCallStarted
+from bareloop.messages import Usage
+from bareloop.protocols import ApiClient, Delta, Progress, Reply, Request, TurnLink
+
+# Moving a deadline costs ten clock readings, so in a burst it moves once a millisecond.
+_CLOCK_STEP = 0.001
+# A client with a backlog may never block. Other tasks get their go after this many deltas.
+_FAIR_SHARE = 128
+
+
+class Attempt:
+    def __init__(
+        self,
+        turn: TurnLink,
+        *,
+        fresh_id: Callable[[str], str] | None,
+        first_event_timeout: float,
+        chunk_timeout: float,
+        timeout: float,
+    ) -> None:
+        """`fresh_id` gives a call the id it will have in the history. None hides all deltas."""
+        self._turn = turn
+        self._fresh_id = fresh_id
+        self._first_event_timeout = first_event_timeout
+        self._chunk_timeout = chunk_timeout
+        self._timeout = timeout
+        self._moved_at = -math.inf
+        self._end = trio.current_time() + timeout
+        self._scope = trio.CancelScope(relative_deadline=min(first_event_timeout, timeout))
+        self._emitted = 0
+        self._usage = Usage(complete=False)
+        self._status: int | None = None
+        self._request_id: str | None = None
+        self.shown = False
+        self.paused = 0.0
+
+    async def run(self, client: ApiClient, request: Request) -> Reply:
+        request = evolve(request, timed_out=self._timed_out)
+        try:
+            with self._scope:
+                reply = await client.send(request, self._emit)
+                self._usage = reply.usage
+                return reply
+            raise self._timeout_error()
+        except ApiError as error:
+            await self._turn.proceed()  # A cancel that raced with the failure wins.
+            self._complete(error)
+            raise
+        finally:
+            self._turn.usage += self._usage
+
+    async def _emit(self, delta: Delta) -> None:
+        turn = self._turn
+        if turn.stopping:
+            await turn.proceed()
+
+        if isinstance(delta, Progress):
+            self._note(delta)
+            output = delta.active
+        else:
+            output = isinstance(delta, ToolCallStarted) or bool(delta.text)
+            if output and self._fresh_id:
+                if isinstance(delta, (ToolCallStarted, ToolCallDelta)):
+                    call_id = self._fresh_id(delta.call_id)
+                    delta = delta if call_id == delta.call_id else evolve(delta, call_id=call_id)
+                self.shown = True
+                turn.publish(delta)
+
+        if output and (now := trio.current_time()) - self._moved_at >= _CLOCK_STEP:
+            self._moved_at = now
+            self._scope.deadline = min(now + self._chunk_timeout, self._end)
+
+        self._emitted += 1
+        if turn.backed_up:
+            await self._pause()
+        elif not self._emitted % _FAIR_SHARE:
+            await trio.lowlevel.checkpoint()
+
+    async def _pause(self) -> None:
+        """Wait for a slow reader with the clocks stopped: it is not the provider that is late."""
+        deadline, self._scope.deadline = self._scope.deadline, math.inf
+        began = trio.current_time()
+        await self._turn.wait_for_reader()
+        waited = trio.current_time() - began
+        self.paused += waited
+        self._end += waited
+        self._scope.deadline = deadline + waited
+
+    def _note(self, progress: Progress) -> None:
+        if progress.usage is not None:
+            self._usage = evolve(progress.usage, complete=False)
+        self._status = progress.status or self._status
+        self._request_id = progress.request_id or self._request_id
+
+    @property
+    def _had_output(self) -> bool:
+        return self._moved_at > -math.inf
+
+    def _timed_out(self) -> bool:
+        return self._scope.cancel_called and not self._turn.stopping
+
+    def _timeout_error(self) -> ApiError:
+        if self._scope.deadline >= self._end:
+            what = f"the reply did not finish within {self._timeout:.6g} s"
+        elif self._had_output:
+            what = f"the stream stalled: no output for {self._chunk_timeout:g} s"
+        else:
+            what = f"no output came within {self._first_event_timeout:g} s"
+        advice = "try again, or give the StreamHandler a longer timeout"
+        return ApiError(f"{what}; {advice}", kind=ApiErrorKind.TIMEOUT)
+
+    def _complete(self, error: ApiError) -> None:
+        """Add what the attempt knows and the client may not."""
+        error.status = error.status or self._status
+        error.request_id = error.request_id or self._request_id
+        if self._had_output:
+            error.phase = Phase.STREAM
+        elif (error.status or 0) >= 400:
+            self._usage = evolve(self._usage, complete=True)  # A refused request costs nothing.

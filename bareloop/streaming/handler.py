@@ -1,0 +1,87 @@
+"""The policy for a reply that fails: retry, wait, fall back, or give up."""
+
+import logging
+import random
+
+from attrs import frozen
+
+from bareloop.errors import ApiError, ApiErrorKind
+from bareloop.protocols import Reply, Round
+from bareloop.support import require_number, seconds
+
+logger = logging.getLogger("bareloop")
+_jitter = random.Random()  # Our own, so as not to disturb a program that seeds the global one.
+
+
+@frozen(kw_only=True)
+class StreamHandler:
+    """Survives stalls, resets, cut streams and rate limits. Immutable, so loops can share one.
+
+    Times are in seconds, and None turns a timeout off.
+    """
+
+    retries: int = 3
+    rate_limit_retries: int = 5
+    first_event_timeout: float | None = 300
+    chunk_timeout: float | None = 180
+    total_timeout: float | None = 3600
+    backoff: float = 0.5
+    max_backoff: float = 30
+    max_retry_after: float = 60
+    fallback: bool = True
+    fallback_timeout: float | None = 600
+
+    def __attrs_post_init__(self) -> None:
+        for name in ("retries", "rate_limit_retries"):
+            require_number(name, getattr(self, name), whole=True)
+        for name in ("backoff", "max_backoff", "max_retry_after"):
+            require_number(name, getattr(self, name))
+        for name in ("first_event_timeout", "chunk_timeout", "total_timeout", "fallback_timeout"):
+            require_number(name, getattr(self, name), least=0.001, optional=True)
+
+    async def run(self, round: Round) -> Reply:
+        total = seconds(self.total_timeout)
+        faults = throttles = 0
+        delay = 0.0
+        while True:
+            try:
+                return await self._attempt(round, delay, total - round.elapsed - delay)
+            except ApiError as error:
+                hint = error.retry_after or 0
+                if not error.retryable or hint > self.max_retry_after:
+                    raise
+                if throttled := error.kind is ApiErrorKind.RATE_LIMIT:
+                    throttles += 1
+                    spent = throttles > self.rate_limit_retries
+                else:
+                    faults += 1
+                    spent = faults > self.retries
+                delay = max(hint, self._backoff(throttles if throttled else faults))
+                if not spent and round.elapsed + delay < total:
+                    logger.warning("retrying in %.1f s after %s: %r", delay, error.kind, str(error))
+                    continue
+                if throttled or not self.fallback or not round.request.stream:
+                    raise
+                logger.warning("asking without streaming after %s: %r", error.kind, str(error))
+                break
+        return await round.attempt(
+            stream=False,
+            delay=delay if spent else hint,
+            first_event_timeout=None,
+            chunk_timeout=None,
+            timeout=self.fallback_timeout,
+        )
+
+    async def _attempt(self, round: Round, delay: float, time_left: float) -> Reply:
+        # A reply that is not streamed shows nothing until it is whole, just like the fallback.
+        first = self.first_event_timeout if round.request.stream else self.fallback_timeout
+        return await round.attempt(
+            delay=delay,
+            first_event_timeout=first,
+            chunk_timeout=self.chunk_timeout,
+            timeout=time_left,
+        )
+
+    def _backoff(self, failures: int) -> float:
+        ceiling = min(self.backoff * 2.0 ** min(failures - 1, 64), self.max_backoff)
+        return _jitter.uniform(ceiling / 2, ceiling)

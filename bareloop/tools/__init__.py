@@ -1,0 +1,1 @@
+"""Tools: their definition, their schemas, and running a round of calls."""

@@ -1,0 +1,135 @@
+"""Running one call under its timeout and its cancel policy."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import trio
+
+from bareloop.history import unfinished
+from bareloop.messages import Image, Outcome, Text, ToolResult
+from bareloop.support import open_plain_nursery, seconds
+from bareloop.tools.context import ToolContext
+from bareloop.tools.definition import Tool
+from bareloop.tools.values import to_json
+
+logger = logging.getLogger("bareloop")
+
+# Apart from trio's default limiter, so that slow tools cannot hold up DNS look-ups.
+MAX_THREADS = 256
+_threads = trio.lowlevel.RunVar[trio.CapacityLimiter]("bareloop tool threads")
+
+
+def _thread_limiter() -> trio.CapacityLimiter:
+    try:
+        return _threads.get()
+    except LookupError:
+        _threads.set(trio.CapacityLimiter(MAX_THREADS))
+        return _threads.get()
+
+
+class Call:
+    """`result` is true at every instant, so it can be read however `run` ends."""
+
+    def __init__(self, tool: Tool, function: Callable[[], Any], context: ToolContext) -> None:
+        self.context = context
+        self._tool = tool
+        self._function = function
+        self._id = context.call.id
+        self._began = False
+        self._result: ToolResult | None = None
+
+    @property
+    def result(self) -> ToolResult:
+        return self._result or unfinished(self._id, began=self._began)
+
+    async def run(self) -> None:
+        try:
+            await (self._shielded() if self._tool.on_cancel == "shield" else self._timed())
+        finally:
+            self.context._stopped = True
+
+    async def _shielded(self) -> None:
+        shield = trio.CancelScope(shield=True)
+
+        async def start_grace_on_cancel() -> None:
+            try:
+                await trio.sleep_forever()
+            finally:
+                self.context._stopped = True
+                shield.deadline = trio.current_time() + self._tool.grace
+
+        async with open_plain_nursery() as nursery:
+            with shield:
+                nursery.start_soon(start_grace_on_cancel)
+                await self._timed()
+            nursery.cancel_scope.cancel()
+
+    async def _timed(self) -> None:
+        tool = self._tool
+        with trio.move_on_after(seconds(tool.timeout)) as clock:
+            try:
+                self._result = _as_result(self._id, await self._invoke())
+            except _NotStarted:
+                pass
+            except Exception as exc:
+                logger.info("the tool %s raised", tool.name, exc_info=True)
+                self._result = ToolResult(self._id, _describe(exc), Outcome.ERROR)
+        if clock.cancelled_caught or (clock.cancel_called and not tool.is_async):
+            text = f"The call timed out after {tool.timeout:g} s."
+            if self._result:
+                text += f" It could not be stopped, and ended later with:\n{self._result.text}"
+            self._result = ToolResult(self._id, text, Outcome.ERROR)
+
+    async def _invoke(self) -> object:
+        if self._tool.is_async:
+            value = self._begin()
+        else:
+            value = await trio.to_thread.run_sync(
+                self._begin,
+                abandon_on_cancel=self._tool.on_cancel != "wait",
+                limiter=_thread_limiter(),
+                thread_name=f"bareloop tool {self._tool.name}",
+            )
+        # Also for an async function behind a sync wrapper.
+        return await value if inspect.isawaitable(value) else value
+
+    def _begin(self) -> object:
+        # Set first, check second: a thread abandoned right here is then either seen to have
+        # begun, or sees the cancel.
+        self._began = True
+        if self.context.cancelled:
+            self._began = False
+            raise _NotStarted
+        return self._function()
+
+
+class _NotStarted(Exception):
+    pass
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, BaseExceptionGroup):
+        return "\n".join(map(_describe, error.exceptions))
+    return f"{type(error).__name__}: {error}"
+
+
+def _as_result(call_id: str, value: object) -> ToolResult:
+    if isinstance(value, ToolResult):
+        return ToolResult(call_id, value.parts, value.outcome)
+    items = value if isinstance(value, list | tuple) else [value]
+    if any(isinstance(item, Text | Image) for item in items):
+        return ToolResult(call_id, map(_as_part, items))
+    return ToolResult(call_id, [] if value is None else [_as_part(value)])
+
+
+def _as_part(value: object) -> str | Text | Image:
+    if isinstance(value, str | Text | Image):
+        return value
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    try:
+        return to_json(value)
+    except Exception:  # The tool has done its work, so an odd value must not make it a failure.
+        return repr(value)
