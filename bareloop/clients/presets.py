@@ -1,0 +1,120 @@
+"""The providers known by name: where each is, what its key is called, and how it is peculiar."""
+
+from typing import Literal
+
+from attrs import evolve, frozen
+
+
+@frozen(kw_only=True)
+class Preset:
+    wire: Literal["openai-chat", "openai-responses", "anthropic", "gemini"] = "openai-chat"
+    #: None if each account has its own, so that the user must give it.
+    base_url: str | None
+    #: The first of these environment variables that is set holds the key.
+    key_variables: tuple[str, ...]
+    key_required: bool = True
+    #: "authorization" takes "Bearer KEY", and any other header the key alone.
+    key_header: str = "authorization"
+
+    # The rest is for openai-chat, whose look-alikes differ in what they accept.
+
+    limit_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    #: When `response_format` can be used. A grammar that binds the whole reply rules out calls.
+    native_schema: Literal["always", "without_tools", "never"] = "without_tools"
+    #: How `reasoning=` is spelt.
+    reasoning_switch: Literal["effort", "object", "thinking", "template"] = "effort"
+    #: A field that every assistant message must have, even if empty.
+    reasoning_field: str | None = None
+    #: Whether to ask for usage with `stream_options`.
+    stream_options: bool = True
+    #: Whether `tool_choice` can name a tool.
+    named_choice: bool = True
+    #: Call ids are nine letters or digits, and a user message may not follow a result.
+    mistral_rules: bool = False
+    #: Whether Claude models take Anthropic's cache markers here.
+    cache_markers: bool = False
+
+
+_OPENAI = Preset(
+    base_url="https://api.openai.com/v1",
+    key_variables=("OPENAI_API_KEY",),
+    limit_field="max_completion_tokens",
+    native_schema="always",
+)
+
+PRESETS: dict[str, Preset] = {
+    "openai-chat": _OPENAI,
+    "openai-responses": evolve(_OPENAI, wire="openai-responses"),
+    "anthropic": Preset(
+        wire="anthropic",
+        base_url="https://api.anthropic.com",
+        key_variables=("ANTHROPIC_API_KEY",),
+        key_header="x-api-key",
+    ),
+    "gemini": Preset(
+        wire="gemini",
+        base_url="https://generativelanguage.googleapis.com",
+        key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        key_header="x-goog-api-key",
+    ),
+    "openai": _OPENAI,
+    "azure": evolve(
+        _OPENAI, base_url=None, key_variables=("AZURE_OPENAI_API_KEY",), key_header="api-key"
+    ),
+    "deepseek": Preset(
+        base_url="https://api.deepseek.com/v1",
+        key_variables=("DEEPSEEK_API_KEY",),
+        native_schema="never",
+        reasoning_switch="thinking",
+        reasoning_field="reasoning_content",
+    ),
+    "openrouter": Preset(
+        base_url="https://openrouter.ai/api/v1",
+        key_variables=("OPENROUTER_API_KEY",),
+        reasoning_switch="object",
+        cache_markers=True,
+    ),
+    "groq": Preset(
+        base_url="https://api.groq.com/openai/v1",
+        key_variables=("GROQ_API_KEY",),
+        limit_field="max_completion_tokens",
+    ),
+    "mistral": Preset(
+        base_url="https://api.mistral.ai/v1",
+        key_variables=("MISTRAL_API_KEY",),
+        stream_options=False,
+        mistral_rules=True,
+    ),
+    "xai": evolve(_OPENAI, base_url="https://api.x.ai/v1", key_variables=("XAI_API_KEY",)),
+    "cerebras": Preset(
+        base_url="https://api.cerebras.ai/v1",
+        key_variables=("CEREBRAS_API_KEY",),
+        limit_field="max_completion_tokens",
+    ),
+    "together": Preset(base_url="https://api.together.xyz/v1", key_variables=("TOGETHER_API_KEY",)),
+    "ollama": Preset(
+        base_url="http://localhost:11434/v1",
+        key_variables=("OLLAMA_API_KEY",),
+        key_required=False,
+        named_choice=False,
+    ),
+    "llamacpp": Preset(
+        base_url="http://localhost:8080/v1",
+        key_variables=("LLAMA_API_KEY",),
+        key_required=False,
+        reasoning_switch="template",
+        named_choice=False,
+    ),
+    "vllm": Preset(
+        base_url="http://localhost:8000/v1",
+        key_variables=("VLLM_API_KEY",),
+        key_required=False,
+        reasoning_switch="template",
+    ),
+    "lmstudio": Preset(
+        base_url="http://localhost:1234/v1",
+        key_variables=("LMSTUDIO_API_KEY",),
+        key_required=False,
+        named_choice=False,
+    ),
+}

@@ -1,0 +1,78 @@
+"""JSON as the wires read and write it."""
+
+import base64
+import json
+from typing import Any
+
+from bareloop.messages import Image
+from bareloop.text import valid_unicode
+
+Json = dict[str, Any]
+
+dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+
+
+def to_bytes(value: object) -> bytes:
+    text = dumps(value)
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        return valid_unicode(text).encode()
+
+
+def string(value: object) -> str:
+    """A field that should be a string, or empty if it is absent."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    raise TypeError(f"expected a string, got {type(value).__name__}")
+
+
+def mapping(value: object) -> Json:
+    if value is None or isinstance(value, dict):
+        return value or {}
+    raise TypeError(f"expected an object, got {type(value).__name__}")
+
+
+def objects(value: object) -> list[Json]:
+    if value is None or (isinstance(value, list) and all(isinstance(x, dict) for x in value)):
+        return value or []
+    raise TypeError("expected an array of objects")
+
+
+def count(source: object, *names: str) -> int:
+    """The first of these token counts that is there."""
+    for name in names:
+        if value := mapping(source).get(name):
+            if type(value) not in (int, float) or not value < 2**53:
+                raise TypeError(f"{name} is not a count")
+            return max(int(value), 0)
+    return 0
+
+
+def present(source: Json, *but: str) -> Json:
+    """The fields that are not null."""
+    return {key: value for key, value in source.items() if value is not None and key not in but}
+
+
+def overlay(base: Json, extra: Json) -> Json:
+    """`extra` laid over `base`: objects are merged, lists are extended, and None removes."""
+    merged = dict(base)
+    for key, value in extra.items():
+        old = merged.get(key)
+        if value is None:
+            merged.pop(key, None)
+        elif isinstance(old, dict) and isinstance(value, dict):
+            merged[key] = overlay(old, value)
+        elif isinstance(old, list) and isinstance(value, list):
+            merged[key] = old + [each for each in value if each not in old]
+        else:
+            merged[key] = value
+    return merged
+
+
+def base64_of(image: Image) -> str:
+    return base64.b64encode(image.data).decode()
+
+
+def url_of(image: Image) -> str:
+    return image.url or f"data:{image.media_type};base64,{base64_of(image)}"

@@ -1,0 +1,128 @@
+"""What the four wires share in reading a reply."""
+
+import reprlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from bareloop.clients.wires.accumulator import Accumulator
+from bareloop.clients.wires.data import Json
+from bareloop.clients.wires.errors import error_in_reply, is_error
+from bareloop.errors import ApiError, ApiErrorKind
+from bareloop.protocols import Delta, Reply
+from bareloop.text import parse_json
+
+# Decoders read a payload as if it had the right shape. These are what any other shape leads to.
+_JUNK = (TypeError, ValueError, AttributeError, LookupError, RecursionError)
+
+
+class Decoder(ABC):
+    """One attempt's reply. Its methods raise `ApiError` and nothing else.
+
+    For a stream: `feed` each event until `done` or the end of the body, then `flush` and `finish`.
+    For a body that is one JSON text: `whole`.
+    """
+
+    def __init__(self, origin: str, id_stem: str, max_depth: int) -> None:
+        #: The last event has come.
+        self.done = False
+        #: The reply is whole if the body ends here, though usage or an error may yet follow.
+        self.complete = False
+        self._reply = Accumulator(origin, id_stem)
+        self._max_depth = max_depth
+        self._start()
+
+    def feed(self, data: str) -> Sequence[Delta]:
+        """Take the data of one server-sent event."""
+        deltas = self._reply.deltas = []
+        try:
+            event = parse_json(data, self._max_depth)
+        except ValueError as exc:
+            if data.strip() == "[DONE]":
+                self._sentinel()
+            elif data.strip():
+                raise _malformed(exc, data) from None
+            return deltas
+        try:
+            if event.get("error"):
+                raise error_in_reply(event)
+            self._event(event)
+        except _JUNK as exc:
+            raise _malformed(exc, data) from None
+        return deltas
+
+    def fail(self, data: str) -> NoReturn:
+        """Take the data of an event whose name is `error`."""
+        try:
+            body = parse_json(data, self._max_depth)
+        except ValueError:
+            body = data
+        raise error_in_reply(body)
+
+    def stray(self, text: str) -> None:
+        """Take the lines of a stream that were not part of any event: Gemini's errors come so."""
+        try:
+            body = parse_json(text, self._max_depth)
+        except ValueError:
+            return
+        if is_error(body):
+            raise error_in_reply(body)
+
+    def flush(self) -> Sequence[Delta]:
+        """The deltas that had to wait for the end of the stream."""
+        if not self.complete:
+            raise ApiError(
+                "the stream ended before the reply did; try again, "
+                "or use a StreamHandler to do so automatically",
+                kind=ApiErrorKind.TRUNCATED,
+            )
+        deltas = self._reply.deltas = []
+        try:
+            self._end()
+            self._reply.close()
+        except _JUNK as exc:
+            raise _malformed(exc) from None
+        return deltas
+
+    def finish(self) -> Reply:
+        if self._reply.result is None:
+            self.flush()
+        assert self._reply.result is not None
+        return self._reply.result
+
+    def whole(self, text: str) -> Reply:
+        try:
+            body = parse_json(text, self._max_depth)
+            if is_error(body):
+                raise error_in_reply(body)
+            self._body(body)
+        except _JUNK as exc:
+            raise _malformed(exc, text) from None
+        self.done = self.complete = True
+        return self.finish()
+
+    @abstractmethod
+    def _start(self) -> None: ...
+
+    @abstractmethod
+    def _event(self, event: Json) -> None: ...
+
+    @abstractmethod
+    def _body(self, body: Any) -> None: ...
+
+    @abstractmethod
+    def _end(self) -> None:
+        """Hand the accumulator whatever it still lacks."""
+
+    def _sentinel(self) -> None:
+        self.done = True
+
+
+def _malformed(cause: Exception, text: str | None = None) -> ApiError:
+    problem = f"{cause} is missing" if isinstance(cause, KeyError) else str(cause)
+    sample = "" if text is None else f", in {reprlib.repr(text)}"
+    return ApiError(
+        f"the server's reply is malformed ({problem[:200]}{sample}); try again, "
+        "and check that base_url leads to a server that speaks this wire",
+        kind=ApiErrorKind.MALFORMED,
+    )

@@ -1,0 +1,244 @@
+"""From what a server says went wrong to an `ApiError`: by code and status, and only then wording."""
+
+import email.utils
+import math
+import re
+import time
+from collections.abc import Mapping
+from datetime import UTC
+from typing import Any
+
+from bareloop.errors import ApiError
+from bareloop.errors import ApiErrorKind as Kind
+from bareloop.text import parse_json, valid_unicode
+
+_MAX_MESSAGE = 2000
+
+_ADVICE = {
+    Kind.AUTH: "check the API key, and that it may use this model",
+    Kind.BAD_REQUEST: "check the model's name and the settings; if the history is the cause, "
+    "rewind() drops the last turn",
+    Kind.CONTEXT_OVERFLOW: "the request is too long for the model: give the loop a compactor, "
+    "or rewind() and send less",
+    Kind.QUOTA: "waiting will not help: check the account's credit and limits",
+    Kind.RATE_LIMIT: "the provider is throttling or overloaded: wait and try again",
+    Kind.SERVER: "the fault is the provider's: try again",
+    Kind.TIMEOUT: "the provider gave up waiting: try again",
+    Kind.MALFORMED: "the model wrote an unusable reply: try again",
+}
+
+# Codes that mean the same under any status.
+_CODES = {
+    Kind.CONTEXT_OVERFLOW: "context_length_exceeded exceed_context_size_error "
+    "too_many_prompt_tokens model_context_window_exceeded",
+    Kind.QUOTA: "insufficient_quota billing_not_active billing_hard_limit_reached billing_error "
+    "usage_limit_reached usage_not_included insufficient_credits insufficient_balance "
+    "exceeded_current_quota_error arrearage",
+    Kind.AUTH: "invalid_api_key api_key_invalid api_key_expired wrong_api_key",
+}
+# What the others stand for, where an error comes without a status.
+_STATUSES = {
+    400: "invalid_request_error invalid_request invalid_argument failed_precondition bad_request "
+    "invalid_prompt content_filter content_policy_violation data_inspection_failed",
+    401: "authentication_error unauthenticated",
+    403: "permission_error permission_denied",
+    404: "not_found_error not_found model_not_found",
+    408: "timeout_error deadline_exceeded",
+    413: "request_too_large",
+    429: "rate_limit_error rate_limit_exceeded resource_exhausted too_many_requests slow_down",
+    500: "api_error server_error internal_error internal_server_error internal",
+    529: "overloaded_error overloaded server_is_overloaded unavailable",
+}
+_KIND_OF = {code: kind for kind, codes in _CODES.items() for code in codes.split()}
+_STATUS_OF = {code: status for status, codes in _STATUSES.items() for code in codes.split()}
+
+_OVERFLOW = (
+    r"(prompt|input) (is )?too long|maximum (context|prompt) length|maximum model length"
+    r"|exceed\w* (the )?(model's |available |maximum |max )*context (window|size|length|limit)"
+    r"|input token count.{0,40} exceeds|context (size|length) (has been )?exceeded"
+    r"|reduce the length of the messages|(greater|longer) than the (model's )?context length"
+    r"|exceeded model token limit|context window exceeds limit|prompt token count of \d+ exceeds"
+)
+# Not "quota": Gemini words a limit per minute just as OpenAI words spent credit.
+_SPENT = (
+    r"credit balance is too low|insufficient (balance|credits)|used all available credits"
+    r"|reached your specified (workspace )?api usage limits"
+)
+_TOO_LARGE = r"request too large.{0,200} tokens per min"
+_BAD_KEY = r"(incorrect|invalid) api key|api key (not valid|expired)"
+
+_REQUEST_IDS = (
+    "x-request-id",
+    "request-id",
+    "apim-request-id",
+    "mistral-correlation-id",
+    "x-ds-trace-id",
+    "x-generation-id",
+    "x-amzn-requestid",
+)
+
+
+def request_id_of(headers: Mapping[str, str]) -> str | None:
+    """`headers` has lower-case names, or ignores case."""
+    return next(filter(None, map(headers.get, _REQUEST_IDS)), None)
+
+
+def error_from_response(status: int, headers: Mapping[str, str], text: str) -> ApiError:
+    """The error in a response whose status is not a success."""
+    headers = {name.lower(): value for name, value in headers.items()}
+    try:
+        body = parse_json(text)
+    except ValueError:
+        body = text
+    error = _error(body, status)
+    error.status = status
+    error.request_id = request_id_of(headers) or error.request_id
+    if (delay := _retry_after(headers)) is not None:
+        error.retry_after = delay
+    hint = headers.get("x-should-retry", "").lower()
+    if hint in ("true", "false") and error.kind not in (Kind.QUOTA, Kind.CONTEXT_OVERFLOW):
+        error.retryable = hint == "true"
+    return error
+
+
+def error_in_reply(body: object) -> ApiError:
+    """The error in a body or an event that came under status 200."""
+    return _error(body, None)
+
+
+def is_error(body: object) -> bool:
+    return isinstance(body, dict) and (
+        bool(body.get("error")) or "error" in (body.get("type"), body.get("object"))
+    )
+
+
+def failure(kind: Kind, code: str, message: str) -> ApiError:
+    """An error that the server gave as the reason for ending a reply."""
+    return ApiError(f"{_tidy(message)} ({_ADVICE[kind]})", kind=kind, code=code)
+
+
+def _error(body: object, status: int | None) -> ApiError:
+    layers = _layers(body)
+    details = [each for layer in layers for each in _dicts(layer.get("details"))]
+    fields = [
+        layer.get(name) for layer in layers for name in ("code", "type", "status", "status_code")
+    ]
+    fields += [each.get("reason") for each in details]
+    codes = [_tidy(each)[:100] for each in fields if isinstance(each, str) and each != "error"]
+    numbers = [int(n) for n in map(str, fields) if re.fullmatch(r"[45][0-9][0-9]", n)]
+    message = _tidy(_message(layers) if layers else "" if body is None else str(body))
+
+    names = [code.lower() for code in codes]
+    kind = _kind(status or next(iter(numbers), None) or _implied(names), names, message)
+    if kind is Kind.RATE_LIMIT and _spent_for_the_day(details):
+        kind = Kind.QUOTA
+    said = f"the server answered {status}" if status else "the server reported an error"
+    code = next(filter(None, [*codes, *map(str, numbers)]), None)
+    delays = (_number(str(each.get("retryDelay")).removesuffix("s")) for each in details)
+    request_ids = (layer.get("request_id") for layer in layers)
+    return ApiError(
+        f"{said}: {message or code or 'no reason given'} ({_ADVICE[kind]})",
+        kind=kind,
+        code=code,
+        request_id=next((_tidy(each) for each in request_ids if isinstance(each, str)), None),
+        retry_after=next((delay for delay in delays if delay is not None), None),
+    )
+
+
+def _kind(status: int | None, codes: list[str], message: str) -> Kind:
+    if kind := next((_KIND_OF[code] for code in codes if code in _KIND_OF), None):
+        return kind
+
+    def says(pattern: str) -> bool:
+        return bool(re.search(pattern, message, re.I))
+
+    if status == 402 or says(_SPENT):
+        return Kind.QUOTA
+    if status in (401, 403, 407):
+        return Kind.AUTH
+    if status in (413, 429) and says(_TOO_LARGE):
+        return Kind.CONTEXT_OVERFLOW  # Over the whole allowance: only sending less can help.
+    if status in (429, 503, 529):
+        return Kind.RATE_LIMIT
+    if status == 408:
+        return Kind.TIMEOUT
+    if status == 413 or says(_OVERFLOW):
+        return Kind.CONTEXT_OVERFLOW
+    if status is None:
+        return Kind.RATE_LIMIT if says(r"overloaded|rate.limit") else Kind.SERVER
+    if status >= 500 or status == 409:
+        return Kind.SERVER
+    return Kind.AUTH if says(_BAD_KEY) else Kind.BAD_REQUEST
+
+
+def _implied(codes: list[str]) -> int | None:
+    known = (_STATUS_OF[code] for code in codes if code in _STATUS_OF)
+    return next(known, 400 if any(code.startswith("invalid") for code in codes) else None)
+
+
+def _spent_for_the_day(details: list[dict[str, Any]]) -> bool:
+    """Whether Gemini names only daily windows, and gives no time to wait."""
+    windows = [str(v.get("quotaId")) for each in details for v in _dicts(each.get("violations"))]
+    waits = any("retryDelay" in each for each in details)
+    return bool(windows) and not waits and all("PerDay" in window for window in windows)
+
+
+def _dicts(value: object) -> list[dict[str, Any]]:
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+
+def _layers(body: object) -> list[dict[str, Any]]:
+    """The envelopes around an error, innermost first."""
+    layers: list[dict[str, Any]] = []
+    body = next(iter(_dicts(body)), body)
+    while isinstance(body, dict):
+        layers.insert(0, body)
+        body = body.get("error") or body.get("detail")
+    return layers
+
+
+def _message(layers: list[dict[str, Any]]) -> str:
+    said = [layer.get(name) for layer in layers for name in ("message", "error", "detail")]
+    # A gateway keeps the cause apart from its own words.
+    said += [meta.get("raw") for meta in _dicts([layer.get("metadata") for layer in layers])]
+    texts = [str(each) for each in said if each and not any(each is x for x in layers)]
+    return ": ".join(dict.fromkeys(texts)) or (str(layers[-1]) if layers[-1] else "")
+
+
+def _tidy(text: str) -> str:
+    """One short line that is safe to print."""
+    text = text[: 50 * _MAX_MESSAGE]
+    if text.lstrip().startswith("<"):  # A proxy's page.
+        text = re.sub(r"<[^<>]*>", " ", text)
+    text = " ".join(valid_unicode(text).split())
+    text = text if len(text) <= _MAX_MESSAGE else text[:_MAX_MESSAGE] + "..."
+    return "".join(char if char.isprintable() else "\ufffd" for char in text)
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    precise = _number(headers.get("retry-after-ms", ""))
+    if precise:  # Azure has sent 0 here beside a real delay in the other header.
+        return precise / 1000
+    value = headers.get("retry-after", "")
+    if (seconds := _number(value)) is not None:
+        return seconds
+    if (when := _moment(value)) is None:
+        return precise
+    # By the server's own clock if it shows it, since ours may be wrong.
+    return max(when - (_moment(headers.get("date", "")) or time.time()), 0)
+
+
+def _number(text: str) -> float | None:
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    return number if 0 <= number < math.inf else None
+
+
+def _moment(text: str) -> float | None:
+    try:
+        when = email.utils.parsedate_to_datetime(text)
+    except (ValueError, OverflowError):
+        return None
+    return when.replace(tzinfo=when.tzinfo or UTC).timestamp()
