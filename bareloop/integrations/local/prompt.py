@@ -1,0 +1,128 @@
+"""A request as plain chat messages, and a grammar that holds the reply to what was asked for.
+
+Tools need nothing of the model or its chat template. They are described in the system message,
+and a call is a whole reply: `[{"name": "weather", "arguments": {"city": "Lima"}}]`. No other
+reply may begin with a bracket, so the first character tells the two apart.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from bareloop import ApiError, Image, Message, Outcome, Request, Role, ToolSpec
+
+CALL_START = "["
+CALL_END = "}]"
+MAX_CALLS = 16
+
+_HOW_TO_CALL = (
+    'To use a tool, reply with only [{"name": "tool name", "arguments": {...}}]. '
+    "If you need no tool, answer directly."
+)
+_AFTER_RESULTS = "Go on with my request, using this result."
+_NO_IMAGE = "[an image, which you cannot see]"
+
+# Not "{" or "<" either: a model that starts its own style of call is steered into ours.
+_TEXT = r"/[^\[{<\s](.|\n)*/"
+# Free whitespace is something for a small model to get lost in.
+_JSON_STYLE = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "lenient": True,  # Keywords that cannot be enforced are left to the tool's own checks.
+}
+
+
+def call_head(name: str) -> str:
+    return f'[{{"name": {_json(name)}, "arguments": '
+
+
+def callable_tools(request: Request) -> Sequence[ToolSpec]:
+    choice = request.tool_choice
+    if isinstance(choice, ToolSpec):
+        return [choice]
+    if choice == "none" or (choice == "auto" and _is_stuck(request.messages)):
+        return []
+    return request.tools
+
+
+def _is_stuck(messages: Sequence[Message]) -> bool:
+    """Whether the calls since the user last spoke are going nowhere. Small models never notice."""
+    seen: Counter[object] = Counter()
+    for index in range(len(messages) - 1, 0, -2):
+        if messages[index].role is not Role.TOOL:
+            break
+        calls, results = messages[index - 1].tool_calls, messages[index].tool_results
+        for call, result in zip(calls, results, strict=False):
+            arguments = call.arguments if result.outcome is Outcome.OK else None
+            seen[call.name, arguments, result.text] += 1
+    return seen.total() >= MAX_CALLS or any(count > 1 for count in seen.values())
+
+
+def grammar(request: Request, tools: Sequence[ToolSpec]) -> str | None:
+    """In the Lark dialect of llguidance, or None if the reply is free."""
+    if not tools and request.output_schema is None:
+        return None
+    rules = {}
+    for index, tool in enumerate(tools):
+        head, arguments = _json(call_head(tool.name)), _schema(tool.parameters)
+        rules[f"call{index}"] = f'{head} args{index} "{CALL_END}"\nargs{index}: {arguments}'
+    if not tools or request.tool_choice == "auto":
+        schema = request.output_schema
+        rules["answer"] = _TEXT if schema is None else _schema(schema)
+    return "\n".join([f"start: {' | '.join(rules)}", *(f"{k}: {v}" for k, v in rules.items())])
+
+
+def _schema(schema: dict[str, Any]) -> str:
+    return "%json " + _json({"type": "object", **schema, "x-guidance": _JSON_STYLE})
+
+
+def chat(request: Request, tools: Sequence[ToolSpec]) -> list[dict[str, str]]:
+    """Only the three roles that every template knows, and never one of them twice in a row."""
+    entries = [("system", _system(request, tools))]
+    names: dict[str, str] = {}
+    for message in request.messages:
+        if any(isinstance(part, Image) for part in message.parts):
+            raise ApiError(
+                "the local model reads text only; rewind() and leave the image out, "
+                "or use a provider with vision",
+                kind="bad_request",
+            )
+        role = "assistant" if message.role is Role.ASSISTANT else "user"
+        entries.append((role, message.text))
+        for call in message.tool_calls:
+            names[call.id] = call.name
+            entries.append((role, call_head(call.name) + call.arguments + CALL_END))
+        for result in message.tool_results:
+            verb = "returned" if result.outcome is Outcome.OK else "failed"
+            texts = [_NO_IMAGE if isinstance(part, Image) else part.text for part in result.parts]
+            text = "\n".join(texts)
+            entries.append((role, f"The tool {names.get(result.call_id)} {verb}: {text}"))
+        if message.tool_results:
+            entries.append((role, _AFTER_RESULTS))
+
+    merged: list[dict[str, str]] = []
+    for role, text in entries:
+        if text and merged and merged[-1]["role"] == role:
+            merged[-1]["content"] += "\n\n" + text
+        elif text:
+            merged.append({"role": role, "content": text})
+    return merged
+
+
+def _system(request: Request, tools: Sequence[ToolSpec]) -> str:
+    sections = [request.system]
+    if tools:
+        lines = [
+            f"- {tool.name}: {tool.description} Arguments: {_json(tool.parameters)}"
+            for tool in tools
+        ]
+        sections += ["You have these tools:\n" + "\n".join(lines), _HOW_TO_CALL]
+    if request.output_schema is not None:
+        sections.append(f"Give your answer as JSON of this schema: {_json(request.output_schema)}")
+    return "\n\n".join(filter(None, sections))
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
