@@ -1,7 +1,9 @@
 """Test an agent without a provider: scripted replies, broken streams, and cancels everywhere."""
 
 from bareloop.testing.client import ScriptedClient
+from bareloop.testing.dialects.base import Received
 from bareloop.testing.script import ScriptError
+from bareloop.testing.server import FaultServer, fault_server_in_thread, open_fault_server
 from bareloop.testing.steps import (
     Call,
     Cut,
@@ -18,8 +20,10 @@ from bareloop.testing.steps import (
 __all__ = [
     "Call",
     "Cut",
+    "FaultServer",
     "Pings",
     "Raw",
+    "Received",
     "Reset",
     "Say",
     "ScriptError",
@@ -28,4 +32,6 @@ __all__ = [
     "Status",
     "Step",
     "StreamError",
+    "fault_server_in_thread",
+    "open_fault_server",
 ]

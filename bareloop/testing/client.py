@@ -12,7 +12,16 @@ from bareloop.messages import Message, Part, Reasoning, Role, Text, ToolCall, Us
 from bareloop.protocols import Delta, Emit, Progress, Reply, Request
 from bareloop.support import require_number
 from bareloop.testing.rules import check_history, check_unicode, require
-from bareloop.testing.script import Script, ScriptError, Speech, count_tokens, halves, resolve, sign
+from bareloop.testing.script import (
+    Script,
+    ScriptError,
+    Speech,
+    count_tokens,
+    halves,
+    is_probe,
+    resolve,
+    sign,
+)
 from bareloop.testing.steps import Call, Cut, Fault, Pings, Raw, Reset, Say, Stall, Status, Step
 
 _ORIGIN = "scripted"
@@ -40,11 +49,11 @@ class ScriptedClient:
         self.requests.append(request)
         _check(request)
         tokens = count_tokens(request.messages, request.system)
-        if self._context_window is not None and tokens > self._context_window:
+        if tokens > (self._context_window or tokens) and not is_probe(request.messages):
             await trio.lowlevel.checkpoint()
             message = f"the prompt is too long: {tokens} tokens > {self._context_window} maximum"
             raise ApiError(message, kind=ApiErrorKind.CONTEXT_OVERFLOW, status=400)
-        taken = self._script.take()
+        taken = self._script.take(request.messages)
         await trio.lowlevel.checkpoint()
         step = await resolve(taken, request)
         if isinstance(step, BaseException):

@@ -1,6 +1,5 @@
 """Handing out steps, and filling in what they leave unsaid."""
 
-import base64
 import hashlib
 import inspect
 import itertools
@@ -15,6 +14,10 @@ from bareloop.messages import Message, Usage
 from bareloop.testing.steps import Call, Fault, Raw, Say, Status, Step
 
 _Plain = str | Call | Say | Fault | Status | Raw | BaseException
+
+
+#: The sweep's prompt after a cancel. It takes no step, as a script cannot know when it will come.
+PROBE = "[cancel sweep] Is this conversation still valid?"
 
 
 class ScriptError(AssertionError):
@@ -32,7 +35,9 @@ class Script:
     def add(self, steps: Iterable[Step]) -> None:
         self._steps.extend([_checked(step) for step in steps])
 
-    def take(self) -> Step:
+    def take(self, messages: Sequence[Message]) -> Step:
+        if is_probe(messages):
+            return "Yes."
         self._taken += 1
         if self._steps:
             return self._steps.popleft()
@@ -87,6 +92,10 @@ async def resolve(step: Step, request: object) -> Say | Fault | Status | Raw | B
     return Say(step) if isinstance(step, str | Call) else step
 
 
+def is_probe(messages: Sequence[Message]) -> bool:
+    return bool(messages) and messages[-1].text.endswith(PROBE)
+
+
 def count_tokens(messages: Sequence[Message], system: str | None) -> int:
     return estimate_tokens(messages) + estimate_text(system or "")
 
@@ -99,5 +108,5 @@ def halves(text: str) -> list[str]:
 
 def sign(*what: str) -> str:
     """A signature that needs no memory to verify, so it outlives the server that made it."""
-    digest = hashlib.sha256(repr(what).encode()).digest()
-    return base64.b64encode(digest[:24]).decode()
+    # Hex reads as base64 in either alphabet, so it survives an SDK that decodes and encodes it.
+    return hashlib.sha256(repr(what).encode()).hexdigest()[:32]
