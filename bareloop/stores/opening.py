@@ -1,0 +1,90 @@
+"""`open_store`. Nothing else of the stores is imported until it is called."""
+
+import os
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+import trio
+
+from bareloop.errors import ConfigError
+from bareloop.support import open_plain_nursery, require_extra, require_number, require_trio
+
+if TYPE_CHECKING:
+    from bareloop.stores.backend import Backend
+    from bareloop.stores.store import Store
+
+__all__ = ["open_store"]
+
+Spawn = Callable[[Callable[[], Awaitable[None]]], None]
+
+# Other ways to name a database. As file names they would mislead, and might show a password.
+_NOT_A_PATH = r"\s*[\w+.-]{2,}://|(.*\s)?(host|dbname|password)\s*=|(:memory:)?$"
+
+
+@asynccontextmanager
+async def open_store(
+    location: str | os.PathLike[str], *, takeover_after: float = 30
+) -> AsyncIterator["Store"]:
+    """Open a SQLite file, or a `postgresql://` URL, and create the tables if they are missing.
+
+    On PostgreSQL, this store loses its conversations if it is frozen or cut off for
+    `takeover_after` seconds, so that another can take them over.
+    """
+    from bareloop.stores.journal import Committer
+    from bareloop.stores.store import Store
+
+    require_trio()
+    require_number("takeover_after", takeover_after, least=1)
+    async with _open_background() as spawn:
+        backend = _backend(location, takeover_after, spawn)
+        committer = Committer(backend)
+        store = Store(backend, committer)
+        try:
+            await backend.connect()
+            spawn(committer.run)
+            yield store
+        finally:
+            store._close()
+            await backend.aclose()
+
+
+def _backend(location: object, takeover_after: float, spawn: Spawn) -> "Backend":
+    if isinstance(location, str) and location.startswith(("postgresql://", "postgres://")):
+        require_extra("postgres", "psycopg")
+        from bareloop.stores.postgres.database import Postgres
+
+        return Postgres(location, takeover_after, spawn)
+    path = os.fspath(location) if isinstance(location, os.PathLike) else location
+    if not isinstance(path, str) or "\0" in path or re.match(_NOT_A_PATH, path):
+        raise ConfigError(
+            "a store is the path of a SQLite file, or a URL that starts postgresql://"
+        )
+    from bareloop.stores.sqlite import Sqlite
+
+    return Sqlite(path)
+
+
+@asynccontextmanager
+async def _open_background() -> AsyncIterator[Spawn]:
+    """Tasks that end with the block and no sooner: a cancelled turn still has writes to make."""
+
+    async def host(task_status: trio.TaskStatus[trio.Nursery]) -> None:
+        with trio.CancelScope(shield=True):
+            async with open_plain_nursery() as tasks:
+                task_status.started(tasks)
+                await trio.sleep_forever()
+
+    @trio.lowlevel.enable_ki_protection
+    async def protected(task: Callable[[], Awaitable[None]]) -> None:
+        await task()
+
+    async with open_plain_nursery() as nursery:
+        with trio.CancelScope(shield=True):
+            tasks = await nursery.start(host)
+        assert isinstance(tasks, trio.Nursery)
+        try:
+            yield lambda task: tasks.start_soon(protected, task, name="bareloop store")
+        finally:
+            tasks.cancel_scope.cancel()
