@@ -1,0 +1,5 @@
+import sys
+
+from bareloop.cli import main
+
+sys.exit(main())

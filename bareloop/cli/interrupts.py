@@ -1,0 +1,111 @@
+"""Ending a command: the first Ctrl-C cancels and waits, the second leaves a stuck tool behind."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import NoReturn, TypeVar
+
+import trio
+
+from bareloop.support import open_plain_nursery
+
+T = TypeVar("T")
+
+INTERRUPTED = 128 + signal.SIGINT
+# Seconds, after the second Ctrl-C: for work that is not stuck to end, and for trio to respond.
+_LAST_CHANCE = 0.3
+_UNRESPONSIVE = 1.5
+
+
+class Interrupts:
+    """`stop` and `force` are safe from any thread or signal handler."""
+
+    def __init__(self) -> None:
+        #: Runs at once in `stop`, even while a tool is blocking trio.
+        self.on_stop: Callable[[], object] = lambda: None
+        #: Runs before the process exits without unwinding.
+        self.on_exit: Callable[[], object] = lambda: None
+        self._status: int | None = None
+        self._token: trio.lowlevel.TrioToken | None = None
+        self._scope = trio.CancelScope()
+        self._release = trio.Event()
+        self._forced = self._closing = self._done = False
+
+    def run(
+        self, resources: AbstractAsyncContextManager[T], work: Callable[[T], Awaitable[None]]
+    ) -> int:
+        """Do the work with the resources open, and give the exit status."""
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            numbers.append(signal.SIGHUP)
+        for number in numbers:
+            signal.signal(number, self._on_signal)
+        trio.run(self._supervise, resources, work)
+        return self._status or 0
+
+    @property
+    def stopping(self) -> bool:
+        return self._status is not None
+
+    def stop(self, status: int) -> None:
+        self._status = self._status or status
+        self.on_stop()
+        self._soon(self._scope.cancel)
+
+    def force(self) -> None:
+        self._forced = True
+        self.stop(INTERRUPTED)
+        _later(_LAST_CHANCE, lambda: self._soon(self._release.set))
+        _later(_UNRESPONSIVE, lambda: self._closing or self._exit())
+
+    def _on_signal(self, number: int, _: object) -> None:
+        if self._token is None or self._forced:
+            self._status = self._status or 128 + number
+            self._exit()
+        elif not self.stopping:
+            self.stop(128 + number)
+        else:
+            self.force()
+
+    async def _supervise(
+        self, resources: AbstractAsyncContextManager[T], work: Callable[[T], Awaitable[None]]
+    ) -> None:
+        # A task of their own holds the resources, so they can be closed while the work is stuck.
+        async def hold(task_status: trio.TaskStatus[T]) -> None:
+            try:
+                async with resources as opened:
+                    task_status.started(opened)
+                    await self._release.wait()
+                    self._closing = True
+            finally:
+                if self._closing and not self._done:
+                    self._exit()
+
+        self._token = trio.lowlevel.current_trio_token()
+        async with open_plain_nursery() as nursery:
+            try:
+                with self._scope:
+                    await work(await nursery.start(hold))
+            finally:
+                self._done = True
+                self._release.set()
+
+    def _soon(self, function: Callable[[], object]) -> None:
+        if self._token is not None:
+            with contextlib.suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(function)
+
+    def _exit(self) -> NoReturn:
+        try:
+            self.on_exit()
+        finally:
+            os._exit(self._status or INTERRUPTED)
+
+
+def _later(delay: float, function: Callable[[], object]) -> None:
+    timer = threading.Timer(delay, function)
+    timer.daemon = True
+    timer.start()

@@ -1,0 +1,208 @@
+"""What a person is told of a conversation, on any screen."""
+
+import contextlib
+import io
+import json
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, Protocol
+
+from bareloop import (
+    AttemptDiscarded,
+    Compacted,
+    Event,
+    Message,
+    MessageCompleted,
+    Outcome,
+    ReasoningDelta,
+    Role,
+    Source,
+    Steered,
+    StopReason,
+    TextDelta,
+    ToolCall,
+    ToolCallStarted,
+    ToolFinished,
+    ToolResult,
+    ToolStarted,
+    TurnEnded,
+    TurnStarted,
+)
+from bareloop.cli.text import describe, literal, one_line
+
+Kind = Literal["answer", "reasoning", "user", "tool", "note", "warning", "error", "question"]
+
+_ENDINGS = {
+    StopReason.MAX_TOKENS: "the reply was cut off at the token limit; --max-tokens raises it",
+    StopReason.REFUSAL: "the model refused to answer",
+    StopReason.CONTENT_FILTER: "the provider's content filter stopped the reply",
+}
+
+
+class Screen(Protocol):
+    """Takes any text as it came: escaping it is the screen's job. `say` is thread-safe."""
+
+    @property
+    def width(self) -> int: ...
+
+    def stream(self, kind: Literal["answer", "reasoning"], piece: str) -> None: ...
+
+    def end(self, how: Literal["whole", "discarded", "cut"]) -> None:
+        """No more pieces of this attempt will come."""
+
+    def say(self, kind: Kind, text: str) -> None:
+        """Show whole lines."""
+
+
+class Narrator:
+    """An `on_event` callback that puts a turn on a screen."""
+
+    def __init__(self, screen: Screen) -> None:
+        #: What the turn is doing now, in a few words.
+        self.activity = ""
+        #: The names of the tools at work, by call id.
+        self.running: dict[str, str] = {}
+        self._screen = screen
+        self._unshown: dict[str, ToolCall] = {}
+        self._replayed: dict[str, str] = {}
+
+    def __call__(self, event: Event) -> None:
+        screen = self._screen
+        match event:
+            case TextDelta(text):
+                self.activity = "writing"
+                screen.stream("answer", text)
+            case ReasoningDelta(text):
+                self.activity = "thinking"
+                screen.stream("reasoning", text)
+            case TurnStarted():
+                self.activity = "waiting"
+            case ToolCallStarted(_, name):
+                self.activity = f"preparing {one_line(name, 64)}"
+            case AttemptDiscarded(error, following, delay):
+                self.activity = "retrying"
+                screen.end("discarded")
+                how = "retrying" if following == "retry" else "retrying without streaming"
+                why = "" if error is None else f": {describe(error)}"
+                screen.say("warning", f"attempt discarded, {how} in {delay:.1f} s{why}")
+            case MessageCompleted(message, _, reason):
+                self.activity = "waiting"
+                screen.end("whole")
+                self._unshown = {call.id: call for call in message.tool_calls}
+                if reason in _ENDINGS:
+                    screen.say("warning", _ENDINGS[reason])
+            case ToolStarted(call):
+                self.running[call.id] = call.name
+                self._show_call(self._unshown.pop(call.id, call))
+            case ToolFinished(result):
+                if unstarted := self._unshown.pop(result.call_id, None):
+                    self._show_call(unstarted)
+                name = unstarted.name if unstarted else self.running.pop(result.call_id, "")
+                self._show_result(name, result)
+            case Steered(text):
+                screen.say("user", f"> {text}")
+            case Compacted(tokens_before=before, tokens_after=after):
+                screen.say("note", f"history compacted from about {before:,} tokens to {after:,}")
+            case TurnEnded():
+                screen.end("cut")
+
+    def replay(self, messages: Iterable[Message]) -> None:
+        screen = self._screen
+        for message in messages:
+            if message.role is Role.USER:
+                typed = message.source in (None, Source.STEER)
+                screen.say("user" if typed else "note", f"> {message.text or '[an image]'}")
+            elif message.role is Role.ASSISTANT and message.text:
+                screen.stream("answer", message.text)
+                screen.end("whole")
+            if message.partial:
+                screen.say("note", "[stopped]")
+            for call in message.tool_calls:
+                self._replayed[call.id] = call.name
+                self._show_call(call)
+            for result in message.tool_results:
+                self._show_result(self._replayed.pop(result.call_id, ""), result)
+
+    def _show_call(self, call: ToolCall) -> None:
+        self._screen.say("tool", self._brief(f"-> {call.name} {call.arguments}"))
+
+    def _show_result(self, name: str, result: ToolResult) -> None:
+        if result.outcome is Outcome.OK:
+            self._screen.say("note", self._brief(f"<- {name}: {result.text or 'done'}"))
+        else:
+            self._screen.say(
+                "warning", one_line(f"<- {name}, {result.outcome}: {result.text}", 300)
+            )
+
+    def _brief(self, text: str) -> str:
+        return one_line(text, max(self._screen.width - 1, 60))
+
+
+def spell_out(call: ToolCall) -> str:
+    """The whole of a call, for someone to approve. Nothing is cut, hidden or able to pose as us."""
+    lines = [f"{call.name} wants to run with:"]
+    # The loop asks only about calls whose arguments are an object, or blank.
+    for name, value in (json.loads(call.arguments.strip() or "{}") or {}).items():
+        if not isinstance(value, str):
+            lines.append(f"  {name}: {json.dumps(value, ensure_ascii=False)}")
+        elif "\n" in value:
+            lines += [f"  {name}:", *(f"  | {line}" for line in value.split("\n"))]
+        else:
+            lines.append(f"  {name}: {value}")
+    return "\n".join(map(literal, lines))
+
+
+def question(call: ToolCall, shown: str, columns: int, rows: int) -> str:
+    """What to ask, once `shown` is on a screen of this size."""
+    height = sum(len(line) // max(columns, 1) + 1 for line in shown.split("\n"))
+    warning = f" ({height} lines: scroll up)" if height > rows - 4 else ""
+    return f"Allow {call.name}{warning}?"
+
+
+@contextlib.contextmanager
+def capture_strays(screen: Screen) -> Iterator[None]:
+    """Put what tools print and libraries log on the screen: escaped, and out of the answer."""
+    handler = _Logs(screen)
+    logging.getLogger().addHandler(handler)
+    prints = _Prints(screen)
+    stream = io.TextIOWrapper(prints, "utf-8", "backslashreplace", write_through=True)
+    try:
+        with contextlib.redirect_stdout(stream), contextlib.redirect_stderr(stream):
+            yield
+    finally:
+        prints.finish()
+        logging.getLogger().removeHandler(handler)
+
+
+class _Prints(io.BytesIO):
+    def __init__(self, screen: Screen) -> None:
+        super().__init__()
+        self._screen = screen
+        self._unfinished = bytearray()
+
+    def write(self, data: Any) -> int:
+        lines, newline, rest = bytes(data).rpartition(b"\n")
+        if newline:
+            lines, self._unfinished = bytes(self._unfinished) + lines, bytearray()
+            self._screen.say("note", lines.decode(errors="replace").removesuffix("\r"))
+        self._unfinished += rest
+        return len(data)
+
+    def finish(self) -> None:
+        if self._unfinished:
+            self.write(b"\n")
+
+    def fileno(self) -> int:
+        return 2  # For a tool that hands sys.stdout to a child process.
+
+
+class _Logs(logging.Handler):
+    def __init__(self, screen: Screen) -> None:
+        super().__init__(logging.WARNING)
+        self._screen = screen
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name != "bareloop.retries":  # AttemptDiscarded tells of those.
+            error = record.exc_info and record.exc_info[1]
+            cause = f": {describe(error)}" if error else ""
+            self._screen.say("warning", one_line(record.getMessage() + cause, 4000))

@@ -1,0 +1,55 @@
+"""Text from outside, made fit for a terminal.
+
+Escaping goes character by character, so it makes no difference where a sequence is split.
+"""
+
+import re
+
+from bareloop import LoopError
+
+# C0 but for tab and newline, DEL, C1, line separators, bidi overrides and isolates, surrogates.
+_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def _escape(character: str) -> str:
+    return character.encode("unicode_escape").decode()
+
+
+def visible(text: str) -> str:
+    """Spell out whatever a terminal would act on."""
+    return _CONTROL.sub(lambda match: _escape(match[0]), text.replace("\r\n", "\n"))
+
+
+def literal(line: str) -> str:
+    """Also spell out tabs, newlines and all that is invisible: for text that is about to run."""
+    if line.isprintable():
+        return line
+    return "".join(each if each.isprintable() else _escape(each) for each in line)
+
+
+def one_line(text: str, limit: int) -> str:
+    line = visible(" ".join(text[: 20 * limit].split()))
+    return line if len(line) <= limit else line[: max(limit - 3, 0)] + "..."
+
+
+def describe(error: BaseException) -> str:
+    text = "; ".join([str(error), *getattr(error, "__notes__", ())])
+    if not isinstance(error, LoopError):
+        text = f"{type(error).__name__}: {text}".removesuffix(": ")
+    return one_line(text, 4000)
+
+
+class Pieces:
+    """`visible` for text that comes in pieces, where a CR and its LF may arrive apart."""
+
+    def __init__(self) -> None:
+        self._held = ""
+
+    def feed(self, piece: str) -> str:
+        text = self._held + piece
+        self._held = "\r" if text.endswith("\r") else ""
+        return visible(text.removesuffix("\r"))
+
+    def end(self) -> str:
+        text, self._held = self._held, ""
+        return visible(text)
