@@ -67,6 +67,7 @@ from bareloop.protocols import (
 )
 from bareloop.records import Record, Snapshot
 from bareloop.serial import from_dict, to_dict
+from bareloop.stores.opening import open_store
 from bareloop.streaming.handler import StreamHandler
 from bareloop.tools.context import Deny, ToolContext
 from bareloop.tools.definition import Tool, tool
@@ -136,6 +137,7 @@ __all__ = [
     "agent_tool",
     "estimate_tokens",
     "from_dict",
+    "open_store",
     "to_dict",
     "tool",
 ]

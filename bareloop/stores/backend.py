@@ -7,7 +7,7 @@ A claim that is lost stays lost.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import trio
@@ -19,6 +19,9 @@ from bareloop.stores.rows import Row, key_of
 #: How long a write waits for a busy database: less than the loop waits for the write, so that
 #: the failure is a certain one, after which the journal can go on.
 BUSY_TIMEOUT = 8
+
+#: Starts a task that may run for as long as the store is open.
+Spawn = Callable[[Callable[[], Awaitable[None]]], None]
 
 
 class Command(NamedTuple):

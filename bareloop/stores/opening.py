@@ -12,12 +12,10 @@ from bareloop.errors import ConfigError
 from bareloop.support import open_plain_nursery, require_extra, require_number, require_trio
 
 if TYPE_CHECKING:
-    from bareloop.stores.backend import Backend
+    from bareloop.stores.backend import Backend, Spawn
     from bareloop.stores.store import Store
 
 __all__ = ["open_store"]
-
-Spawn = Callable[[Callable[[], Awaitable[None]]], None]
 
 # Other ways to name a database. As file names they would mislead, and might show a password.
 _NOT_A_PATH = r"\s*[\w+.-]{2,}://|(.*\s)?(host|dbname|password)\s*=|(:memory:)?$"
@@ -37,6 +35,8 @@ async def open_store(
 
     require_trio()
     require_number("takeover_after", takeover_after, least=1)
+    if takeover_after > 86_400:
+        raise ConfigError(f"takeover_after must be at most 86400 s, a day, not {takeover_after!r}")
     async with _open_background() as spawn:
         backend = _backend(location, takeover_after, spawn)
         committer = Committer(backend)
@@ -50,7 +50,7 @@ async def open_store(
             await backend.aclose()
 
 
-def _backend(location: object, takeover_after: float, spawn: Spawn) -> "Backend":
+def _backend(location: object, takeover_after: float, spawn: "Spawn") -> "Backend":
     if isinstance(location, str) and location.startswith(("postgresql://", "postgres://")):
         require_extra("postgres", "psycopg")
         from bareloop.stores.postgres.database import Postgres
@@ -67,7 +67,7 @@ def _backend(location: object, takeover_after: float, spawn: Spawn) -> "Backend"
 
 
 @asynccontextmanager
-async def _open_background() -> AsyncIterator[Spawn]:
+async def _open_background() -> AsyncIterator["Spawn"]:
     """Tasks that end with the block and no sooner: a cancelled turn still has writes to make."""
 
     async def host(task_status: trio.TaskStatus[trio.Nursery]) -> None:

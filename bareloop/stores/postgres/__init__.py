@@ -1,0 +1,1 @@
+"""Conversations in PostgreSQL, shared by many machines."""

@@ -1,0 +1,135 @@
+"""A store's presence in the database: its connections, and the lock that shows it is alive.
+
+The server ends the session that holds the lock after `takeover_after` seconds without a word from
+it. A heartbeat prevents that. The store counts the same time from when it *sent* the last
+heartbeat that was answered, so it never believes in a lease for longer than the server does.
+A lease ends as a whole, with all of its claims, when any of its connections breaks.
+"""
+
+from collections.abc import Callable
+
+import psycopg
+import trio
+
+from bareloop.stores.backend import BUSY_TIMEOUT, Claim, random_id
+from bareloop.stores.postgres import schema
+from bareloop.stores.postgres.connection import Address, Connection, Database
+from bareloop.stores.rows import store_error
+
+_BEATS_PER_LEASE = 4
+
+
+class Lease:
+    _listener: psycopg.pq.abc.PGconn
+
+    def __init__(
+        self, address: Address, duration: float, on_notice: Callable[["Lease", str], None]
+    ) -> None:
+        self.id = random_id()
+        self.claims: dict[int, Claim] = {}
+        self.ended: str | None = None
+        #: For short statements, in order. Reads and deletions, which may be long, go apart.
+        self.quick = Connection(address, self.end)
+        self.bulk = Connection(address, self.end)
+        # It carries only tiny messages: the server's timer stops while one is half received.
+        self._holder = Connection(address, self.end)
+        self._where = address.name
+        self._duration = duration
+        self._on_notice = on_notice
+        self._confirmed = 0.0
+        self._beat_sent: float | None = None
+        self._keeping = trio.CancelScope()
+
+    async def begin(self) -> None:
+        milliseconds = round(self._duration * 1000)
+        # This one covers a peer that vanishes while the server is busy sending to it.
+        unresponsive = f"SET tcp_user_timeout = {milliseconds};"
+
+        def take_lock(db: Database) -> psycopg.pq.abc.PGconn:
+            schema.prepare(db, self._where)
+            db.execute(f"SELECT pg_advisory_lock({self.id}); LISTEN bareloop_{self.id}")
+            return db.pgconn
+
+        await self.quick.open(f"{unresponsive} SET statement_timeout = '{BUSY_TIMEOUT}s'")
+        await self.bulk.open(unresponsive)
+        await self._holder.open(f"{unresponsive} SET idle_session_timeout = {milliseconds}")
+        self._listener = await self._holder.run(take_lock)
+        # From here on, that connection is used without a thread, and never blocks.
+        self._confirmed = trio.current_time()
+        self._beat()
+
+    async def keep(self) -> None:
+        """Beat and listen until the lease ends, and then close it."""
+        try:
+            await self._beat_and_listen()
+        finally:
+            await self.aclose()
+
+    async def _beat_and_listen(self) -> None:
+        interval = self._duration / _BEATS_PER_LEASE
+        with self._keeping:
+            while self.holds():
+                if self._beat_sent is None and trio.current_time() >= self._confirmed + interval:
+                    self._beat()
+                # The answer to a beat may go to another caller of `holds`, so never wait long.
+                due = self._confirmed + (interval if self._beat_sent is None else self._duration)
+                with trio.move_on_at(min(due, trio.current_time() + interval)):
+                    await trio.lowlevel.wait_readable(self._holder.socket)
+
+    def holds(self) -> bool:
+        """Catch up with the server and the clock. `keep` is no help just after a freeze."""
+        if self.ended is None:
+            self._receive()
+        if self.ended is None and self._expired:
+            self._lapse()
+        return self.ended is None
+
+    def check(self) -> None:
+        if not self.holds():
+            raise store_error(f"{self.ended}; try again")
+
+    def end(self, why: str) -> None:
+        if self.ended is None:
+            self.ended = why
+            self._keeping.cancel()
+            self.quick.sever()
+            self.bulk.sever()
+            for claim in self.claims.values():
+                claim.lose(why)
+
+    async def aclose(self) -> None:
+        self.end("the store was closed")
+        for connection in (self._holder, self.quick, self.bulk):
+            await connection.aclose()
+
+    def _beat(self) -> None:
+        self._beat_sent = trio.current_time()
+        try:
+            self._listener.send_query(b"")
+        except psycopg.Error:
+            self._lapse()
+
+    def _receive(self) -> None:
+        listener = self._listener
+        try:
+            for _ in range(2):  # The end of the stream comes after the server's last words.
+                listener.consume_input()
+            while self._beat_sent is not None and not listener.is_busy():
+                if listener.get_result() is None:
+                    self._confirmed, self._beat_sent = self._beat_sent, None
+            while notice := listener.notifies():
+                self._on_notice(self, notice.extra.decode(errors="replace"))
+        except psycopg.Error:
+            self._lapse()
+
+    @property
+    def _expired(self) -> bool:
+        return trio.current_time() >= self._confirmed + self._duration
+
+    def _lapse(self) -> None:
+        self.end(
+            f"this process was frozen or cut off from {self._where} for longer than "
+            f"takeover_after ({self._duration:g} s), and has lost its conversations"
+            if self._expired
+            else f"the connection to {self._where} was lost"
+        )
