@@ -1,0 +1,101 @@
+"""Access to the disk that stays inside one folder.
+
+A path is resolved and checked, and then opened one folder at a time without following links, so
+a link that appears after the check leads nowhere.
+"""
+
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from bareloop import ConfigError
+
+
+class Refused(Exception):
+    """Why a file tool did nothing. The message is written for the model."""
+
+
+class Root:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if os.name != "posix":
+            raise ConfigError("the workspace tools need Linux or macOS; on Windows, use WSL")
+        if not isinstance(path, str | os.PathLike):
+            raise ConfigError(f"a workspace's root is the path of a folder, not {path!r}")
+        self.path = Path(os.path.realpath(os.path.expanduser(path)))
+        if not self.path.is_dir():
+            raise ConfigError(f"the workspace {self.path} is not a folder; create it first")
+
+    def resolve(self, path: str) -> Path:
+        """Where `path` really leads, relative to the root."""
+        if "\0" in path:
+            raise Refused("a path cannot hold a NUL character")
+        # A model that writes ~/notes means the home folder, not a new folder named "~".
+        named = os.path.expanduser(path) if path.partition("/")[0] == "~" else path
+        real = Path(os.path.realpath(self.path / named))
+        if not real.is_relative_to(self.path):
+            raise Refused(f"it leads outside the workspace; use a path inside {self.path}")
+        return real.relative_to(self.path)
+
+    @contextmanager
+    def open_folder(self, place: Path, *, create: bool = False) -> Iterator[int]:
+        flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+        folder = os.open(self.path, flags)
+        try:
+            for name in place.parts:
+                if create:
+                    with suppress(FileExistsError):
+                        os.mkdir(name, dir_fd=folder)
+                parent, folder = folder, os.open(name, flags, dir_fd=folder)
+                os.close(parent)
+            yield folder
+        finally:
+            os.close(folder)
+
+    def open_file(self, place: Path) -> BinaryIO:
+        with self.open_folder(place.parent) as folder:
+
+            def opener(name: str, flags: int) -> int:
+                # Should a FIFO take the file's place after the check, this still does not block.
+                return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+
+            _regular_file(place, folder)  # First, because merely opening a device has effects.
+            return open(place.name, "rb", opener=opener)
+
+    def replace(self, place: Path, data: bytes) -> None:
+        """Leave the old content or the new, whatever happens, and keep the mode and owner."""
+        with self.open_folder(place.parent, create=True) as folder:
+            old = None
+            with suppress(FileNotFoundError):
+                old = _regular_file(place, folder)
+            # A rename would get past the file's own permissions.
+            if old and not (old.st_mode & 0o222 and os.access(place.name, os.W_OK, dir_fd=folder)):
+                raise Refused("it is read-only")
+            draft = f".bareloop-{secrets.token_hex(8)}.tmp"
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            descriptor = os.open(draft, flags, 0o600 if old else 0o666, dir_fd=folder)
+            try:
+                with open(descriptor, "wb") as file:
+                    file.write(data)
+                    file.flush()
+                    if old:
+                        with suppress(OSError):  # Only root can give a file away.
+                            os.fchown(descriptor, old.st_uid, old.st_gid)
+                        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+                    os.fsync(descriptor)
+                os.replace(draft, place.name, src_dir_fd=folder, dst_dir_fd=folder)
+            except BaseException:
+                os.unlink(draft, dir_fd=folder)
+                raise
+
+
+def _regular_file(place: Path, folder: int) -> os.stat_result:
+    status = os.stat(place.name or ".", dir_fd=folder, follow_symlinks=False)
+    if stat.S_ISDIR(status.st_mode):
+        raise Refused("it is a folder; list_files shows what it holds")
+    if not stat.S_ISREG(status.st_mode):
+        raise Refused("it is not a regular file, but a pipe, socket, device or loop of links")
+    return status
