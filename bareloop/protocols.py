@@ -150,7 +150,7 @@ class SharedJournal(Journal, Protocol):
     """A journal through which other processes can reach the running turn."""
 
     def attach(self, turn: TurnControl | None, /) -> None:
-        """Called with each turn before its first append, and with None after its last."""
+        """Gets each turn before its first append, which may be empty, and None after its last."""
 
 
 class TurnLink(Protocol):

@@ -69,9 +69,7 @@ class Summarizer:
         size = max(budget * BYTES_PER_TOKEN * 4 // 3, _LEAST_PIECE_BYTES)
         summary, done = "", 0
         while done < len(record):
-            end = done + size
-            while end < len(record) and record[end] & 0xC0 == 0x80:  # Inside a character.
-                end += 1
+            end = _piece_end(record, done, size)
             try:
                 summary = await self._extend(summary, record[done:end].decode(), allowance, ask)
                 done = end
@@ -98,6 +96,16 @@ class Summarizer:
                 kind=ApiErrorKind.TRUNCATED if cut_off else ApiErrorKind.MALFORMED,
             )
         return shorten(text, 2 * allowance * BYTES_PER_TOKEN)
+
+
+def _piece_end(record: bytes, start: int, size: int) -> int:
+    """At the end of a line if one is near, or else of a character."""
+    end = start + size
+    if end < len(record):
+        end = record.rfind(b"\n", start + size // 2, end) + 1 or end
+    while end < len(record) and record[end] & 0xC0 == 0x80:
+        end += 1
+    return end
 
 
 def _lines(message: Message) -> Iterator[str]:

@@ -63,13 +63,13 @@ class Recorder:
         if self.journal is not None:
             self._unsaved.append(record)
 
-    async def save(self) -> None:
+    async def save(self, *, even_nothing: bool = False) -> None:
         """Shielded, so that a cancel never leaves it unknown what was written."""
-        if self.journal is None or not self._unsaved:
+        if self.journal is None or not (self._unsaved or even_nothing):
             return
         with trio.move_on_after(WRITE_DEADLINE, shield=True):
             async with self._lock:
-                if batch := tuple(self._unsaved):
+                if (batch := tuple(self._unsaved)) or even_nothing:
                     await self.journal.append(batch)
                     del self._unsaved[: len(batch)]
             return

@@ -52,6 +52,8 @@ class Rounds:
         self._output_type = output_type
         self._output_schema = None if output_type is None else answer_schema(output_type)
         self._tool_choice = tool_choice
+        journal = self._recorder.journal
+        self._shared = journal if journal and isinstance(journal, SharedJournal) else None
         self._attempts: Attempts | None = None
         self._inbox: list[Message] = []
         self._inbox_open = True
@@ -62,15 +64,16 @@ class Rounds:
         try:
             if opening := opening or self._resumption():
                 self._record(MessageAdded(opening))
-            if isinstance(self._recorder.journal, SharedJournal):
-                self._recorder.journal.attach(self)
+            if self._shared:
+                self._shared.attach(self)
         except BaseException:
             self._recorder.busy = False
             raise
 
     async def play(self) -> StopReason:
         turn = self.turn
-        await self.save()
+        # Even with no prompt to store, this tells other processes that the turn has begun.
+        await self._recorder.save(even_nothing=self._shared is not None)
         while True:
             await turn.wait_for_reader()
             await turn.proceed()
@@ -104,8 +107,8 @@ class Rounds:
         finally:
             self._recorder.busy = False
             self._loop._running = None
-            if isinstance(self._recorder.journal, SharedJournal):
-                self._recorder.journal.attach(None)
+            if self._shared:
+                self._shared.attach(None)
 
     # The model's half of a round
 

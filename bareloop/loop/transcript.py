@@ -22,6 +22,8 @@ class Transcript:
         self._live = 0  # Where the current attempt's events begin.
         self._run: _Piece | None = None  # The first of the latest run of like deltas.
         self._pieces: list[str] = []
+        self._live_text: list[str] = []
+        self._replied_in = -1
         self.last_reply = ""
 
     def add_piece(self, piece: _Piece) -> None:
@@ -32,6 +34,8 @@ class Transcript:
             self._end_run()
             self._run = piece
         self._pieces.append(piece.text)
+        if type(piece) is TextDelta:
+            self._live_text.append(piece.text)
 
     def add(self, event: Event) -> None:
         self._end_run()
@@ -41,10 +45,12 @@ class Transcript:
                 for each in self._events[self._live :]
                 if not isinstance(each, _Piece | ToolCallStarted)
             ]
+            self._live_text = []
         self._events.append(event)
         if isinstance(event, MessageCompleted):
             self._live = len(self._events)
-            self.last_reply = event.message.text
+            self.last_reply, self._replied_in = event.message.text, event.round
+            self._live_text = []
 
     def _end_run(self) -> None:
         if self._run is not None:
@@ -54,15 +60,11 @@ class Transcript:
     @property
     def live_text(self) -> str:
         """The text since the last completed message, less what was discarded."""
-        texts = [e.text for e in self._events[self._live :] if isinstance(e, TextDelta)]
-        if isinstance(self._run, TextDelta):
-            texts += self._pieces
-        return valid_unicode("".join(texts))
+        return valid_unicode("".join(self._live_text))
 
     def current_text(self, round: int) -> str:
         """The text of this round's reply, whether it is still coming or complete."""
-        completed = self._live and self._events[self._live - 1].round == round
-        return self.live_text or (self.last_reply if completed else "")
+        return self.live_text or (self.last_reply if self._replied_in == round else "")
 
     @property
     def events(self) -> tuple[Event, ...]:

@@ -271,7 +271,7 @@ class EventStream(Generic[T_co]):
         await trio.lowlevel.checkpoint_if_cancelled()
         turn, unread = self._turn, self._unread
         while True:
-            if turn.stopping and turn._ending[None][0] is StopReason.CANCELLED:
+            if turn.stopping and self.cancelled:
                 unread.clear()
             if unread:
                 if turn.backed_up and len(unread) <= BUFFERED_EVENTS // 2:
@@ -299,12 +299,17 @@ class EventStream(Generic[T_co]):
             raise SessionError(message, kind=SessionErrorKind.BUSY)
         return self._turn._output
 
+    @property
+    def cancelled(self) -> bool:
+        """Whether the turn was cancelled, even if it has not settled yet."""
+        return self._turn.stopping and self._turn._ending[None][0] is StopReason.CANCELLED
+
     def cancel(self, reason: str | None = None) -> bool:
         """Cancel this turn, and never a later one. Safe from any task, thread or signal handler."""
         return self._turn.cancel(reason)
 
     def snapshot(self) -> str:
-        """The current reply's text so far, for a preview: at most 256 KiB of UTF-8."""
+        """The current reply's text so far, for a preview: at most 256 KiB. Safe from any thread."""
         text = self._turn._transcript.current_text(self._turn.round)
         data = text[: SNAPSHOT_BYTES + 1].encode()
         if len(data) <= SNAPSHOT_BYTES:

@@ -9,7 +9,7 @@ from bareloop.errors import ApiError, ApiErrorKind
 from bareloop.protocols import Reply, Round
 from bareloop.support import require_number, seconds
 
-logger = logging.getLogger("bareloop")
+logger = logging.getLogger("bareloop.retries")
 _jitter = random.Random()  # Our own, so as not to disturb a program that seeds the global one.
 
 

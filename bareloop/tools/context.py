@@ -29,6 +29,7 @@ class ToolContext:
         self.turn_id = turn.id
         self.round = turn.round
         self._turn = turn
+        self._token = trio.lowlevel.current_trio_token()
         self._stopped = False
 
     @property
@@ -48,7 +49,9 @@ class ToolContext:
 
     def add_usage(self, usage: Usage) -> None:
         """Count tokens that this tool spent toward the turn's usage and its limit."""
-        if trio.lowlevel.in_trio_task():
+        if not isinstance(usage, Usage):
+            raise TypeError(f"add_usage takes a Usage, not {type(usage).__name__}")
+        if trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is self._token:
             self._turn.usage += usage
-        else:
-            trio.from_thread.run_sync(self.add_usage, usage)
+        else:  # Callbacks run in order, so this lands before the tool's result does.
+            self._token.run_sync_soon(self.add_usage, usage)
