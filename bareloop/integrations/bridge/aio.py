@@ -1,0 +1,165 @@
+"""The bridge, as asyncio sees it."""
+
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from typing import Any, Self, TypeVar, TypeVarTuple, cast
+
+from bareloop import Event, Prompt, Session, TurnOutput
+from bareloop.integrations.bridge.callers import AsyncioCaller, Caller
+from bareloop.integrations.bridge.thread import Hold, Job, TrioThread
+from bareloop.integrations.bridge.turns import EventsBase, SessionBase, TurnJob
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+@asynccontextmanager
+async def open_bridge() -> AsyncIterator["Bridge"]:
+    """Start the trio thread. Leaving ends its turns, closes what was entered, and joins it."""
+    caller = AsyncioCaller()
+    caller.event_loop()
+    bridge = Bridge(caller)
+    try:
+        yield bridge
+    finally:
+        await bridge._close()
+
+
+class Bridge:
+    """One trio thread, for any number of sessions and asyncio tasks."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._thread = TrioThread()
+        self._entered: list[Hold] = []
+
+    async def run(self, function: Callable[[*Args], Awaitable[T]], /, *args: *Args) -> T:
+        """Await a trio function. A cancel reaches it, and is raised here once it has ended."""
+        job = Job(self._thread, functools.partial(function, *args))
+        await self._caller.start(job)
+        return cast(T, job.result())
+
+    async def enter(self, manager: AbstractAsyncContextManager[T], /) -> T:
+        """Enter a trio context manager until the bridge closes. The last entered is left first."""
+        hold = await self._hold(manager)
+        self._entered.append(hold)
+        return cast(T, hold.resource)
+
+    @asynccontextmanager
+    async def open(self, manager: AbstractAsyncContextManager[T], /) -> AsyncIterator[T]:
+        """Enter a trio context manager for the length of a block."""
+        hold = await self._hold(manager)
+        try:
+            yield hold.resource
+        except Exception as error:
+            hold.release(error)
+            await self._caller.join(hold)
+            if not hold.result():
+                raise
+        except BaseException as interruption:
+            await self._caller.abort(hold, interruption)
+            raise
+        else:
+            hold.release()
+            await self._caller.join(hold)
+            hold.result()
+
+    def wrap(self, session: Session, /) -> "AsyncSession":
+        """The same session, for asyncio. Its async tools and `approve` run in the caller's loop."""
+        return AsyncSession(session, self)
+
+    async def _hold(self, manager: AbstractAsyncContextManager[Any]) -> Hold:
+        hold = Hold(self._thread, manager)
+        await self._caller.start(hold, lambda: hold.entered)
+        if not hold.entered:
+            hold.result()
+        return hold
+
+    async def _close(self) -> None:
+        thread = self._thread
+        thread.close()
+        try:
+            await self._caller.join(thread.life)
+        finally:
+            if thread.life.done:
+                thread.join()
+        jobs, self._entered = [*reversed(self._entered), thread.life], []
+        if errors := [job.error for job in jobs if job.error is not None]:
+            for other in errors[1:]:
+                errors[0].add_note(f"At the same time: {other!r}")
+            raise errors[0]
+
+
+class AsyncEvents(EventsBase):
+    """An `EventStream` for asyncio."""
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        if (event := await self._job.read(self._caller)) is None:
+            raise StopAsyncIteration
+        return event
+
+    async def collect(self) -> TurnOutput[Any]:
+        """Read to the end, and return the output."""
+        async for _ in self:
+            pass
+        return self.output
+
+
+class AsyncSession(SessionBase):
+    """A `Session` for asyncio, with whatever else the session that it wraps has."""
+
+    _bridge: Bridge
+
+    def __init__(self, session: Session, bridge: Bridge) -> None:
+        super().__init__(session, bridge.run)
+        vars(self).update(_bridge=bridge)
+
+    async def turn(
+        self, prompt: Prompt | None, *, timeout: float | None = None, **options: Any
+    ) -> TurnOutput[Any]:
+        """Run a turn to its end."""
+        with self._job(prompt, {"timeout": timeout, **options}, streamed=False) as job:
+            await self._bridge._caller.start(job)
+            return cast(TurnOutput[Any], job.result())
+
+    @asynccontextmanager
+    async def turn_stream(
+        self, prompt: Prompt | None, *, timeout: float | None = None, **options: Any
+    ) -> AsyncIterator[AsyncEvents]:
+        """Run a turn whose events the block reads. Leaving it cancels."""
+        caller = self._bridge._caller
+        with self._job(prompt, {"timeout": timeout, **options}, streamed=True) as job:
+            await caller.start(job, job.has_started)
+            if job.events is None:
+                job.result()
+            try:
+                yield AsyncEvents(job, caller)
+            except BaseException as error:
+                await caller.abort(job, error)
+                raise
+            job.leave()
+            await caller.join(job)
+            if not job.concluded:
+                job.result()
+
+    async def interrupt(self) -> None:
+        """Cancel the running turn, if any, and wait until the history is settled."""
+        caller = self._bridge._caller
+        caller.event_loop()
+        for job in self._turns.copy():
+            job.once_started(lambda events: events.cancel("interrupted"))
+            await caller.wait(job, job.has_started)
+        await self._bridge.run(self._session.interrupt)
+
+    @contextmanager
+    def _job(self, prompt: Prompt | None, options: Any, *, streamed: bool) -> Iterator[TurnJob]:
+        job = TurnJob(self._bridge._thread, self._session, prompt, options, streamed=streamed)
+        self._turns.add(job)
+        try:
+            yield job
+        finally:
+            self._turns.discard(job)

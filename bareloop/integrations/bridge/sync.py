@@ -1,0 +1,117 @@
+"""The bridge, as sync code sees it: the asyncio one, with a caller that blocks."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
+from typing import Any, Generic, Self, TypeVar, TypeVarTuple, cast
+
+from bareloop import Event, Prompt, Session, TurnOutput
+from bareloop.integrations.bridge.aio import AsyncSession, Bridge
+from bareloop.integrations.bridge.callers import SyncCaller
+from bareloop.integrations.bridge.turns import EventsBase, SessionBase
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+def open_sync_bridge() -> "SyncBridge":
+    """Start the trio thread. It ends with a `with` block, with `close()`, or when Python exits."""
+    return SyncBridge()
+
+
+class SyncBridge:
+    """One trio thread, for any number of sessions and calling threads."""
+
+    def __init__(self) -> None:
+        self._bridge = Bridge(SyncCaller())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def run(self, function: Callable[[*Args], Awaitable[T]], /, *args: *Args) -> T:
+        """Call a trio function. Ctrl-C cancels it, and is raised here once it has ended."""
+        return _now(self._bridge.run(function, *args))
+
+    def enter(self, manager: AbstractAsyncContextManager[T], /) -> T:
+        """Enter a trio context manager until the bridge closes. The last entered is left first."""
+        return _now(self._bridge.enter(manager))
+
+    def open(self, manager: AbstractAsyncContextManager[T], /) -> AbstractContextManager[T]:
+        """Enter a trio context manager for the length of a block."""
+        return _Blocking(self._bridge.open(manager))
+
+    def wrap(self, session: Session, /) -> "SyncSession":
+        """The same session, with methods that block."""
+        return SyncSession(session, self)
+
+    def close(self) -> None:
+        """End the running turns, close what was entered, and join the thread."""
+        _now(self._bridge._close())
+
+
+class SyncEvents(EventsBase):
+    """An `EventStream` for sync code."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        if (event := _now(self._job.read(self._caller))) is None:
+            raise StopIteration
+        return event
+
+    def collect(self) -> TurnOutput[Any]:
+        """Read to the end, and return the output."""
+        for _ in self:
+            pass
+        return self.output
+
+
+class SyncSession(SessionBase):
+    """A `Session` whose methods block, with whatever else the session that it wraps has."""
+
+    _async: AsyncSession
+
+    def __init__(self, session: Session, bridge: SyncBridge) -> None:
+        super().__init__(session, bridge.run)
+        inner = bridge._bridge.wrap(session)
+        vars(self).update(_async=inner, _turns=inner._turns)
+
+    def turn(
+        self, prompt: Prompt | None, *, timeout: float | None = None, **options: Any
+    ) -> TurnOutput[Any]:
+        """Run a turn to its end."""
+        return _now(self._async.turn(prompt, timeout=timeout, **options))
+
+    @contextmanager
+    def turn_stream(
+        self, prompt: Prompt | None, *, timeout: float | None = None, **options: Any
+    ) -> Iterator[SyncEvents]:
+        """Run a turn whose events the block reads. Leaving it cancels."""
+        with _Blocking(self._async.turn_stream(prompt, timeout=timeout, **options)) as events:
+            yield SyncEvents(events._job, events._caller)
+
+    def interrupt(self) -> None:
+        """Cancel the running turn, if any, and wait until the history is settled."""
+        _now(self._async.interrupt())
+
+
+class _Blocking(Generic[T]):
+    def __init__(self, manager: AbstractAsyncContextManager[T]) -> None:
+        self._manager = manager
+
+    def __enter__(self) -> T:
+        return _now(self._manager.__aenter__())
+
+    def __exit__(self, *exception: Any) -> bool | None:
+        return _now(self._manager.__aexit__(*exception))
+
+
+def _now(awaitable: Awaitable[T]) -> T:
+    try:
+        next(awaitable.__await__())
+    except StopIteration as returned:
+        return cast(T, returned.value)
+    raise AssertionError("a SyncCaller never suspends")

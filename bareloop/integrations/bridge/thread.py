@@ -1,0 +1,210 @@
+"""The trio thread, and the jobs that other threads give it.
+
+A job is one trio task. Its fields are written on the trio thread, which then rings; other threads
+only read them, and act through `TrioThread.soon`. Every job that was started becomes `done`.
+"""
+
+import atexit
+import concurrent.futures
+import contextlib
+import contextvars
+import logging
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import trio
+
+from bareloop import ConfigError
+
+logger = logging.getLogger("bareloop")
+
+EXIT_WAIT = 10.0
+
+
+class Job:
+    """Runs a trio function."""
+
+    def __init__(self, thread: "TrioThread", function: Callable[[], Awaitable[Any]]) -> None:
+        self.thread = thread
+        self.done = False
+        self.value: Any = None
+        self.error: BaseException | None = None
+        #: Called on the trio thread when something has changed.
+        self.listeners: set[Callable[[], object]] = set()
+        self._function = function
+        self._scope = trio.CancelScope()
+        self._ended = trio.Event()
+
+    def cancel(self) -> None:
+        self.thread.soon(self._scope.cancel)
+
+    def result(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+    def ring(self) -> None:
+        for listener in self.listeners.copy():
+            listener()
+
+    def shut_down(self) -> None:
+        """The bridge is closing."""
+        self._scope.cancel()
+
+    async def run(self) -> None:
+        try:
+            with self._scope:
+                self.value = await self._function()
+            if self._scope.cancelled_caught and self.thread.closing:
+                self.error = ConfigError("the bridge was closed during this call; close it later")
+        except BaseException as error:
+            self.error = error
+        self.finish()
+
+    def finish(self) -> None:
+        self.done = True
+        self._ended.set()
+        self.ring()
+
+
+class Hold(Job):
+    """Stays inside a trio context manager, which must be entered and left by one task."""
+
+    def __init__(
+        self, thread: "TrioThread", manager: contextlib.AbstractAsyncContextManager[Any]
+    ) -> None:
+        if not isinstance(manager, contextlib.AbstractAsyncContextManager):
+            raise ConfigError(
+                "the bridge enters an async context manager, such as open_client(...), "
+                f"not a {type(manager).__name__}"
+            )
+        super().__init__(thread, self._hold)
+        self.entered = False
+        self.resource: Any = None
+        self._manager = manager
+        self._released = trio.Event()
+        self._block_error: Exception | None = None
+
+    def release(self, block_error: Exception | None = None) -> None:
+        self._block_error = block_error
+        self.thread.soon(self._released.set)
+
+    def shut_down(self) -> None:
+        if self.entered:
+            self._released.set()
+        else:
+            super().shut_down()
+
+    async def _hold(self) -> bool:
+        """Returns whether the manager swallowed the block's exception."""
+        async with self._manager as self.resource:
+            self.entered = True
+            self.thread.holds[self] = None
+            self.ring()
+            try:
+                await self._released.wait()
+            finally:
+                del self.thread.holds[self]
+            if self._block_error is not None:
+                raise self._block_error
+            return False
+        return self._block_error is not None
+
+
+class TrioThread:
+    def __init__(self) -> None:
+        self.closing = False
+        #: The context managers that are open, in the order of their entry.
+        self.holds: dict[Hold, None] = {}
+        #: Done when the thread has nothing left to do but return.
+        self.life = Job(self, trio.sleep_forever)
+        self._jobs: set[Job] = set()
+        self._close = trio.Event()
+        started = concurrent.futures.Future[None]()
+        # A daemon, because Python joins other threads before it runs the exit hook.
+        self._thread = threading.Thread(
+            target=self._main, args=[started], name="bareloop bridge", daemon=True
+        )
+        self._thread.start()
+        started.result()
+        atexit.register(self._close_at_exit)
+
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def soon(self, function: Callable[..., object], *args: Any) -> bool:
+        try:
+            self._token.run_sync_soon(function, *args)
+        except trio.RunFinishedError:
+            return False
+        return True
+
+    def start(self, job: Job, context: contextvars.Context) -> None:
+        if not self.closing and not self.is_alive:
+            job.error = ConfigError("a bridge does not survive fork(); open one in each process")
+            job.done = True
+        elif self.closing or not self.soon(context.run, self._spawn, job):
+            self._refuse(job)
+
+    def close(self) -> None:
+        self.closing = True
+        self.soon(self._close.set)
+
+    def join(self) -> None:
+        self._thread.join()
+        atexit.unregister(self._close_at_exit)
+
+    def _close_at_exit(self) -> None:
+        self.close()
+        self._thread.join(EXIT_WAIT)
+        if self.is_alive:
+            logger.warning("exiting with a bridge that did not close in %g s", EXIT_WAIT)
+
+    def _refuse(self, job: Job) -> None:
+        job.error = ConfigError("the bridge is closed; use it inside its block, or open another")
+        job.finish()
+
+    def _spawn(self, job: Job) -> None:
+        if self.closing:
+            self._refuse(job)
+        else:
+            self._jobs.add(job)
+            self._nursery.start_soon(self._run, job)
+
+    async def _run(self, job: Job) -> None:
+        await job.run()
+        self._jobs.remove(job)
+
+    def _main(self, started: concurrent.futures.Future[None]) -> None:
+        try:
+            trio.run(self._serve, started)
+        except BaseException as error:
+            self.life.error = error
+            if not started.done():
+                started.set_exception(error)
+        finally:
+            self.closing = True
+            self.life.finish()
+
+    async def _serve(self, started: concurrent.futures.Future[None]) -> None:
+        self._token = trio.lowlevel.current_trio_token()
+        async with trio.open_nursery() as self._nursery:
+            started.set_result(None)
+            await self._close.wait()
+            # Turns settle first, while their clients and journals are still open.
+            await self._shut_down(list(self._jobs.difference(self.holds)))
+            while self.holds:
+                await self._shut_down([next(reversed(self.holds))])
+
+    @staticmethod
+    async def _shut_down(jobs: list[Job]) -> None:
+        for job in jobs:
+            job.shut_down()
+        for job in jobs:
+            await job._ended.wait()

@@ -1,0 +1,191 @@
+"""A turn as a job, and what the asyncio and sync wrappers of a session have in common."""
+
+import contextlib
+import inspect
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import trio
+
+from bareloop import BareLoop, ConfigError, Event, EventStream, Session, TurnOutput
+from bareloop.integrations.bridge.callers import Caller, caller_loop
+from bareloop.integrations.bridge.thread import Job, TrioThread
+from bareloop.integrations.bridge.tools import PlacedTools, place_all
+
+BUFFERED_EVENTS = 256
+
+
+class TurnJob(Job):
+    """Runs a turn. If it is `streamed`, its events go to a buffer that another thread reads."""
+
+    def __init__(
+        self, thread: TrioThread, session: Session, prompt: Any, options: Any, *, streamed: bool
+    ) -> None:
+        super().__init__(thread, lambda: self._play(session, prompt, options))
+        self.events: EventStream[Any] | None = None
+        #: The reader has been told how the turn ended.
+        self.concluded = False
+        self._streamed = streamed
+        self._unread = deque[Event]()
+        self._reads = 0
+        self._capacity: float = BUFFERED_EVENTS
+        self._room = trio.lowlevel.ParkingLot()
+        self._reading = trio.CancelScope()
+        self._on_start = deque[Callable[[EventStream[Any]], object]]()
+
+    # On the trio thread
+
+    async def _play(self, session: Session, prompt: Any, options: Any) -> TurnOutput[Any]:
+        if isinstance(session, BareLoop) and caller_loop.get() is not None:
+            place_all(session)
+        async with session.turn_stream(prompt, **options) as events:
+            self.events = events
+            self._catch_up()
+            self.ring()
+            if not self._streamed:
+                return await events.collect()
+            with self._reading:
+                await self._pump(events)
+        return events.output
+
+    async def _pump(self, events: EventStream[Any]) -> None:
+        unread = self._unread
+        async for event in events:
+            unread.append(event)
+            if len(unread) == 1:
+                self.thread.soon(self.ring)  # Not at once: the rest of a burst shares the hop.
+            while len(unread) >= self._capacity:
+                await self._room.park()
+
+    def _unblock(self) -> None:
+        self._capacity = math.inf
+        self._room.unpark_all()
+
+    def shut_down(self) -> None:
+        if self.events is None:
+            super().shut_down()
+        else:
+            self.events.cancel("the bridge was closed")
+            self._unblock()
+
+    # On any thread
+
+    def has_started(self) -> bool:
+        return self.events is not None
+
+    def once_started(self, action: Callable[[EventStream[Any]], object]) -> None:
+        self._on_start.append(action)
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        with contextlib.suppress(IndexError):
+            while self.events is not None:
+                self._on_start.popleft()(self.events)
+
+    def leave(self) -> None:
+        self.thread.soon(self._reading.cancel)
+
+    async def read(self, caller: Caller) -> Event | None:
+        """The next event, or None after the last."""
+        assert self.events is not None
+        unread = self._unread
+        self._reads += 1
+        if not self._reads % BUFFERED_EVENTS:  # With another thread filling it, it may never empty.
+            await caller.let_others_run()
+        while not (unread or self.done):
+            await caller.wait(self, lambda: unread)
+        if self.events.cancelled:
+            self.thread.soon(self._unblock)
+            await caller.wait(self)
+            unread.clear()
+        if not unread:
+            self.concluded = True
+            self.result()
+            return None
+        event = unread.popleft()
+        if len(unread) == BUFFERED_EVENTS // 2:
+            self.thread.soon(self._room.unpark_all)
+        return event
+
+
+class EventsBase:
+    def __init__(self, job: TurnJob, caller: Caller) -> None:
+        assert job.events is not None
+        self._job = job
+        self._caller = caller
+        self._events = job.events
+
+    @property
+    def output(self) -> TurnOutput[Any]:
+        """What the turn produced, once it has ended in any way."""
+        return self._events.output
+
+    @property
+    def cancelled(self) -> bool:
+        return self._events.cancelled
+
+    def cancel(self, reason: str | None = None) -> bool:
+        """Cancel this turn, and never a later one. Safe from any task, thread or signal handler."""
+        return self._events.cancel(reason)
+
+    def snapshot(self) -> str:
+        """The current reply's text so far."""
+        return self._events.snapshot()
+
+
+class SessionBase:
+    """Attributes that are not defined here are the session's own, to read and to assign."""
+
+    _session: Any
+    _run: Callable[..., Any]
+    #: Turns that were asked for and are not over, whether or not trio has got to them.
+    _turns: set[TurnJob]
+
+    def __init__(self, session: Session, run: Callable[..., Any]) -> None:
+        if isinstance(session, SessionBase | type) or not isinstance(session, Session):
+            raise ConfigError(
+                f"wrap() takes a trio Session, like BareLoop(...), not a {type(session).__name__}"
+            )
+        vars(self).update(_session=session, _run=run, _turns=set())
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        value = getattr(self._session, name)
+        if inspect.iscoroutinefunction(getattr(type(self._session), name, None)):
+            return lambda *args, **kwargs: self._run(lambda: value(*args, **kwargs))
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._session, name, value)
+
+    @property
+    def session_id(self) -> str | None:
+        session_id: str | None = self._session.session_id
+        return session_id
+
+    @property
+    def tools(self) -> PlacedTools:
+        return PlacedTools(self._session)
+
+    def cancel(self, reason: str | None = None) -> bool:
+        """Whether this call stopped a turn. Safe from any task, thread or signal handler."""
+        stopped = False
+        for job in self._turns.copy():
+            if job.events is not None:
+                stopped |= job.events.cancel(reason)
+            elif not job.done:
+                job.once_started(lambda events: events.cancel(reason))
+                stopped = True
+        # The turn may have been started through another wrapper, or on trio.
+        return stopped or (isinstance(self._session, BareLoop) and self._session.cancel(reason))
+
+    def finish_round(self) -> None:
+        """Let this round finish, tools included, and then end the turn normally."""
+        finish = self._session.finish_round
+        for job in self._turns.copy():
+            if job.events is None:
+                job.once_started(lambda _: finish())
+        finish()
