@@ -74,7 +74,10 @@ class LocalClient:
         decoder = _Decoder(tools)
 
         async def on_token(line: Line) -> None:
-            deltas = decoder.feed(line["text"] or "", line["reasoning"] or "")
+            text = line["text"] or ""
+            if request.output_schema is not None:
+                text = text.removesuffix(prompt.ANSWER_END)
+            deltas = decoder.feed(text, line["reasoning"] or "")
             for delta in deltas if deltas and request.stream else [Progress(active=True)]:
                 await emit(delta)
 
@@ -99,7 +102,11 @@ class _Decoder:
     def feed(self, text: str, reasoning: str) -> list[Delta]:
         self._reasoning += reasoning
         deltas: list[Delta] = [ReasoningDelta(reasoning)] if reasoning else []
-        if self._held or self.call or (self._heads and not self._text and text[:1] == prompt.CALL_START):
+        if (
+            self._held
+            or self.call
+            or (self._heads and not self._text and text[:1] == prompt.CALL_START)
+        ):
             self._held += text
             deltas += self._feed_call()
         elif text:

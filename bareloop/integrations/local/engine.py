@@ -96,10 +96,11 @@ class _Process:
                 self._watch()
 
     def _watch(self) -> None:
-        """Kill a process that works on for nobody, unless that would break a reply under way."""
+        """Kill a process that works on for nobody, unless a reply or an earlier job needs it."""
+        oldest = min(self._readers, default=math.inf)
+        deadlines = [deadline for id, deadline in self._abandoned.items() if id < oldest]
         spared = self._answering or not self.loaded.is_set()
-        deadline = min(self._abandoned.values(), default=math.inf)
-        self._watchdog.deadline = math.inf if spared else deadline
+        self._watchdog.deadline = min(deadlines) if deadlines and not spared else math.inf
 
     async def run(self) -> None:
         try:
@@ -112,7 +113,7 @@ class _Process:
                     f"({said or 'it may have run out of memory'})",
                     kind=ApiErrorKind.SERVER,
                 )
-        except OSError as error:
+        except (OSError, ValueError) as error:
             self.failure = ConfigError(f"cannot start the local model's process: {error}")
         finally:
             self.ended = True
@@ -179,6 +180,7 @@ class _Process:
                 self.failure = ConfigError(text)
             case {"model": model, "folder": folder}:
                 self.model, self.folder = model, folder
+                self._abandoned.clear()  # They never began, and will end at once.
                 self.loaded.set()
 
     def _note(self, text: str) -> None:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.errors import HfHubHTTPError
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from bareloop.errors import ApiError, ApiErrorKind, ConfigError, LoopError
@@ -17,7 +17,7 @@ from bareloop.errors import ApiError, ApiErrorKind, ConfigError, LoopError
 DEFAULT = "Qwen/Qwen3-0.6B"
 FALLBACK = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_ID = re.compile(r"\w+([.-]\w+)*/\w+([.-]\w+)*")
 _SETTINGS = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _INDEX = "model.safetensors.index.json"
 _SMALL = (*_SETTINGS, _INDEX, "generation_config.json", "chat_template.jinja")
@@ -88,7 +88,7 @@ def _download(model: str, listing: set[str], write: Write) -> Path:
         def __init__(self, **options: Any) -> None:
             ours = {
                 "file": SimpleNamespace(write=write),
-                "disable": hub.utils.are_progress_bars_disabled(),
+                "disable": hub.constants.HF_HUB_DISABLE_PROGRESS_BARS,
                 "mininterval": 0.5,
                 "ncols": 79,
             }
@@ -109,8 +109,6 @@ def _download(model: str, listing: set[str], write: Write) -> Path:
 
 
 def _explain(model: str, error: Exception) -> LoopError:
-    if isinstance(error, HFValidationError):
-        return ConfigError(f"{model!r} is not a folder, nor a valid Hugging Face id")
     for cause in (error, error.__cause__):
         status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else None
         if status in (401, 403, 404):

@@ -14,13 +14,20 @@ from bareloop import ApiError, Image, Message, Outcome, Request, Role, ToolSpec
 
 CALL_START = "["
 CALL_END = "}]"
+ANSWER_END = "\n"
 MAX_CALLS = 16
 
 _HOW_TO_CALL = (
     'To use a tool, reply with only [{"name": "tool name", "arguments": {...}}]. '
-    "If you need no tool, answer directly."
+    "If you need no tool, answer directly. The first exchange, with a clock, is only an example."
 )
-_AFTER_RESULTS = "Go on with my request, using this result."
+# The smallest models never choose to call a tool until they have seen it done.
+_EXAMPLE = [
+    ("user", "What time is it in Tokyo?"),
+    ("assistant", '[{"name": "clock", "arguments": {"place": "Tokyo"}}]'),
+    ("user", "The tool clock returned: 9:40"),
+    ("assistant", "It is 9:40 in Tokyo."),
+]
 _NO_IMAGE = "[an image, which you cannot see]"
 
 # Not "{" or "<" either: a model that starts its own style of call is steered into ours.
@@ -68,9 +75,12 @@ def grammar(request: Request, tools: Sequence[ToolSpec]) -> str | None:
     for index, tool in enumerate(tools):
         head, arguments = _json(call_head(tool.name)), _schema(tool.parameters)
         rules[f"call{index}"] = f'{head} args{index} "{CALL_END}"\nargs{index}: {arguments}'
-    if not tools or request.tool_choice == "auto":
-        schema = request.output_schema
-        rules["answer"] = _TEXT if schema is None else _schema(schema)
+    may_answer = not tools or request.tool_choice == "auto"
+    if may_answer and request.output_schema is not None:
+        # Without a literal to end on, the engine lets a stray token follow the JSON.
+        rules["answer"] = f"value {_json(ANSWER_END)}\nvalue: {_schema(request.output_schema)}"
+    elif may_answer:
+        rules["answer"] = _TEXT
     return "\n".join([f"start: {' | '.join(rules)}", *(f"{k}: {v}" for k, v in rules.items())])
 
 
@@ -80,7 +90,7 @@ def _schema(schema: dict[str, Any]) -> str:
 
 def chat(request: Request, tools: Sequence[ToolSpec]) -> list[dict[str, str]]:
     """Only the three roles that every template knows, and never one of them twice in a row."""
-    entries = [("system", _system(request, tools))]
+    entries = [("system", _system(request, tools)), *(_EXAMPLE if tools else [])]
     names: dict[str, str] = {}
     for message in request.messages:
         if any(isinstance(part, Image) for part in message.parts):
@@ -99,8 +109,6 @@ def chat(request: Request, tools: Sequence[ToolSpec]) -> list[dict[str, str]]:
             texts = [_NO_IMAGE if isinstance(part, Image) else part.text for part in result.parts]
             text = "\n".join(texts)
             entries.append((role, f"The tool {names.get(result.call_id)} {verb}: {text}"))
-        if message.tool_results:
-            entries.append((role, _AFTER_RESULTS))
 
     merged: list[dict[str, str]] = []
     for role, text in entries:

@@ -51,7 +51,7 @@ class Worker:
         try:
             model, folder = find(model, lambda text: self._send(note=text))
             self._markers = _markers(folder)
-            plain = mistralrs.Which.Plain(model_id=str(folder))  # type: ignore[call-arg]
+            plain = mistralrs.Which.Plain(model_id=str(folder))
             self._runner = mistralrs.Runner(plain, token_source="none")  # type: ignore[arg-type]
             self._window = self._runner.max_sequence_length() or sys.maxsize
         except ApiError as error:
