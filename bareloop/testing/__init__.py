@@ -16,8 +16,10 @@ from bareloop.testing.steps import (
     Step,
     StreamError,
 )
+from bareloop.testing.sweep.runs import BrokenPromise, SweepReport, cancel_sweep
 
 __all__ = [
+    "BrokenPromise",
     "Call",
     "Cut",
     "FaultServer",
@@ -32,6 +34,8 @@ __all__ = [
     "Status",
     "Step",
     "StreamError",
+    "SweepReport",
+    "cancel_sweep",
     "fault_server_in_thread",
     "open_fault_server",
 ]

@@ -1,0 +1,1 @@
+"""The cancel sweep: `runs` drives it, `stepper` counts, `witness` observes, `promises` judges."""

@@ -1,0 +1,315 @@
+"""Running a scenario again and again, cancelled one checkpoint later each time."""
+
+import contextlib
+import inspect
+import itertools
+import threading
+import typing
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager
+
+import trio
+from attrs import frozen
+
+from bareloop.errors import ConfigError, LoopError
+from bareloop.history import Prompt
+from bareloop.loop.core import BareLoop
+from bareloop.loop.turn import EventStream
+from bareloop.support import open_plain_nursery, require_number, require_trio
+from bareloop.testing.script import PROBE
+from bareloop.testing.server import open_servers
+from bareloop.testing.sweep import promises
+from bareloop.testing.sweep.promises import Ending, RaisedInBlock, Way
+from bareloop.testing.sweep.stepper import Stepper, describe
+from bareloop.testing.sweep.witness import Census, Witness
+
+Scenario = Callable[[], BareLoop | Awaitable[BareLoop] | AbstractAsyncContextManager[BareLoop]]
+WAYS: tuple[Way, ...] = typing.get_args(Way)
+
+
+class BrokenPromise(AssertionError):
+    """What a cancel sweep found. `way` and `checkpoint` are None if it took no cancel."""
+
+    promise: str
+    way: Way | None
+    checkpoint: int | None
+
+
+@frozen
+class SweepReport:
+    #: How often the scenario was run.
+    runs: int
+    #: For each way, the checkpoints at which a cancel landed.
+    cancels: Mapping[Way, tuple[int, ...]]
+
+
+@frozen(kw_only=True)
+class _Sweep:
+    scenario: Scenario
+    prompt: Prompt | None
+    read: bool
+    raises: type[Exception] | None
+    patience: float
+    timeout: float
+    seed: int
+
+
+async def cancel_sweep(
+    scenario: Scenario,
+    prompt: Prompt | None,
+    *,
+    ways: Iterable[Way] = WAYS,
+    checkpoints: Iterable[int] | None = None,
+    read: bool = True,
+    raises: type[Exception] | None = None,
+    patience: float = 5,
+    timeout: float = 60,
+    seed: int = 0,
+) -> SweepReport:
+    """Cancel a turn at each checkpoint, in each way, or raise the first `BrokenPromise`.
+
+    `scenario` makes a fresh loop for each run: a function, an async function or an async context
+    manager. With `read=False`, the ways that need no block use `turn` and not `turn_stream`.
+    `raises` is the error that the turn ends in when left alone. A cancelled turn must end within
+    `patience` seconds of trio's clock, and any run within `timeout` real ones. `seed` picks the
+    order in which tasks that are ready together run.
+    """
+    require_trio()
+    if not callable(scenario):
+        raise ConfigError("the scenario must be a function that makes a fresh BareLoop each time")
+    ways = tuple([ways] if isinstance(ways, str) else ways)  # type: ignore[list-item]
+    if not ways or not set(ways) <= set(WAYS):
+        raise ConfigError(f"ways must be some of {WAYS}, not {ways}")
+    chosen = None if checkpoints is None else sorted(checkpoints)
+    for checkpoint in chosen or ():
+        require_number("a checkpoint", checkpoint, least=1, whole=True)
+    require_number("patience", patience)
+    require_number("timeout", timeout, least=0.001)
+    sweep = _Sweep(
+        scenario=scenario,
+        prompt=prompt,
+        read=read,
+        raises=raises,
+        patience=patience,
+        timeout=timeout,
+        seed=seed,
+    )
+
+    length = (await _Run(sweep, ways[0], None).check()).stepper.steps
+    runs = 1
+    cancels: dict[Way, tuple[int, ...]] = {}
+    for way in ways:
+        landed = []
+        for checkpoint in itertools.count(1) if chosen is None else chosen:
+            run = await _Run(sweep, way, checkpoint).check()
+            runs += 1
+            if run.ending.way is not None:
+                landed.append(run.landed)
+            elif checkpoint >= length:  # With sockets or threads, some runs are shorter.
+                break
+        cancels[way] = tuple(landed)
+    if not any(cancels.values()):
+        raise ConfigError(f"nothing was cancelled: the turn has only {length} checkpoints")
+    return SweepReport(runs, cancels)
+
+
+@contextlib.asynccontextmanager
+async def _open_loop(scenario: Scenario) -> AsyncIterator[BareLoop]:
+    async with contextlib.AsyncExitStack() as stack:
+        made: object = scenario()
+        if isinstance(made, AbstractAsyncContextManager):
+            made = await stack.enter_async_context(made)
+        elif inspect.isawaitable(made):
+            made = await made
+        if not isinstance(made, BareLoop):
+            raise ConfigError(
+                f"the scenario gave a {type(made).__name__}, not a BareLoop; "
+                "one that yields its loop needs @contextlib.asynccontextmanager"
+            )
+        yield made
+
+
+@contextlib.contextmanager
+def _alarm(seconds: float, ring: Callable[[], None]) -> Iterator[None]:
+    """On the real clock, since a mock one would jump to any deadline of ours."""
+    timer = threading.Timer(seconds, trio.lowlevel.current_trio_token().run_sync_soon, [ring])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+class _Run:
+    seen: Witness
+
+    def __init__(self, sweep: _Sweep, way: Way, checkpoint: int | None) -> None:
+        self.ending = Ending()
+        self.stepper = Stepper(checkpoint, self._cancel, sweep.seed)
+        self.landed = 0
+        self._sweep = sweep
+        self._way = way
+        self._checkpoint = checkpoint
+        self._everything = trio.CancelScope()
+        self._outer = trio.CancelScope()
+        self._reading = trio.CancelScope()
+        self._interrupt_now = trio.Event()
+        self._actor: trio.lowlevel.Task | None = None
+        self._over = self._read_to_end = False
+        self._stuck: str | None = None
+
+    async def check(self) -> "_Run":
+        problem = None
+        # The verdict is raised outside the scenario, whose nurseries would wrap it in a group.
+        with self._everything:
+            async with _open_loop(self._sweep.scenario) as loop:
+                with _alarm(self._sweep.timeout, self._give_up):
+                    problem = await self._play_and_judge(loop)
+                if problem:
+                    self._everything.cancel()  # Whatever was left running must not hold us up.
+        if self._stuck and self.ending.way is None:
+            raise ConfigError(f"the scenario must end by itself, but {self._stuck}")
+        if self._stuck:
+            problem = "valid" if self._over and not problem else "prompt", self._stuck
+        if problem:
+            raise self._broken(*problem) from self.ending.raised
+        if self._checkpoint is None:
+            self._require_usual_ending()
+        return self
+
+    def _require_usual_ending(self) -> None:
+        raised, raises = self.ending.raised, self._sweep.raises
+        if raised is not None and not isinstance(raised, raises or ()):
+            raised.add_note("The scenario fails without a cancel. If it should, pass raises=.")
+            raise raised
+        if raised is None and raises is not None:
+            raise ConfigError(f"the scenario should raise {raises.__name__}, but ended normally")
+
+    async def _play_and_judge(self, loop: BareLoop) -> tuple[str, str] | None:
+        self.seen = seen = Witness(loop)
+        servers = {server: len(server.violations) for server in open_servers.get()}
+        census = Census(self.stepper)
+        with self.stepper.installed(), census.noting_generators():
+            async with open_plain_nursery() as nursery:
+                if self._way == "interrupt":
+                    await nursery.start(self._interrupt)
+                nursery.start_soon(self._drive, census, name="the sweep's caller")
+        if not seen.events and isinstance(self.ending.raised, LoopError):
+            raise self.ending.raised  # The turn never began, as with an empty prompt.
+
+        sweep, ending = self._sweep, self.ending
+        refused = [each for server, old in servers.items() for each in server.violations[old:]]
+        for promise, problems in (
+            ("prompt", promises.prompt(seen, ending, sweep.patience)),
+            ("contained", promises.contained(seen, ending)),
+            ("valid", itertools.chain(refused, promises.valid(seen, ending))),
+            ("true", promises.true(seen, ending, sweep.prompt)),
+            ("plain", promises.plain(seen, ending)),
+        ):
+            if problem := next(problems, None):
+                return promise, problem
+
+        with trio.move_on_after(max(sweep.patience, 1)) as waiting:
+            for server in servers:
+                await server.wait_until_idle()
+        if waiting.cancelled_caught:
+            return "prompt", "the request's socket is still open"
+        seen.leave()
+        loop.compactor = loop.stream_handler = None  # Neither may cover up for the history.
+        try:
+            await loop.turn(PROBE)
+        except Exception as error:
+            return "valid", f"the next request failed: {error!r}"
+        return None
+
+    async def _drive(self, census: Census) -> None:
+        self.stepper.follow_this_task()
+        if self._way != "interrupt":
+            self._actor = trio.lowlevel.current_task()
+        ending = self.ending
+        with self._outer:
+            try:
+                if self._sweep.read or self._way in ("leave", "raise"):
+                    await self._read()
+                else:
+                    ending.output = await self.seen.loop.turn(self._sweep.prompt)
+            except (Exception, BaseExceptionGroup, trio.Cancelled) as error:
+                ending.raised = error
+        self._over = not self._stuck
+        ending.output = ending.output or getattr(ending.raised, "output", None)
+        ending.at = trio.current_time()
+        working = (w for w in self.seen.work if w.state == "running" and not w.abandonable)
+        ending.survivors = [*map(str, working), *census.survivors()]
+        self._interrupt_now.set()
+
+    async def _read(self) -> None:
+        ending = self.ending
+        events: EventStream[object] | None = None
+        try:
+            async with self.seen.loop.turn_stream(self._sweep.prompt) as events:
+                with self._reading:
+                    try:
+                        async for _ in events:
+                            ending.read_after_cancel = ending.way is not None
+                            if self._reading.cancel_called:
+                                break
+                    finally:
+                        self._read_to_end = True
+                if self._reading.cancel_called:
+                    self._note_cancel()
+                    if self._way == "raise":
+                        raise RaisedInBlock
+        finally:
+            with contextlib.suppress(LoopError):
+                ending.output = None if events is None else events.output
+
+    async def _interrupt(self, task_status: trio.TaskStatus[None]) -> None:
+        self._actor = trio.lowlevel.current_task()
+        task_status.started()
+        await self._interrupt_now.wait()
+        if not self._over:
+            self._note_cancel()
+            await self.seen.loop.interrupt()
+            self.ending.interrupt_returned_early = not self.seen.ended
+
+    def _cancel(self) -> None:
+        """Called between two steps. A way that needs a task has that task take the next one."""
+        if self._over or self._actor is None:
+            return
+        if self._way == "cancel":
+            # From here it takes the harder road, that of threads and signal handlers.
+            self._note_cancel()
+            self.ending.accepted = self.seen.loop.cancel("cancel sweep")
+        elif self._way == "scope":
+            self._note_cancel()
+            self._outer.cancel()
+        elif self._way == "interrupt":
+            self._interrupt_now.set()
+            self.stepper.run_next(self._actor)
+        elif not self._read_to_end:
+            self._reading.cancel()
+            self.stepper.run_next(self._actor)
+
+    def _note_cancel(self) -> None:
+        self.landed = self.stepper.steps
+        self.ending.way, self.ending.read_to_end = self._way, self._read_to_end
+        self.seen.note_cancel()
+
+    def _give_up(self) -> None:
+        waiting = ", ".join(map(describe, self.stepper.tasks)) or "the next request"
+        self._stuck = f"after {self._sweep.timeout:g} s it still waits for {waiting}"
+        self._everything.cancel()
+        self.stepper.break_shields()
+
+    def _broken(self, promise: str, problem: str) -> BrokenPromise:
+        way, checkpoint = self.ending.way, self.ending.way and self._checkpoint
+        text = f"the promise {promise!r} is broken even without a cancel: {problem}"
+        if way is not None:
+            text = (
+                f"the promise {promise!r} is broken by the way {way!r} at checkpoint {checkpoint}: "
+                f"{problem}\nThe last step before the cancel left the task {self.stepper.place}.\n"
+                f"To run just this one, add: ways=[{way!r}], checkpoints=[{checkpoint}]"
+            )
+        error = BrokenPromise(text)
+        error.promise, error.way, error.checkpoint = promise, way, checkpoint
+        return error
