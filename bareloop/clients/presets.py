@@ -25,6 +25,8 @@ class Preset:
     reasoning_switch: Literal["effort", "object", "thinking", "template"] = "effort"
     #: A field that every assistant message must have, even if empty.
     reasoning_field: str | None = None
+    #: Models with one of these in their name want their reasoning back in <think> tags.
+    think_tags: tuple[str, ...] = ()
     #: Whether to ask for usage with `stream_options`.
     stream_options: bool = True
     #: Whether `tool_choice` can name a tool.
@@ -89,6 +91,7 @@ PRESETS: dict[str, Preset] = {
     "cerebras": Preset(
         base_url="https://api.cerebras.ai/v1",
         key_variables=("CEREBRAS_API_KEY",),
+        think_tags=("glm",),
         limit_field="max_completion_tokens",
     ),
     "together": Preset(base_url="https://api.together.xyz/v1", key_variables=("TOGETHER_API_KEY",)),

@@ -32,7 +32,7 @@ from bareloop.text import valid_unicode
 
 _ACTIVE = Progress(active=True)
 _UNREPORTED = Usage(complete=False)
-_CUT = (StopReason.MAX_TOKENS, StopReason.REFUSAL, StopReason.CONTENT_FILTER)
+CUT = (StopReason.MAX_TOKENS, StopReason.REFUSAL, StopReason.CONTENT_FILTER)
 
 
 @define(eq=False)
@@ -47,6 +47,7 @@ class Block:
     held: str = ""
     data: bytes = b""
     id: str = ""
+    given_id: str = ""
     name: str = ""
     started: bool = False
 
@@ -64,8 +65,9 @@ class Accumulator:
         self._latest: dict[type, Block] = {}
         self._writing: Block | None = None  # The last block written, if it holds nothing back.
 
-    def open(self, kind: type[Part], native: Json | None = None) -> Block:
-        self._blocks.append(block := Block(kind, len(self._blocks), native))
+    def open(self, kind: type[Part], native: Json | None = None, *, first: bool = False) -> Block:
+        block = Block(kind, len(self._blocks), native)
+        self._blocks.insert(0 if first else block.place, block)
         return block
 
     def active(self) -> None:
@@ -91,13 +93,14 @@ class Accumulator:
             block.pieces.append(text)
             self.deltas.append(TextDelta(text) if block.kind is Text else ReasoningDelta(text))
 
-    def call(self, block: Block, id: Any = None, name: Any = None, arguments: Any = None) -> None:
+    def call(self, block: Block, id: str = "", name: str = "", arguments: Any = None) -> None:
         """Add to a `ToolCall` block. The first id and name count, and may follow arguments."""
         news = False
+        block.given_id = block.given_id or id
         if not block.started:
             news = bool((id and not block.id) or (name and not block.name))
-            block.id = block.id or valid_unicode(string(id)).strip()
-            block.name = block.name or valid_unicode(string(name))
+            block.id = block.id or valid_unicode(id).strip()
+            block.name = block.name or valid_unicode(name)
         before = len(self.deltas)
         if arguments is not None and arguments != "":
             news = True
@@ -107,6 +110,18 @@ class Accumulator:
             self._start(block)
         if news and len(self.deltas) == before:
             self.active()
+
+    def settle(self, block: Block, whole: str) -> None:
+        """Take a block's whole text, and add what its pieces left out."""
+        known, whole = "".join(block.pieces), valid_unicode(whole)
+        if whole.startswith(known) and whole:
+            block.held, rest = "", whole[len(known) :]
+            if block.kind is ToolCall:
+                self.call(block, arguments=rest)
+            else:
+                self.write(block, rest)
+        elif block.kind is ToolCall and not known.startswith(whole):
+            block.pieces = [whole]  # The one exception: a call must run as the model meant it.
 
     def _arguments(self, block: Block, text: str) -> None:
         if (
@@ -136,7 +151,7 @@ class Accumulator:
         """Pass on what was held back, and make the `result`."""
         parts = [part for block in self._blocks if (part := self._part(block))]
         reason = self.stop_reason
-        if reason not in _CUT and self._ids:
+        if reason not in CUT and self._ids:
             reason = StopReason.TOOL_CALL
         self.result = Reply(
             Message(Role.ASSISTANT, parts, origin=self._origin), reason, self._usage
@@ -158,7 +173,7 @@ class Accumulator:
         return Text(text, native=native) if block.kind is Text else Reasoning(text, native=native)
 
     def _finished_call(self, block: Block) -> ToolCall | None:
-        cut = self.stop_reason in _CUT
+        cut = self.stop_reason in CUT
         if not block.name:
             if cut:
                 return None

@@ -9,7 +9,7 @@ import itertools
 import re
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
@@ -26,6 +26,9 @@ from bareloop.protocols import Request, ToolSpec
 from bareloop.text import MAX_JSON_DEPTH
 
 T = TypeVar("T")
+
+#: What Gemini takes in place of a signature, on a call that another model made.
+SKIP_SIGNATURE = "skip_thought_signature_validator"
 
 _GO_ON = Message(Role.USER, "Go on.")
 _STAND_IN = ToolSpec("no_tools", "No tool is available now.", {"type": "object", "properties": {}})
@@ -154,7 +157,7 @@ class Wire(ABC):
         history = []
         calls: tuple[ToolCall, ...] = ()
         taken: set[str] = set()
-        for message in self._resumed(request.messages):
+        for message in self._arranged(request.messages):
             entry = known.get(id(message))
             if entry is None or entry.answers != calls or not taken.isdisjoint(entry.ids):
                 entry = self._messages.put(message, self._entry(message, calls, taken))
@@ -164,7 +167,7 @@ class Wire(ABC):
                 taken.update(ids)
         return history
 
-    def _resumed(self, messages: Sequence[Message]) -> Sequence[Message]:
+    def _arranged(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Only its origin can go on from a paused reply. Any other must be asked to."""
         pause = StopReason.PAUSE
         for index in reversed([n for n, m in enumerate(messages, 1) if m.stop_reason is pause]):
@@ -175,20 +178,36 @@ class Wire(ABC):
 
     def _entry(self, message: Message, answers: tuple[ToolCall, ...], taken: set[str]) -> _Entry:
         if message.role is Role.TOOL:
+            if len(message.tool_results) != len(answers):
+                raise ConfigError("a tool message must answer each call of the message before it")
             return _Entry(self._results(message, answers), answers, (), ())
         if message.role is Role.USER:
             return _Entry(self._user(message.parts), answers, (), ())
         own = message.origin == self.origin
-        parts = list(replay(message, self.origin))
         calls: dict[str, ToolCall] = {}
-        for index, part in enumerate(parts):
+        for part in replay(message, self.origin):
             if isinstance(part, ToolCall):
                 hashes = (_digest(f"{n}:{part.id}") for n in itertools.count())
                 options = itertools.chain([part.id] if self._takes_id(part.id, own) else [], hashes)
                 call_id = next(each for each in options if each not in taken and each not in calls)
-                parts[index] = calls[call_id] = evolve(part, id=call_id)
-        encoded = self._assistant(without_loose_ends(parts), own)
+                calls[call_id] = evolve(part, id=call_id)
+        encoded = self._assistant(self._replayed(message, calls.values()), own)
         return _Entry(encoded, answers, tuple(calls.values()), tuple(calls))
+
+    def _replayed(
+        self, message: Message, calls: Iterable[ToolCall] | None = None
+    ) -> Sequence[Part]:
+        """What may be sent of an assistant message, with its calls as they were last encoded."""
+        renamed = iter(self._messages.values[id(message)].calls if calls is None else calls)
+        parts = replay(message, self.origin)
+        return without_loose_ends([next(renamed) if isinstance(p, ToolCall) else p for p in parts])
+
+
+def declaration(spec: ToolSpec, schema_field: str) -> Json:
+    described = {"description": spec.description} if spec.description.strip() else {}
+    # OpenAI refuses an object schema without `properties`.
+    schema = {"type": "object", "properties": {}, **spec.parameters}
+    return {"name": spec.name, **described, schema_field: schema}
 
 
 def values(*items: Json, opening: bytes = b"") -> Encoded:

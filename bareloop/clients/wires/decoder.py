@@ -110,8 +110,7 @@ class Decoder(ABC):
     @abstractmethod
     def _body(self, body: Any) -> None: ...
 
-    @abstractmethod
-    def _end(self) -> None:
+    def _end(self) -> None:  # noqa: B027 (not every wire has anything to add)
         """Hand the accumulator whatever it still lacks."""
 
     def _sentinel(self) -> None:

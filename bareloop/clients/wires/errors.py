@@ -1,8 +1,9 @@
-"""From what a server says went wrong to an `ApiError`: by code and status, and only then wording."""
+"""From a server's complaint to an `ApiError`: by code and status, and only then by wording."""
 
 import email.utils
 import math
 import re
+import string
 import time
 from collections.abc import Mapping
 from datetime import UTC
@@ -13,6 +14,7 @@ from bareloop.errors import ApiErrorKind as Kind
 from bareloop.text import parse_json, valid_unicode
 
 _MAX_MESSAGE = 2000
+_IN_A_KEY = string.ascii_letters + string.digits + "-_.+/="
 
 _ADVICE = {
     Kind.AUTH: "check the API key, and that it may use this model",
@@ -47,7 +49,8 @@ _STATUSES = {
     413: "request_too_large",
     429: "rate_limit_error rate_limit_exceeded resource_exhausted too_many_requests slow_down",
     500: "api_error server_error internal_error internal_server_error internal",
-    529: "overloaded_error overloaded server_is_overloaded unavailable",
+    503: "unavailable service_unavailable",
+    529: "overloaded_error",
 }
 _KIND_OF = {code: kind for kind, codes in _CODES.items() for code in codes.split()}
 _STATUS_OF = {code: status for status, codes in _STATUSES.items() for code in codes.split()}
@@ -158,14 +161,15 @@ def _kind(status: int | None, codes: list[str], message: str) -> Kind:
         return Kind.AUTH
     if status in (413, 429) and says(_TOO_LARGE):
         return Kind.CONTEXT_OVERFLOW  # Over the whole allowance: only sending less can help.
-    if status in (429, 503, 529):
+    overloaded = says(r"overloaded|high demand") or any("overloaded" in code for code in codes)
+    if status in (429, 529) or (overloaded and (status or 500) >= 500):
         return Kind.RATE_LIMIT
     if status == 408:
         return Kind.TIMEOUT
     if status == 413 or says(_OVERFLOW):
         return Kind.CONTEXT_OVERFLOW
     if status is None:
-        return Kind.RATE_LIMIT if says(r"overloaded|rate.limit") else Kind.SERVER
+        return Kind.RATE_LIMIT if says(r"rate.limit") else Kind.SERVER
     if status >= 500 or status == 409:
         return Kind.SERVER
     return Kind.AUTH if says(_BAD_KEY) else Kind.BAD_REQUEST
@@ -206,13 +210,11 @@ def _message(layers: list[dict[str, Any]]) -> str:
 
 
 def _tidy(text: str) -> str:
-    """One short line that is safe to print."""
-    text = text[: 50 * _MAX_MESSAGE]
-    if text.lstrip().startswith("<"):  # A proxy's page.
-        text = re.sub(r"<[^<>]*>", " ", text)
-    text = " ".join(valid_unicode(text).split())
-    text = text if len(text) <= _MAX_MESSAGE else text[:_MAX_MESSAGE] + "..."
-    return "".join(char if char.isprintable() else "\ufffd" for char in text)
+    """Short, and without control characters."""
+    if len(text := text.strip()) > _MAX_MESSAGE:
+        # Not inside a word, which could be a key that the client then fails to recognise.
+        text = text[:_MAX_MESSAGE].rstrip(_IN_A_KEY) + " ..."
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", valid_unicode(text))
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

@@ -1,0 +1,247 @@
+"""Replies from OpenAI's Chat Completions and its look-alikes."""
+
+from typing import Any
+
+from bareloop.clients.wires.accumulator import CUT, Block
+from bareloop.clients.wires.data import Json, count, mapping, objects, overlay, present, string
+from bareloop.clients.wires.decoder import Decoder
+from bareloop.clients.wires.errors import error_in_reply, failure, is_error
+from bareloop.errors import ApiErrorKind
+from bareloop.messages import Reasoning, StopReason, Text, ToolCall, Usage
+
+_STOPS = {
+    **dict.fromkeys(
+        ("stop", "eos", "eos_token", "end_turn", "tool_calls", "tool_call", "function_call"),
+        StopReason.END_TURN,
+    ),
+    **dict.fromkeys(
+        ("length", "max_tokens", "model_length", "model_context_window_exceeded"),
+        StopReason.MAX_TOKENS,
+    ),
+    "stop_sequence": StopReason.STOP_SEQUENCE,
+    "content_filter": StopReason.CONTENT_FILTER,
+    "sensitive": StopReason.CONTENT_FILTER,
+    "refusal": StopReason.REFUSAL,
+}
+_FAILURES = {
+    "error": ApiErrorKind.SERVER,
+    "abort": ApiErrorKind.SERVER,
+    "network_error": ApiErrorKind.SERVER,
+    "insufficient_system_resource": ApiErrorKind.RATE_LIMIT,
+}
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text")
+# What must go back on the message, and what is only a sign of work.
+_MESSAGE_METADATA = ("extra_content", "reasoning_opaque")
+_UNSEEN = ("executed_tools", "annotations", "images")
+
+
+class ChatDecoder(Decoder):
+    def _start(self) -> None:
+        self._text: Block | None = None
+        self._thought: Block | None = None
+        self._native: Json = {}
+        self._details = _Details()
+        self._calls: dict[object, Block] = {}  # By index, by id, and the latest under None.
+        self._has_choice = self._refused = False
+
+    def _event(self, event: Json) -> None:
+        usage = event.get("usage")
+        choices = event.get("choices") or ()
+        if not choices and is_error(event):
+            raise error_in_reply(event)
+        for choice in choices:
+            if choice.get("index") and len(choices) > 1:
+                continue
+            self._has_choice = True
+            if choice.get("error"):
+                raise error_in_reply(choice)
+            delta = choice.get("delta")
+            if delta is None:
+                # A whole reply, sent as one event. Beside a delta it would be a repeat.
+                if not (self._text or self._thought or self._calls):
+                    self._message(mapping(choice.get("message")))
+            elif self._text and len(delta) == 1 and type(text := delta.get("content")) is str:
+                self._reply.write(self._text, text)
+            else:
+                self._delta(mapping(delta))
+            if reason := choice.get("finish_reason"):
+                self._finish(string(reason).lower())
+            usage = usage or choice.get("usage")
+        if "x_groq" in event and not usage:
+            if (groq := mapping(event["x_groq"])).get("error"):
+                raise error_in_reply(groq)
+            usage = groq.get("usage")
+        if usage:
+            self._reply.count(openai_usage(usage, "prompt_tokens", "completion_tokens"))
+
+    def _body(self, body: Any) -> None:
+        choice = objects(body["choices"])[0]
+        if not (choice.get("message") or choice.get("finish_reason") or choice.get("error")):
+            raise ValueError("a choice has no message")
+        self._event({**body, "choices": [present(choice, "delta")]})
+
+    def _sentinel(self) -> None:
+        self.done = True
+        self.complete = self._has_choice
+
+    def _message(self, message: Json) -> None:
+        calls = [{**call, "index": n} for n, call in enumerate(objects(message.get("tool_calls")))]
+        self._details.merging = False
+        self._delta({**message, "tool_calls": calls})
+
+    def _delta(self, delta: Json) -> None:
+        for field in _REASONING_FIELDS:
+            if text := delta.get(field):
+                self._native.setdefault("field", field)
+                self._think(text)
+                break  # Any other holds the same text.
+        for detail in objects(delta.get("reasoning_details")):
+            text = self._details.add(detail)
+            self._think("" if "field" in self._native else text)
+            if detail.get("signature") or detail.get("data"):
+                self._reply.active()
+
+        content = delta.get("content")
+        if isinstance(content, list):
+            self._content_parts(content)
+        elif content is not None:
+            self._say(content)
+        if refusal := delta.get("refusal"):
+            self._refused = True
+            self._say(refusal)
+
+        if calls := delta.get("tool_calls"):
+            for call in objects(calls):
+                self._call(call)
+        elif (legacy := delta.get("function_call")) and any(legacy.values()):
+            self._call({"function": legacy})
+
+        for name in _MESSAGE_METADATA:
+            if delta.get(name):
+                self._native = overlay(self._native, {name: delta[name]})
+                self._think("")
+                self._reply.active()
+        if any(map(delta.get, _UNSEEN)):
+            self._reply.active()
+
+    def _content_parts(self, parts: list[Json]) -> None:
+        for part in parts:
+            if part.get("type") == "thinking":
+                self._native["field"] = "content"
+                inner = part.get("thinking")
+                for each in [{"text": inner}] if isinstance(inner, str) else objects(inner):
+                    self._think(string(each.get("text")))
+            else:
+                self._say(string(part.get("text")))
+
+    def _say(self, text: str) -> None:
+        if string(text):
+            self._text = self._text or self._reply.open(Text)
+            self._reply.write(self._text, text)
+
+    def _think(self, text: str) -> None:
+        self._thought = self._thought or self._reply.open(Reasoning, first=True)
+        self._reply.write(self._thought, text)
+
+    def _call(self, piece: Json) -> None:
+        function = mapping(piece.get("function"))
+        call_id, name = string(piece.get("id")), string(function.get("name"))
+        index, arguments = piece.get("index"), function.get("arguments")
+        metadata = present(piece, "index", "id", "type", "function", "custom")
+        if not (call_id or name or arguments or metadata):
+            return
+        if not isinstance(index, int | None):
+            raise TypeError("a call's index is not a number")
+        calls = self._calls
+        block = calls.get(call_id or None, calls.get(None)) if index is None else calls.get(index)
+        if block is None or _is_another(block, index, call_id, name, arguments):
+            block = self._reply.open(ToolCall)
+        calls[None] = calls[index] = calls[call_id or None] = block
+        self._reply.call(block, call_id, name, arguments)
+        if metadata:
+            block.native = overlay(block.native or {}, metadata)
+            self._reply.active()
+
+    def _finish(self, reason: str) -> None:
+        if reason in _FAILURES:
+            raise failure(_FAILURES[reason], reason, f"the server ended the reply with {reason!r}")
+        self.complete = True
+        if self._reply.stop_reason not in CUT:
+            self._reply.stop_reason = _STOPS.get(reason, StopReason.OTHER)
+
+    def _end(self) -> None:
+        if self._refused and self._reply.stop_reason is StopReason.END_TURN:
+            self._reply.stop_reason = StopReason.REFUSAL
+        if self._thought:
+            if details := self._details.merged():
+                self._native["reasoning_details"] = details
+            self._thought.native = self._native
+
+
+def _is_another(block: Block, index: int | None, call_id: str, name: str, arguments: Any) -> bool:
+    """Whether a piece begins a new call. Servers omit indexes and ids, and reuse them."""
+    if call_id and block.given_id:
+        if call_id != block.given_id:
+            return bool(name) or index is None
+        if index is not None:
+            return False
+    if not (name and block.name):
+        return False
+    ended = bool(block.pieces) and block.pieces[-1].rstrip().endswith("}")
+    begins = isinstance(arguments, dict) or string(arguments).lstrip().startswith("{")
+    return (name != block.name and index is None) or (ended and begins)
+
+
+class _Details:
+    """`reasoning_details`, put back together from their streamed pieces."""
+
+    def __init__(self) -> None:
+        self.merging = True
+        self._all: list[tuple[Json, dict[str, list[str]]]] = []
+        self._open: dict[object, tuple[Json, dict[str, list[str]]]] = {}
+
+    def add(self, piece: Json) -> str:
+        """Returns the piece's visible text."""
+        key = (piece.get("type"), piece.get("index"))
+        texts = {name: string(piece[name]) for name in ("text", "summary") if name in piece}
+        entry = self._open.get(key) if self.merging and not piece.get("data") else None
+        if entry is not None:
+            ids = {entry[0].get("id"), piece.get("id")} - {None, ""}
+            if len(ids) > 1 or (entry[0].get("signature") and any(texts.values())):
+                entry = None
+        if entry is None:
+            entry = self._open[key] = (dict(piece), {})
+            self._all.append(entry)
+        fields, pieces = entry
+        fields.update({name: value for name, value in piece.items() if value})
+        for name, text in texts.items():
+            pieces.setdefault(name, []).append(text)
+        return "".join(texts.values())
+
+    def merged(self) -> list[Json]:
+        whole = (
+            fields | {name: "".join(each) for name, each in pieces.items()}
+            for fields, pieces in self._all
+        )
+        return [detail for detail in whole if not _lacks_signature(detail)]
+
+
+def _lacks_signature(detail: Json) -> bool:
+    from_claude = string(detail.get("format")).startswith("anthropic")
+    return from_claude and not (detail.get("signature") or detail.get("data"))
+
+
+def openai_usage(usage: Json, prompt: str, completion: str) -> Usage:
+    """Both OpenAI protocols count alike, under different names."""
+    inputs, outputs = usage.get(f"{prompt}_details"), usage.get(f"{completion}_details")
+    read, written = count(usage, prompt), count(usage, completion)
+    reasoning = count(outputs, "reasoning_tokens") or count(usage, "reasoning_tokens")
+    audio = count(inputs, "audio_tokens") or usage.get("prompt_audio_seconds")
+    # Some servers count reasoning only in the total. Others count audio there.
+    rest = count(usage, "total_tokens") - read - written
+    if rest > 0 and (rest == reasoning or not (reasoning or audio)):
+        written += rest
+    cached = count(inputs, "cached_tokens") or count(
+        usage, "cached_tokens", "num_cached_tokens", "prompt_cache_hit_tokens"
+    )
+    return Usage(read, written, cached, count(inputs, "cache_write_tokens"))

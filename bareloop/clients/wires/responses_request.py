@@ -1,0 +1,108 @@
+"""Requests for OpenAI's Responses API. They are stateless: the server is asked to keep nothing."""
+
+import re
+from collections.abc import Sequence
+
+from bareloop.clients.wires.base import Encoded, Wire, declaration, values
+from bareloop.clients.wires.data import Json, present, url_of
+from bareloop.clients.wires.responses_reply import ResponsesDecoder
+from bareloop.clients.wires.schemas import openai_format
+from bareloop.messages import Image, Message, Opaque, Part, Reasoning, Text, ToolCall
+from bareloop.protocols import Request, ToolSpec
+
+
+class ResponsesWire(Wire):
+    _decoder = ResponsesDecoder
+    _history_field = "input"
+
+    def path(self, request: Request) -> str:
+        return "/responses"
+
+    def _configure(self) -> None:
+        # These refuse to be asked for encrypted reasoning.
+        self._reasons = not re.match(r"(ft:)?(gpt-[34]|chatgpt-)", self.model)
+        self._stored = self._extra.get("store") is True
+
+    def _fields(self, request: Request) -> Json:
+        fields: Json = {
+            "model": self.model,
+            "instructions": request.system,
+            "store": False,
+            "include": ["reasoning.encrypted_content"] if self._reasons else None,
+            "max_output_tokens": self.settings.max_tokens,
+            "temperature": self.settings.temperature,
+            "stream": request.stream,
+        }
+        if effort := self.settings.effort:
+            summary = None if effort == "none" else "auto"
+            fields["reasoning"] = present({"effort": effort, "summary": summary})
+        if isinstance(choice := request.tool_choice, ToolSpec):
+            fields["tool_choice"] = {"type": "function", "name": choice.name}
+        elif choice != "auto" and (request.tools or self._extra_tools):
+            fields["tool_choice"] = choice
+        if request.output_schema is not None:
+            schema = openai_format(request.output_schema)
+            fields["text"] = {"format": {"type": "json_schema", **schema}}
+        return present(fields)
+
+    def _tool(self, spec: ToolSpec) -> Json:
+        # Left unsaid, the server makes every optional parameter a required one.
+        return {"type": "function", **declaration(spec, "parameters"), "strict": False}
+
+    def _takes_id(self, call_id: str, own: bool) -> bool:
+        return own or bool(re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", call_id))
+
+    def _user(self, parts: Sequence[Part]) -> Encoded:
+        return values({"role": "user", "content": _content(parts)})
+
+    def _assistant(self, parts: Sequence[Part], own: bool) -> Encoded:
+        thoughts = [part.native or {} for part in parts if isinstance(part, Reasoning)]
+        # The server knows which items went with which reasoning, and refuses them without it.
+        with_ids = all(map(self._can_return, thoughts))
+        if not any(each.get("encrypted_content") for each in thoughts):
+            # Some servers lose a call that has a message between it and its output.
+            parts = sorted(parts, key=lambda part: isinstance(part, ToolCall))
+        items: list[Json] = []
+        for part in parts:
+            native = getattr(part, "native", None) or {}
+            native = native if with_ids else present(native, "id")
+            match part:
+                case Text(text) if text.strip() and "id" in native:
+                    content = [{"type": "output_text", "text": text, "annotations": []}]
+                    whole = {"role": "assistant", "status": "completed", "content": content}
+                    items.append({"type": "message", **whole, **native})
+                case Text(text) if text.strip():
+                    items.append({"role": "assistant", "content": text, **native})
+                case ToolCall(call_id, name, arguments):
+                    call = {"call_id": call_id, "name": name, "arguments": arguments}
+                    items.append({"type": "function_call", **call, **native})
+                case Reasoning() if with_ids:
+                    items.append({"summary": [], **native})
+                case Opaque(item):
+                    items.append(item)
+        return values(*items)
+
+    def _can_return(self, reasoning: Json) -> bool:
+        """A bare id would name an item that the server has not kept."""
+        held = reasoning.get("encrypted_content") or reasoning.get("content")
+        return bool(held or (reasoning and self._stored))
+
+    def _results(self, message: Message, calls: Sequence[ToolCall]) -> Encoded:
+        return values(
+            *(
+                {"type": "function_call_output", "call_id": call.id, "output": _content(each.parts)}
+                for call, each in zip(calls, message.tool_results, strict=True)
+            )
+        )
+
+
+def _content(parts: Sequence[Part]) -> str | list[Json]:
+    if len(parts) == 1 and isinstance(parts[0], Text):
+        return parts[0].text
+    return [
+        {"type": "input_text", "text": part.text}
+        if isinstance(part, Text)
+        else {"type": "input_image", "image_url": url_of(part), "detail": "auto"}
+        for part in parts
+        if isinstance(part, Text | Image)
+    ]
