@@ -6,6 +6,7 @@ from bareloop import StreamHandler, tool
 from bareloop.testing import Call, Cut, Reset, Say, StreamError
 
 WIRES = ["openai-chat", "openai-responses", "anthropic", "gemini"]
+WAYS = ["cancel", "interrupt", "scope", "leave", "raise"]
 HANDLER = StreamHandler(retries=1, backoff=0)
 
 

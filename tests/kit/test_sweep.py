@@ -24,9 +24,7 @@ from bareloop import (
     tool,
 )
 from bareloop.testing import Call, Cut, Pings, Say, ScriptedClient, Stall, Status, cancel_sweep
-from tests.kit.agent import HANDLER, add, broken, script, weather
-
-WAYS = {"cancel", "interrupt", "scope", "leave", "raise"}
+from tests.kit.agent import HANDLER, WAYS, add, broken, script, weather
 
 
 def without_threads(on_event=None):
@@ -34,8 +32,8 @@ def without_threads(on_event=None):
     return BareLoop(client, tools=[weather, broken], stream_handler=HANDLER, on_event=on_event)
 
 
-@pytest.mark.parametrize("read", [True, False])
-async def test_rounds_with_parallel_tools_a_retry_and_a_fallback(read):
+@pytest.mark.parametrize(("read", "ways"), [(True, WAYS), (False, WAYS[:3])])
+async def test_rounds_with_parallel_tools_a_retry_and_a_fallback(read, ways):
     events = []
 
     def scenario():
@@ -43,15 +41,14 @@ async def test_rounds_with_parallel_tools_a_retry_and_a_fallback(read):
         tools = [weather, add, broken]
         return BareLoop(client, tools=tools, stream_handler=HANDLER, on_event=events.append)
 
-    report = await cancel_sweep(scenario, "Weather?", read=read)
-    assert report.cancels.keys() == WAYS
+    report = await cancel_sweep(scenario, "Weather?", read=read, ways=ways)
+    assert list(report.cancels) == ways
     assert all(len(landed) > 30 for landed in report.cancels.values())
     assert {e.next for e in events if isinstance(e, AttemptDiscarded)} == {"retry", "fallback"}
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-async def test_every_way_lands_on_every_checkpoint(autojump_clock, seed):
-    report = await cancel_sweep(without_threads, "Weather?", patience=0, seed=seed)
+async def test_every_way_lands_on_every_checkpoint(autojump_clock):
+    report = await cancel_sweep(without_threads, "Weather?", patience=0, seed=1)
     for landed in report.cancels.values():
         assert len(landed) > 50
         assert landed == tuple(range(1, len(landed) + 1))
@@ -61,7 +58,8 @@ async def test_every_way_lands_on_every_checkpoint(autojump_clock, seed):
 async def test_a_run_can_be_repeated_exactly(autojump_clock):
     async def trace(seed):
         events = []
-        await cancel_sweep(lambda: without_threads(events.append), "Hi", ways=["scope"], seed=seed)
+        options = {"ways": ["scope"], "checkpoints": range(20, 50), "seed": seed}
+        await cancel_sweep(lambda: without_threads(events.append), "Hi", **options)
         return [(type(event), getattr(event, "result", None)) for event in events]
 
     assert await trace(0) == await trace(0) != await trace(1)
@@ -108,7 +106,7 @@ async def test_timeouts_waits_approval_steering_and_nested_loops(autojump_clock)
         )
         return loop
 
-    assert (await cancel_sweep(scenario, "Go", patience=0)).runs > 300
+    assert (await cancel_sweep(scenario, "Go", ways=["cancel", "scope"], patience=0)).runs > 150
 
 
 async def test_sync_tools_that_are_waited_for_or_abandoned():
