@@ -45,12 +45,17 @@ class Caller(ABC):
         """Start a job, and wait until it is ready or done. An interruption cancels it."""
         context = contextvars.copy_context()
         context.run(caller_loop.set, self.event_loop())
-        job.thread.start(job, context)
-        await self.join(job, ready)
-
-    async def join(self, job: Job, ready: Callable[[], object] = bool) -> None:
         try:
+            job.thread.start(job, context)
             await self.wait(job, ready)
+        except BaseException as interruption:
+            await self.abort(job, interruption)
+            raise
+
+    async def join(self, job: Job) -> None:
+        """Wait until the job is done. An interruption cancels it."""
+        try:
+            await self.wait(job)
         except BaseException as interruption:
             await self.abort(job, interruption)
             raise

@@ -27,7 +27,7 @@ class Job:
 
     def __init__(self, thread: "TrioThread", function: Callable[[], Awaitable[Any]]) -> None:
         self.thread = thread
-        self.done = False
+        self.started = self.done = False
         self.value: Any = None
         self.error: BaseException | None = None
         #: Called on the trio thread when something has changed.
@@ -37,7 +37,12 @@ class Job:
         self._ended = trio.Event()
 
     def cancel(self) -> None:
-        self.thread.soon(self._scope.cancel)
+        self.thread.soon(self._cancel)
+
+    def _cancel(self) -> None:
+        self._scope.cancel()
+        if not self.started:  # Ctrl-C came before it was handed over, so it never will be.
+            self.finish()
 
     def result(self) -> Any:
         if self.error is not None:
@@ -96,6 +101,12 @@ class Hold(Job):
         else:
             super().shut_down()
 
+    def finish(self) -> None:
+        if self.entered and self.error is not None and not self._released.is_set():
+            # It is raised when the resource is closed, which in a server may be days away.
+            logger.error("a resource on the bridge failed while open", exc_info=self.error)
+        super().finish()
+
     async def _hold(self) -> bool:
         """Returns whether the manager swallowed the block's exception."""
         async with self._manager as self.resource:
@@ -119,6 +130,7 @@ class TrioThread:
         self.holds: dict[Hold, None] = {}
         #: Done when the thread has nothing left to do but return.
         self.life = Job(self, trio.sleep_forever)
+        self.life.started = True
         self._jobs: set[Job] = set()
         self._close = trio.Event()
         started = concurrent.futures.Future[None]()
@@ -174,6 +186,7 @@ class TrioThread:
         if self.closing:
             self._refuse(job)
         else:
+            job.started = True
             self._jobs.add(job)
             self._nursery.start_soon(self._run, job)
 
