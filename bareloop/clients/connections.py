@@ -26,6 +26,8 @@ from bareloop.support import open_plain_nursery
 CONNECT_TIMEOUT = 30.0
 IDLE_TIMEOUT = 60.0
 DRAIN_TIMEOUT = 0.1
+#: A connection that breaks later than this was not closed while idle: the server was at work.
+RACE_WINDOW = 10.0
 
 # Probe after 30 s of silence, and give up a minute later. macOS has its own name for the first.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
@@ -69,12 +71,10 @@ class Response:
                         ended = drain
                         break
         finally:
-            if self._connection and not ended:
-                self._connection.close()
-            with trio.CancelScope(shield=True):
+            with trio.CancelScope(shield=True), suppress(Exception):
                 await self._response.aclose()
             if self._connection:
-                self._connection.release()
+                self._connection.release(keep=ended)
 
 
 class _Once(httpx.AsyncByteStream):
@@ -148,7 +148,9 @@ class _Connection:
         if self._socket is not None:
             self._socket.close()
 
-    def release(self) -> None:
+    def release(self, *, keep: bool) -> None:
+        if not keep:
+            self.close()
         self._pool.release(self)
 
 
@@ -180,6 +182,7 @@ class _Pool:
 
     async def post(self, url: httpx.URL, headers: Mapping[str, str], body: bytes) -> Response:
         connection = self._idle.pop() if self._idle else self._connection()
+        too_late = trio.current_time() + RACE_WINDOW
         while True:
             self._busy.add(connection)
             connection.closed = self.closed
@@ -187,9 +190,8 @@ class _Pool:
                 return await connection.send(url, headers, body)
             except BaseException as error:
                 dropped = isinstance(error, httpx.TransportError) and not connection.closed
-                connection.close()
-                connection.release()
-                if not (dropped and connection.stale):
+                connection.release(keep=False)
+                if not (dropped and connection.stale and trio.current_time() < too_late):
                     raise
             # The server closed it as we sent. The other idle ones are older still.
             connection = self._connection()

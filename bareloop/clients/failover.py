@@ -3,11 +3,13 @@
 import copy
 import logging
 import math
+import weakref
 
 import trio
 from attrs import evolve
 
 from bareloop.errors import ApiError, ApiErrorKind, ConfigError
+from bareloop.messages import Message
 from bareloop.protocols import ApiClient, Delta, Emit, Progress, Reply, Request
 from bareloop.support import require_number
 
@@ -24,6 +26,8 @@ class _Breaker:
         self.client = client
         self.name = name
         self.probing = False
+        #: The requests that it failed, known by the identity of their last message.
+        self.let_down = weakref.WeakValueDictionary[int, Message]()
         self.reset()
 
     def reset(self) -> None:
@@ -34,6 +38,9 @@ class _Breaker:
 
     def is_ready(self, now: float) -> bool:
         return self.rests_until is None or (now >= self.rests_until and not self.probing)
+
+    def has_failed(self, request: Request) -> bool:
+        return any(id(last) in self.let_down for last in request.messages[-1:])
 
 
 class _Relay:
@@ -83,7 +90,7 @@ class Failover:
     async def send(self, request: Request, emit: Emit, /) -> Reply:
         errors: dict[_Breaker, ApiError] = {}
         unreported = False
-        while breaker := self._choose(errors):
+        while breaker := self._choose(request, errors):
             relay = _Relay(emit)
             try:
                 reply = await self._try(breaker, request, relay.emit)
@@ -100,12 +107,12 @@ class Failover:
                 return reply
         raise self._summary(errors)
 
-    def _choose(self, tried: dict[_Breaker, ApiError]) -> _Breaker | None:
+    def _choose(self, request: Request, tried: dict[_Breaker, ApiError]) -> _Breaker | None:
         now = trio.current_time()
         untried = [breaker for breaker in self._breakers if breaker not in tried]
-        for breaker in untried:
-            if breaker.is_ready(now):
-                return breaker
+        if ready := [breaker for breaker in untried if breaker.is_ready(now)]:
+            # A handler has few retries, so they go to whoever has not failed this request yet.
+            return min(ready, key=lambda each: each.has_failed(request) and each.failures)
         if tried:
             return None
         # All are resting. The best of them is a better bet than failing unasked.
@@ -118,11 +125,11 @@ class Failover:
             reply = await breaker.client.send(request, emit)
         except ApiError as error:
             if error.kind not in _CALLERS_FAULT:
-                self._failed(breaker, error)
+                self._failed(breaker, request, error)
             raise
         except BaseException:
             if request.timed_out():
-                self._failed(breaker, ApiError("it stalled", kind=ApiErrorKind.TIMEOUT))
+                self._failed(breaker, request, ApiError("it stalled", kind=ApiErrorKind.TIMEOUT))
             raise
         finally:
             if probe:
@@ -132,9 +139,10 @@ class Failover:
         breaker.reset()
         return reply
 
-    def _failed(self, breaker: _Breaker, error: ApiError) -> None:
+    def _failed(self, breaker: _Breaker, request: Request, error: ApiError) -> None:
         now = trio.current_time()
         breaker.failures += 1
+        breaker.let_down.update((id(last), last) for last in request.messages[-1:])
         rest = error.retry_after or 0
         breaker.retry_at = now + rest if error.retryable else math.inf
         if breaker.failures >= self._failures or not error.retryable:
