@@ -33,6 +33,8 @@ class Preset:
     named_choice: bool = True
     #: Call ids are nine letters or digits, and a user message may not follow a result.
     mistral_rules: bool = False
+    #: An overflow is a 400 without a body.
+    silent_overflow: bool = False
     #: Whether Claude models take Anthropic's cache markers here.
     cache_markers: bool = False
 
@@ -92,6 +94,7 @@ PRESETS: dict[str, Preset] = {
         base_url="https://api.cerebras.ai/v1",
         key_variables=("CEREBRAS_API_KEY",),
         think_tags=("glm",),
+        silent_overflow=True,
         limit_field="max_completion_tokens",
     ),
     "together": Preset(base_url="https://api.together.xyz/v1", key_variables=("TOGETHER_API_KEY",)),

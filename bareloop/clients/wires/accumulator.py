@@ -114,6 +114,7 @@ class Accumulator:
     def settle(self, block: Block, whole: str) -> None:
         """Take a block's whole text, and add what its pieces left out."""
         known, whole = "".join(block.pieces), valid_unicode(whole)
+        block.pieces = [known] if known else []
         if whole.startswith(known) and whole:
             block.held, rest = "", whole[len(known) :]
             if block.kind is ToolCall:

@@ -97,7 +97,8 @@ class AnthropicDecoder(Decoder):
         if reason := string(message.get("stop_reason")):
             self._reply.stop_reason = _STOPS.get(reason, StopReason.OTHER)
         if news := present(mapping(message.get("usage"))):
-            usage = self._usage = self._usage | news
+            usage = self._usage
+            usage.update(news)
             read = count(usage, "cache_read_input_tokens")
             written = count(usage, "cache_creation_input_tokens")
             given = count(usage, "input_tokens") + read + written

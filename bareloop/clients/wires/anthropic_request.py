@@ -158,10 +158,11 @@ class AnthropicWire(Wire):
             loose = unpaired & history[index].unpaired
             is_prefill = index == len(messages) - 1 and message.role is Role.ASSISTANT
             if loose or is_prefill:
+                waiting = live and (is_prefill or message.tool_calls)
                 parts = [
                     part
                     for part in self._replayed(message)
-                    if _link(part) not in loose or (live and _is_server_call(part))
+                    if _link(part) not in loose or (waiting and _is_server_call(part))
                 ]
                 parts = list(without_loose_ends(parts))
                 if is_prefill:

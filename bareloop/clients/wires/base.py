@@ -9,7 +9,7 @@ import itertools
 import re
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
@@ -18,8 +18,9 @@ from attrs import evolve
 from bareloop.clients.presets import Preset
 from bareloop.clients.wires.data import Json, dumps, overlay, to_bytes
 from bareloop.clients.wires.decoder import Decoder
+from bareloop.clients.wires.errors import error_from_response
 from bareloop.clients.wires.settings import Settings
-from bareloop.errors import ConfigError
+from bareloop.errors import ApiError, ConfigError
 from bareloop.history import replay
 from bareloop.messages import Message, Part, Reasoning, Role, StopReason, Text, ToolCall
 from bareloop.protocols import Request, ToolSpec
@@ -102,6 +103,12 @@ class Wire(ABC):
 
     def decoder(self, request: Request, *, max_depth: int = MAX_JSON_DEPTH) -> Decoder:
         return self._decoder(self.origin, f"call_{len(request.messages)}", max_depth)
+
+    def error(self, status: int, headers: Mapping[str, str], text: str) -> ApiError:
+        """The error in a response whose status is not a success."""
+        if self.preset.silent_overflow and status == 400 and not text.strip():
+            text = '{"code": "context_length_exceeded", "message": "no reason given"}'
+        return error_from_response(status, headers, text)
 
     def encode(self, request: Request) -> bytes:
         """The JSON body."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from bareloop.clients.wires.accumulator import CUT, Block
-from bareloop.clients.wires.data import Json, count, mapping, objects, overlay, present, string
+from bareloop.clients.wires.data import Json, count, mapping, objects, present, string
 from bareloop.clients.wires.decoder import Decoder
 from bareloop.clients.wires.errors import error_in_reply, failure, is_error
 from bareloop.errors import ApiErrorKind
@@ -30,6 +30,7 @@ _FAILURES = {
     "insufficient_system_resource": ApiErrorKind.RATE_LIMIT,
 }
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text")
+_CALL = ("index", "id", "type", "function", "custom")  # Any other field is the server's metadata.
 # What must go back on the message, and what is only a sign of work.
 _MESSAGE_METADATA = ("extra_content", "reasoning_opaque")
 _UNSEEN = ("executed_tools", "annotations", "images")
@@ -118,7 +119,7 @@ class ChatDecoder(Decoder):
 
         for name in _MESSAGE_METADATA:
             if delta.get(name):
-                self._native = overlay(self._native, {name: delta[name]})
+                _merge(self._native, {name: delta[name]})
                 self._think("")
                 self._reply.active()
         if any(map(delta.get, _UNSEEN)):
@@ -147,7 +148,7 @@ class ChatDecoder(Decoder):
         function = mapping(piece.get("function"))
         call_id, name = string(piece.get("id")), string(function.get("name"))
         index, arguments = piece.get("index"), function.get("arguments")
-        metadata = present(piece, "index", "id", "type", "function", "custom")
+        metadata = {key: value for key, value in piece.items() if value and key not in _CALL}
         if not (call_id or name or arguments or metadata):
             return
         if not isinstance(index, int | None):
@@ -159,7 +160,7 @@ class ChatDecoder(Decoder):
         calls[None] = calls[index] = calls[call_id or None] = block
         self._reply.call(block, call_id, name, arguments)
         if metadata:
-            block.native = overlay(block.native or {}, metadata)
+            block.native = _merge(block.native or {}, metadata)
             self._reply.active()
 
     def _finish(self, reason: str) -> None:
@@ -176,6 +177,15 @@ class ChatDecoder(Decoder):
             if details := self._details.merged():
                 self._native["reasoning_details"] = details
             self._thought.native = self._native
+
+
+def _merge(known: Json, news: Json) -> Json:
+    for name, value in news.items():
+        if isinstance(value, dict) and isinstance(known.get(name), dict):
+            _merge(known[name], value)
+        elif value or name not in known:
+            known[name] = value
+    return known
 
 
 def _is_another(block: Block, index: int | None, call_id: str, name: str, arguments: Any) -> bool:

@@ -65,7 +65,7 @@ class ResponsesDecoder(Decoder):
         elif name == "response.output_item.done":
             fields, index = event["item"], event.get("output_index")
             known = self._find(_kind(fields), index, fields.get("id"), fields.get("call_id"))
-            if known and known.done and index is None:
+            if known and known.done and not _is_repeat(known, fields, index):
                 known = None
             self._done(known or self._added(fields, index), fields)
         elif name == "response.function_call_arguments.done":
@@ -86,9 +86,11 @@ class ResponsesDecoder(Decoder):
 
     def _find(self, kind: type, index: object, id: object, call_id: object = None) -> _Item | None:
         """Ids may change from event to event, and indexes may be missing."""
-        keys = [("id", id), None] if index is None else [index, ("id", id)]
-        found = (self._items.get((kind, key)) for key in [("call", call_id), *keys])
-        return next(filter(None, found), None)
+        keys = [("call", call_id), ("id", id)]
+        order = [*keys, None] if index is None else [index, *keys]
+        found = [self._items[kind, key] for key in order if (kind, key) in self._items]
+        same_call = [item for item in found if item.block.given_id == call_id]
+        return next(iter(same_call or found), None)
 
     def _add(self, kind: type[Part], index: object) -> _Item:
         self._count += 1
@@ -97,6 +99,9 @@ class ResponsesDecoder(Decoder):
 
     def _added(self, fields: Json, index: object) -> _Item:
         kind = _kind(fields)
+        item = self._items.get((kind, index))
+        if item and index is not None and item.block.given_id == (fields.get("call_id") or None):
+            return item  # Announced twice, but it must run once.
         item = self._add(kind, index)
         if item_id := string(fields.get("id")):
             self._items[kind, ("id", item_id)] = item
@@ -167,6 +172,12 @@ class ResponsesDecoder(Decoder):
 
 def _kind(item: Json) -> type[Part]:
     return _KINDS.get(string(item["type"]), Opaque)
+
+
+def _is_repeat(item: _Item, fields: Json, index: object) -> bool:
+    if call_id := fields.get("call_id"):
+        return bool(call_id == item.block.given_id) or item.block.kind is not ToolCall
+    return index is not None
 
 
 def _text(parts: list[Json]) -> str:

@@ -10,6 +10,8 @@ from bareloop.clients.wires.schemas import openai_format
 from bareloop.messages import Image, Message, Opaque, Part, Reasoning, Text, ToolCall
 from bareloop.protocols import Request, ToolSpec
 
+_SAID = {"type": "message", "role": "assistant"}
+
 
 class ResponsesWire(Wire):
     _decoder = ResponsesDecoder
@@ -69,10 +71,9 @@ class ResponsesWire(Wire):
             match part:
                 case Text(text) if text.strip() and "id" in native:
                     content = [{"type": "output_text", "text": text, "annotations": []}]
-                    whole = {"role": "assistant", "status": "completed", "content": content}
-                    items.append({"type": "message", **whole, **native})
+                    items.append({**_SAID, "status": "completed", "content": content, **native})
                 case Text(text) if text.strip():
-                    items.append({"role": "assistant", "content": text, **native})
+                    items.append({**_SAID, "content": text, **native})
                 case ToolCall(call_id, name, arguments):
                     call = {"call_id": call_id, "name": name, "arguments": arguments}
                     items.append({"type": "function_call", **call, **native})
