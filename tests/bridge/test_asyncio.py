@@ -328,6 +328,7 @@ def test_closing_ends_the_turns_then_the_resources_in_reverse_then_the_thread():
                 unread = bridge.wrap(BareLoop(Flood(5000))).turn_stream("go")
                 await unread.__aenter__()
                 await until(lambda: client.requests)
+                await bridge.run(trio.testing.wait_all_tasks_blocked)
         assert log[-3:] == [TurnEnded, "close journal", "close store"] and not bridge_threads()
         for ended in (turn, unread.__aexit__(None, None, None)):
             with pytest.raises(TurnCancelled, match="the bridge was closed"):
