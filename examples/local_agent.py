@@ -30,7 +30,7 @@ def show(event: Event) -> None:
             print(f"[result] {result.text}")
 
 
-async def cancel_after_a_few_words(loop: BareLoop, talking: trio.Event) -> None:
+async def cancel_when_talking(loop: BareLoop, talking: trio.Event) -> None:
     await talking.wait()
     loop.cancel("heard enough")
 
@@ -41,13 +41,14 @@ async def main() -> None:
 
         print("> What is the weather in Lima?")
         await loop.turn("What is the weather in Lima?", tool_choice="required")
+        loop.tools.remove("weather")  # The smallest models would go on to use it for everything.
 
-        print("\n> Tell me a long story about fog.")
+        print("\n> Tell me a long story about a dragon.")
         talking = trio.Event()
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(cancel_after_a_few_words, loop, talking)
+            nursery.start_soon(cancel_when_talking, loop, talking)
             try:
-                async with loop.turn_stream("Tell me a long story about fog.") as events:
+                async with loop.turn_stream("Tell me a long story about a dragon.") as events:
                     async for _ in events:
                         if len(events.snapshot()) > 20:
                             talking.set()

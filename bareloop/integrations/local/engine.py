@@ -193,7 +193,7 @@ class _Process:
 def _environment() -> dict[str, str]:
     ours = {"RAYON_NUM_THREADS": str(_threads()), "RUST_LOG": "error", "NO_COLOR": "1"}
     path = os.pathsep.join(map(os.path.abspath, sys.path))
-    return {**ours, **os.environ, "PYTHONPATH": path}
+    return {**ours, **os.environ, "PYTHONPATH": path, "RUST_BACKTRACE": "0"}
 
 
 def _threads() -> int:

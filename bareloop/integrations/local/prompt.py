@@ -17,6 +17,8 @@ CALL_END = "}]"
 ANSWER_END = "\n"
 MAX_CALLS = 16
 
+# Left alone, a small model talks until it has gone wrong, and on a CPU that is a long wait.
+_DEFAULT_SYSTEM = "You are a helpful AI assistant. Answer in a few sentences."
 _HOW_TO_CALL = (
     'To use a tool, reply with only [{"name": "tool name", "arguments": {...}}]. '
     "If you need no tool, answer directly. The first exchange, with a clock, is only an example."
@@ -129,7 +131,7 @@ def _system(request: Request, tools: Sequence[ToolSpec]) -> str:
         sections += ["You have these tools:\n" + "\n".join(lines), _HOW_TO_CALL]
     if request.output_schema is not None:
         sections.append(f"Give your answer as JSON of this schema: {_json(request.output_schema)}")
-    return "\n\n".join(filter(None, sections))
+    return "\n\n".join(filter(None, sections)) or _DEFAULT_SYSTEM
 
 
 def _json(value: object) -> str:

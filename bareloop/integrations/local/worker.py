@@ -51,8 +51,8 @@ class Worker:
         try:
             model, folder = find(model, lambda text: self._send(note=text))
             self._markers = _markers(folder)
-            plain = mistralrs.Which.Plain(model_id=str(folder))
-            self._runner = mistralrs.Runner(plain, token_source="none")  # type: ignore[arg-type]
+            plain: Any = mistralrs.Which.Plain(model_id=str(folder))
+            self._runner = mistralrs.Runner(plain, token_source="none")
             self._window = self._runner.max_sequence_length() or sys.maxsize
         except ApiError as error:
             self._send(error=str(error), kind=error.kind)
