@@ -1,4 +1,4 @@
-"""The `bareloop` command. This file imports next to nothing, so that Ctrl-C works at once."""
+"""The `bareloop` command: which subcommand runs, and how any error is reported."""
 
 import contextlib
 import importlib

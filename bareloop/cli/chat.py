@@ -12,6 +12,7 @@ from bareloop import (
     ConfigError,
     Deny,
     Event,
+    EventStream,
     Journal,
     LoopError,
     Message,
@@ -111,15 +112,15 @@ class Chat:
 
     async def _turn(self, prompt: str | None) -> None:
         try:
+            events: EventStream[None]
             async with self._loop.turn_stream(prompt) as events:
                 self._busy = True
                 if self._stopping:  # The key came before the turn had begun.
                     events.cancel()
                 await events.collect()
-            self._editor.say("note", self._tokens())
+            self._sum_up()
         except TurnCancelled as stopped:
-            why = f" ({stopped.reason})" if stopped.reason else ""
-            self._editor.say("note", f"stopped{why} · {self._tokens()}".removesuffix(" · "))
+            self._sum_up(f"stopped ({stopped.reason})" if stopped.reason else "stopped")
         except ConfigError:
             if prompt is None:
                 raise ConfigError("there is nothing to retry; /rewind drops a turn") from None
@@ -136,14 +137,15 @@ class Chat:
             self._turn_usage = event.usage
             self._usage += event.usage
 
-    def _tokens(self) -> str:
+    def _sum_up(self, *notes: str) -> None:
         turn, total = self._turn_usage, self._usage.input_tokens + self._usage.output_tokens
-        if not turn.input_tokens + turn.output_tokens:
-            return "no token count"
-        least = "" if turn.complete else "at least "
-        cached = f" ({turn.cache_read_tokens:,} cached)" if turn.cache_read_tokens else ""
-        used = f"{least}{turn.input_tokens:,} in{cached}, {turn.output_tokens:,} out"
-        return f"tokens: {used} · {total:,} so far"
+        if turn.input_tokens or turn.output_tokens:
+            least = "" if turn.complete else "at least "
+            cached = f" ({turn.cache_read_tokens:,} cached)" if turn.cache_read_tokens else ""
+            used = f"{least}{turn.input_tokens:,} in{cached}, {turn.output_tokens:,} out"
+            notes += (f"tokens: {used}", f"{total:,} so far")
+        if notes:
+            self._editor.say("note", " · ".join(notes))
 
     async def _approve(self, call: ToolCall) -> bool | Deny:
         if call.name in self._always:
@@ -172,6 +174,7 @@ class Chat:
         if command in ("/quit", "/exit"):
             self._quit()
         elif command == "/help":
+            self._editor.say("user", "> /help")
             self._editor.say("note", _HELP)
         elif command and command not in ("/retry", "/rewind"):
             self._editor.say("warning", f"there is no command {command}; /help lists them")

@@ -7,13 +7,15 @@ a tool blocks trio. Text goes to that thread through a queue, and is printed jus
 import asyncio
 import contextlib
 import os
+import signal
+import textwrap
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Literal, Protocol
 
-from prompt_toolkit import Application
+from prompt_toolkit.application import Application, run_in_terminal
 from prompt_toolkit.filters import Condition, is_searching
 from prompt_toolkit.formatted_text import StyleAndTextTuples
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
@@ -146,13 +148,12 @@ class Editor:
     # The editor's own thread
 
     def _run(self) -> None:
+        def start_ticking() -> None:
+            self._app.create_background_task(self._tick())
+
         failure = None
         try:
-            self._app.run(
-                pre_run=lambda: self._app.create_background_task(self._tick()),
-                handle_sigint=False,
-                set_exception_handler=False,
-            )
+            self._app.run(start_ticking, set_exception_handler=False, handle_sigint=False)
         except EOFError:
             pass
         except Exception as error:
@@ -184,14 +185,15 @@ class Editor:
         room, lines = self.width - 1, []
         if tail := self._rows.tail:
             lines.append((f"class:{self._rows.kind}", tail[-3 * room :].expandtabs() + "\n"))
-        lines.append(("", "\n"))
         for text in self._listener.pending()[-3:]:
-            lines.append(("class:note", one_line(f"queued: {text}", room) + "\n"))
-        return [*lines, self._status(room)]
+            lines.append(("class:note", "\n" + one_line(f"queued: {text}", room)))
+        style, status = self._status(room)
+        return [*lines, (style, status and f"\n{status}")]
 
     def _status(self, room: int) -> tuple[str, str]:
         if self._question:
-            return "class:warning", f"{self._question.text} y, n, a (always), or say why not"
+            text = f"{self._question.text} y, n, a (always), or say why not"
+            return "class:warning", textwrap.fill(text, max(room, 1))
         parts, now = [], time.monotonic()
         if self._busy_since is not None:
             spinner = _SPINNER[int(now * 10) % len(_SPINNER)]
@@ -239,11 +241,17 @@ class Editor:
         def leave(_: KeyPressEvent) -> None:
             listener.on_line("/quit", None)
 
-        @keys.add("c-z")
+        @keys.add("c-z", filter=hasattr(signal, "SIGTSTP"))
         def suspend(_: KeyPressEvent) -> None:
-            self._app.suspend_to_background()
+            run_in_terminal(_suspend)
 
         return keys
+
+
+def _suspend() -> None:
+    os.kill(0, signal.SIGTSTP)
+    # The signal goes to the main thread. Until it lands, this one must not retake the terminal.
+    time.sleep(0.3)
 
 
 def _open_history() -> History:

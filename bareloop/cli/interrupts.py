@@ -10,6 +10,7 @@ from typing import NoReturn, TypeVar
 
 import trio
 
+from bareloop import LoopError
 from bareloop.support import open_plain_nursery
 
 T = TypeVar("T")
@@ -43,7 +44,12 @@ class Interrupts:
             numbers.append(signal.SIGHUP)
         for number in numbers:
             signal.signal(number, self._on_signal)
-        trio.run(self._supervise, resources, work)
+        try:
+            trio.run(self._supervise, resources, work)
+        except SystemExit as error:  # Its status, perhaps 0, must not pass for ours.
+            raise LoopError(f"a tool called sys.exit({error.code!r}); it should raise") from error
+        finally:
+            self._token = None
         return self._status or 0
 
     @property
@@ -94,9 +100,9 @@ class Interrupts:
                 self._release.set()
 
     def _soon(self, function: Callable[[], object]) -> None:
-        if self._token is not None:
+        if (token := self._token) is not None:
             with contextlib.suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(function)
+                token.run_sync_soon(function)
 
     def _exit(self) -> NoReturn:
         try:

@@ -10,7 +10,7 @@ import time
 
 import trio
 
-from bareloop import ConfigError, Event, Journal, ToolCall, TurnCancelled, to_dict
+from bareloop import ConfigError, Event, EventStream, Journal, ToolCall, TurnCancelled, to_dict
 from bareloop.cli.console import Console
 from bareloop.cli.interrupts import Interrupts
 from bareloop.cli.screen import Narrator, capture_strays, question, spell_out
@@ -107,6 +107,7 @@ async def run_once(
     loop = setup.make_loop(journal=journal, ask=ask if attended else None, on_event=on_event)
     interrupts.on_stop = lambda: loop.cancel("interrupted")
     patience = trio.CancelScope(shield=True)
+    events: EventStream[None]
     async with console.flushing(), open_plain_nursery() as nursery:
         nursery.start_soon(explain_a_slow_stop)
         try:
@@ -115,10 +116,12 @@ async def run_once(
                     async for _ in events:
                         await console.keep_pace()
         except TurnCancelled:
-            # Ctrl-C needs no comment, but a cancel from another process does.
+            # Ctrl-C is no error, but a cancel from another process is.
             if not interrupts.stopping:
                 raise
         finally:
+            if interrupts.stopping and attended:
+                console.say("note", "stopped")  # Also ends the line that "^C" is on.
             patience.cancel()
             nursery.cancel_scope.cancel()
 

@@ -130,9 +130,8 @@ class Narrator:
         if result.outcome is Outcome.OK:
             self._screen.say("note", self._brief(f"<- {name}: {result.text or 'done'}"))
         else:
-            self._screen.say(
-                "warning", one_line(f"<- {name}, {result.outcome}: {result.text}", 300)
-            )
+            text = f"<- {name} {result.outcome}: {result.text.removeprefix('Denied: ')}"
+            self._screen.say("warning", one_line(text, 300))
 
     def _brief(self, text: str) -> str:
         return one_line(text, max(self._screen.width - 1, 60))

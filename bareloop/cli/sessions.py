@@ -5,8 +5,7 @@ import json
 import os
 from typing import TYPE_CHECKING, Literal
 
-import bareloop
-from bareloop import ConfigError, Message, Record, Role, Snapshot, to_dict
+from bareloop import ConfigError, Message, Record, Role, Snapshot, open_store, to_dict
 from bareloop.cli.console import Console
 from bareloop.cli.interrupts import Interrupts
 from bareloop.cli.screen import Kind, Narrator
@@ -48,7 +47,7 @@ def main(argv: list[str]) -> int:
             else:
                 await _act(store, console, action, ids[0])
 
-    return interrupts.run(bareloop.open_store(location), work)
+    return interrupts.run(open_store(location), work)
 
 
 async def _list(store: "Store", console: Console) -> None:

@@ -8,7 +8,6 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import NoReturn, Self
 
-import bareloop
 from bareloop import (
     BareLoop,
     ConfigError,
@@ -22,6 +21,7 @@ from bareloop import (
     ToolCall,
 )
 from bareloop.cli.toolfile import load_tools
+from bareloop.clients.opening import open_client
 
 #: Puts a call to the user.
 Ask = Callable[[ToolCall], Awaitable[bool | Deny]]
@@ -144,7 +144,7 @@ class Setup:
         args = self._args
         async with AsyncExitStack() as stack:
             self._client = await stack.enter_async_context(
-                bareloop.open_client(
+                open_client(
                     self.model,
                     base_url=args.base_url,
                     max_tokens=args.max_tokens,

@@ -5,8 +5,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-import bareloop
-from bareloop import ConfigError, Journal
+from bareloop import ConfigError, Journal, open_store
 from bareloop.cli import SUBCOMMANDS
 from bareloop.cli.interrupts import Interrupts
 from bareloop.cli.oneshot import read_prompt, run_once
@@ -83,5 +82,5 @@ async def _open(setup: Setup, args: argparse.Namespace) -> AsyncIterator[Journal
         if args.session is None:
             yield None
         else:
-            store = await stack.enter_async_context(bareloop.open_store(store_location(args)))
+            store = await stack.enter_async_context(open_store(store_location(args)))
             yield await stack.enter_async_context(store.open(args.session))

@@ -1,0 +1,189 @@
+import signal
+import stat
+
+import pytest
+
+from bareloop import Usage
+from bareloop.testing import Call, Cut, Say, Stall, Status
+from tests.cli.terminal import CTRL_C, CTRL_D, ESC, UP
+
+
+def texts(request):
+    return [message.text for message in request.messages]
+
+
+def test_a_turn_shows_its_work(cli, server):
+    server.add(
+        Say("False start", then=Cut()),
+        Say(Call("weather", {"city": "Lima"}), reasoning="Let me look.", usage=Usage(1000, 5)),
+        Say("It is ", "mild.", usage=Usage(200, 7)),
+    )
+    chat = cli.chat("--tools", "tools.py")
+    chat.send("Weather?")
+    chat.see("1,200 in, 12 out")
+    chat.type(CTRL_D)
+    assert chat.exit_status() == 0
+    story = "> Weather?", "False start", "retrying", "Let me look.", "-> weather", "17 C", "mild."
+    places = [chat.text.index(each) for each in story]
+    assert places == sorted(places)
+    assert "Esc stops" not in chat.text
+
+
+def test_esc_and_ctrl_c_stop_the_turn_and_keep_the_conversation(cli, server):
+    server.add(Stall(), Say("Half", then=Stall()), "Whole.")
+    chat = cli.chat()
+    chat.send("one")
+    chat.see("waiting")
+    chat.until(lambda: server.requests)
+    chat.type(ESC)
+    chat.see("stopped")
+    chat.send("two")
+    chat.see("Half")
+    chat.type(CTRL_C)
+    chat.see("stopped", 2)
+    chat.send("three")
+    chat.see("Whole.")
+    assert texts(server.requests[-1])[-2:] == ["Half", "three"]
+    chat.see("tokens:")
+    chat.type(CTRL_C)
+    chat.see("Ctrl-C again")
+    chat.type(CTRL_C)
+    assert chat.exit_status() == 130
+
+
+@pytest.mark.parametrize("tool", ["stuck", "hog"])
+def test_a_second_ctrl_c_leaves_a_stuck_tool(cli, server, tool):
+    server.add(Call(tool))
+    chat = cli.chat("--tools", "tools.py")
+    chat.send("go")
+    chat.until((cli.folder / "began").exists)
+    chat.type(CTRL_C)
+    chat.see("Ctrl-C again")
+    chat.type(CTRL_C)
+    assert chat.exit_status() == 130
+
+
+def test_typing_steers_the_turn(cli, server):
+    server.add(Call("stuck"), "Steered.")
+    chat = cli.chat("--tools", "tools.py")
+    chat.send("go")
+    chat.see("running stuck")
+    chat.send("in French")
+    chat.see("queued: in French")
+    (cli.folder / "gate").touch()
+    chat.see("tokens:")
+    assert texts(server.requests[1])[-1] == "in French"
+    assert chat.text.count("in French") == 1
+
+
+def test_text_too_late_to_steer_is_the_next_prompt(cli, server):
+    server.add(Call("stuck"), "Next.")
+    chat = cli.chat("--tools", "tools.py")
+    chat.send("go")
+    chat.until((cli.folder / "began").exists)
+    chat.type(ESC)
+    chat.see("waiting for stuck")
+    chat.send("too late")
+    chat.see("queued: too late")
+    (cli.folder / "gate").touch()
+    chat.see("Next.")
+    assert server.requests[1].messages[2].tool_results[0].text == "the gate opened"
+    assert texts(server.requests[1])[-1] == "too late"
+
+
+def test_an_error_keeps_the_chat_alive_and_commands_work(cli, server):
+    server.add(Status(401), "Recovered.", "Edited.")
+    chat = cli.chat()
+    for line, told in [
+        ("/rewind", "no turn to rewind"),
+        ("/nope", "no command /nope"),
+        ("/help", "Alt-Enter"),
+        ("/etc/hosts is", "/retry tries again"),
+        ("/retry", "tokens:"),
+        ("/retry", "nothing to retry"),
+        ("/rewind", "dropped the turn"),
+        (" what?", "Edited."),
+    ]:
+        chat.send(line)
+        chat.see(told)
+    assert [texts(each) for each in server.requests[1:]] == [
+        ["/etc/hosts is"],
+        ["/etc/hosts is what?"],
+    ]
+    chat.send("/quit")
+    assert chat.exit_status() == 0
+
+
+def test_a_session_and_the_prompt_history_survive(cli, server):
+    server.add("First.\x1b]0;title\x07", "Second.")
+    chat = cli.chat("--session", "s")
+    chat.type("\x1b[200~two\nlines\x1b[201~\r")
+    chat.see("tokens:")
+    chat.process.send_signal(signal.SIGTERM)
+    assert chat.exit_status() == 143
+    assert stat.S_IMODE((cli.data / "history").stat().st_mode) == 0o600
+
+    chat = cli.chat("--session", "s")
+    chat.see("First.\\x1b]0;title")
+    chat.type(UP)
+    chat.see("lines", 2)
+    chat.send("!")
+    chat.see("Second.")
+    assert texts(server.requests[1])[::2] == ["two\nlines", "two\nlines!"]
+    assert not chat.screen.title
+
+
+def test_control_sequences_never_reach_the_terminal(cli, server):
+    evil = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e\x08"
+    server.add(
+        Say("safe\r", *evil, Call("noisy"), Call("weather", {"city": evil}), reasoning=evil),
+        Status(400, body={"error": {"message": evil}}),
+    )
+    chat = cli.chat("--tools", "tools.py")
+    chat.send("go")
+    chat.see("/retry tries again")
+    assert "safe\\r\\x1b]0;title\\x07" in chat.text
+    for sequence in "\x1b]", "\x1b[2J", "\x9b", "\u202e", "\x07":
+        assert sequence.encode() not in chat.raw
+
+
+def test_approvals(cli, server):
+    long = "echo " + "x" * 300 + "\n" * 40 + "touch a # \x1b[8m"
+    commands = [long, "touch b", "touch c", "touch d", "touch e"]
+    server.add(*[Call("run_command", {"command": command}) for command in commands], "Done.")
+    chat = cli.chat("--workspace", ".")
+    chat.send("go")
+    chat.see("scroll up")
+    assert "x" * 300 in chat.text.replace("\n", "")
+    assert "| touch a # \\x1b[8m" in chat.text
+    chat.send("y")
+    for name, answer in ("b", "use git instead"), ("c", ""), ("d", "a"):
+        chat.see(f"command: touch {name}")
+        chat.send(answer)
+    chat.see("Done.")
+    assert [name for name in "abcde" if (cli.folder / name).exists()] == ["a", "d", "e"]
+    assert "use git instead" in server.requests[2].messages[-1].tool_results[0].text
+
+
+def test_a_stopped_question_takes_no_answer(cli, server):
+    server.add(Call("run_command", {"command": "touch a"}), "Why what?")
+    chat = cli.chat("--workspace", ".")
+    chat.send("go")
+    chat.see("Allow run_command?")
+    chat.type(ESC)
+    chat.see("stopped")
+    chat.send("y")
+    chat.see("Why what?")
+    assert not (cli.folder / "a").exists()
+
+
+def test_a_long_paragraph_in_a_small_window_wraps_between_words(cli, server):
+    words = [f"word{n}" for n in range(300)]
+    text = " ".join(words)
+    server.add(Say(*[text[at : at + 7] for at in range(0, len(text), 7)], gap=0.001, then=Stall()))
+    chat = cli.chat(columns=32, rows=8)
+    chat.send("go")
+    chat.see("word299")
+    chat.type("my draft")
+    chat.see("> my draft")
+    assert [word for word in chat.text.split() if word.startswith("word")] == words

@@ -1,0 +1,289 @@
+import json
+import os
+import select
+import signal
+import sys
+
+import pytest
+import trio
+
+from bareloop import TurnEnded, from_dict
+from bareloop.testing import Call, Cut, Say, Stall, Status
+from tests.cli.terminal import CTRL_C, PATIENCE, wait_for
+
+
+def read_until(pipe, text):
+    seen = b""
+    while text not in seen:
+        assert select.select([pipe], [], [], PATIENCE)[0], seen
+        seen += (data := os.read(pipe.fileno(), 1))
+        assert data, seen
+    return seen.decode()
+
+
+def one_line(done, status):
+    assert (done.returncode, done.stdout) == (status, "")
+    assert done.stderr.startswith("bareloop: ")
+    assert done.stderr.count("\n") == 1
+    return done.stderr
+
+
+def test_the_answer_goes_to_stdout_and_all_else_to_stderr(cli, server):
+    server.add(Say(Call("weather", {"city": "Lima"}), Call("noisy"), reasoning="Let me look."))
+    server.add(Say("It is ", "17 C."))
+    done = cli.run("--tools", "tools.py", "Weather", "in Lima?")
+    assert (done.returncode, done.stdout) == (0, "It is 17 C.\n")
+    for told in ("Let me look.\n", "17 C in Lima", "printed \\x1b[2J", "from a child"):
+        assert told in done.stderr
+    assert "\x1b" not in done.stderr
+    assert server.requests[0].messages[0].text == "Weather in Lima?"
+
+
+def test_flags_reach_the_request_and_stdin_joins_the_prompt(cli, server):
+    server.add("Fine.")
+    flags = "--system", "Be brief.", "--max-tokens", "77", "--reasoning", "low", "--no-stream"
+    env = {"BARELOOP_MODEL": "openai-chat:from-env"}
+    done = cli.run(*cli.model[2:], *flags, "Review", input=b"a diff\n", model=False, env=env)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "Fine.\n", "")
+    [request] = server.requests
+    assert request.messages[0].text == "Review\n\na diff\n"
+    assert (request.model, request.system, request.stream) == ("from-env", "Be brief.", False)
+    assert 77 in request.json.values()
+    assert request.json["reasoning_effort"] == "low"
+
+
+@pytest.mark.parametrize(
+    ("data", "prompt"), [("café".encode("utf-16"), "café"), (b"\xef\xbb\xbfcaf\xe9", "caf\ufffd")]
+)
+def test_odd_encodings(cli, server, data, prompt):
+    server.add("Snow: ☃")
+    done = cli.run(input=data, env={"PYTHONIOENCODING": "ascii"})
+    assert (done.returncode, done.stdout) == (0, "Snow: \\u2603\n")
+    assert server.requests[0].messages[0].text == prompt
+    assert ("replaced" in done.stderr) == ("\ufffd" in prompt)
+
+
+def test_a_pipe_gets_escapes_and_a_file_gets_the_exact_text(cli, server):
+    reply = Say("a\x1b", "[2Jb\r", "\nc\rd\x9be\u202e\n")
+    server.add(reply, reply)
+    assert cli.run("hi").stdout == "a\\x1b[2Jb\nc\\rd\\x9be\\u202e\n"
+    with open(cli.folder / "answer", "wb") as file:
+        cli.run("hi", stdout=file)
+    assert (cli.folder / "answer").read_bytes().decode() == "".join(reply.pieces)
+
+
+def test_a_retry_that_repeats_itself_is_written_once(cli, server):
+    server.add(Say("One ", "tw", then=Cut()), Say("On", then=Cut()), Say("O", "ne two."))
+    done = cli.run("hi")
+    assert (done.returncode, done.stdout) == (0, "One two.\n")
+    assert done.stderr.count("\n") == done.stderr.count("attempt discarded") == 2
+
+
+@pytest.mark.parametrize("second", [("One ", "three."), ("One",)])
+def test_a_retry_that_differs_is_set_apart(cli, server, second):
+    server.add(Say("One two", then=Cut()), Say(*second))
+    first, marker, answer = cli.run("hi").stdout.splitlines()
+    assert (first, answer) == ("One two", "".join(second))
+    assert "discarded" in marker
+
+
+@pytest.mark.parametrize(("reason", "note"), [("max_tokens", "cut off"), ("refusal", "refused")])
+def test_an_unfinished_reply_is_noted(cli, server, reason, note):
+    server.add(Say("Well", stop_reason=reason))
+    done = cli.run("--model", "anthropic:test", "--base-url", server.url, "hi")
+    assert (done.returncode, done.stdout) == (0, "Well\n")
+    assert note in done.stderr
+
+
+def test_an_api_error_is_one_escaped_line(cli, server):
+    server.add(Status(400, body={"error": {"message": "no\nsuch \x1b[2Jmodel"}}))
+    line = one_line(cli.run("hi"), 1)
+    assert "model" in line
+    assert "\x1b" not in line
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ([" "], "prompt is empty"),
+        (["--max-tokens", "0", "hi"], "--max-tokens"),
+        (["--model", "nope:x", "hi"], "nope"),
+        (["--store", "x.db", "hi"], "--session"),
+        (["sessions", "list"], "before the options"),
+        (["--tools", "tools.py", "--tools", "tools.py", "hi"], "two tools"),
+    ],
+)
+def test_bad_usage(cli, server, args, cause):
+    assert cause in one_line(cli.run(*args), 2)
+    assert not server.requests
+
+
+def test_a_tool_that_exits_is_a_failure(cli, server):
+    (cli.folder / "quits.py").write_text("import bareloop\n@bareloop.tool\ndef quits(): exit(0)")
+    server.add(Call("quits"))
+    done = cli.run("--tools", "quits.py", "hi")
+    assert done.returncode == 1
+    assert "sys.exit(0)" in done.stderr
+
+
+def run_without(cli, module, *args):
+    """Run the command as if a module were not installed."""
+    code = f"import sys; sys.modules[{module!r}] = None; import bareloop.__main__"
+    cli.command = lambda args, model=True: [sys.executable, "-c", code, *args]
+    return cli.run(*args)
+
+
+def test_the_default_model_is_the_embedded_one_even_with_a_key(cli):
+    cli.env |= {"OPENAI_API_KEY": "dummy", "OPENAI_BASE_URL": cli.model[-1], "HF_HUB_OFFLINE": "1"}
+    assert "'local' extra" in one_line(run_without(cli, "mistralrs", "hi"), 2)
+
+
+def test_only_the_chat_needs_the_extra(cli, server):
+    server.add("Fine.")
+    assert run_without(cli, "prompt_toolkit", *cli.model, "hi").stdout == "Fine.\n"
+    terminal = cli.terminal(*cli.model)
+    assert terminal.exit_status() == 2
+    assert "'cli' extra" in terminal.text
+
+
+def test_help_and_version(cli):
+    text = cli.run("--help").stdout
+    assert all(word in text for word in ("sessions", "acp", "worker", "--workspace"))
+    assert cli.run("--version").stdout.startswith("bareloop 0.")
+
+
+def test_ctrl_c_cancels_the_stream_and_keeps_the_text(cli, server):
+    server.add(Say("Half", then=Stall()), "Again.")
+    process = cli.start("--session", "s", "hi")
+    read_until(process.stdout, b"Half")
+    process.send_signal(signal.SIGINT)
+    assert cli.finish(process).returncode == 130
+    cli.run("--session", "s", "more")
+    assert [message.text for message in server.requests[1].messages] == ["hi", "Half", "more"]
+
+
+def test_ctrl_c_while_a_tools_file_loads(cli):
+    (cli.folder / "slow.py").write_text("import time\nprint('loading', flush=True)\ntime.sleep(99)")
+    process = cli.start("--tools", "slow.py", "hi")
+    read_until(process.stderr, b"loading")
+    process.send_signal(signal.SIGINT)
+    assert cli.finish(process).returncode == 130
+
+
+def test_ctrl_c_while_stdout_is_blocked(cli, server):
+    server.add(Say(*["x" * 1000] * 2000, then=Stall()))
+    unread, pipe = os.pipe()
+    with open(unread, "rb"), open(pipe, "wb"):
+        process = cli.start("hi", stdout=pipe)
+        wait_for(lambda: not select.select([], [pipe], [], 0)[1])
+        process.send_signal(signal.SIGINT)
+        assert cli.finish(process).returncode == 130
+
+
+def test_a_second_ctrl_c_leaves_a_stuck_tool(cli, server):
+    server.add(Call("stuck"), "Back.")
+    process = cli.start("--tools", "tools.py", "--session", "s", "hi")
+    wait_for((cli.folder / "began").exists)
+    process.send_signal(signal.SIGINT)
+    read_until(process.stderr, b"Ctrl-C again")
+    process.send_signal(signal.SIGINT)
+    assert cli.finish(process).returncode == 130
+    assert cli.run("--session", "s", "more").stdout == "Back.\n"
+    assert "interrupted" in server.requests[1].messages[2].tool_results[0].text
+
+
+def test_a_closed_pipe_ends_it_quietly(cli, server):
+    server.add(Say("words", then=Stall()))
+    gone, pipe = os.pipe()
+    os.close(gone)
+    with open(pipe, "wb"):
+        done = cli.run("hi", stdout=pipe)
+    assert (done.returncode, done.stderr) == (141, "")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_is_an_error(cli, server):
+    server.add("words")
+    with open("/dev/full", "wb") as full:
+        assert "No space" in one_line(cli.run("hi", stdout=full), 1)
+
+
+@pytest.mark.parametrize(
+    ("step", "status", "reason"),
+    [
+        ("Done\u2028\x9b", 0, "end_turn"),
+        (Status(401), 1, "error"),
+        (Say("Half", then=Stall()), 130, "cancelled"),
+    ],
+)
+def test_json_always_ends_with_turn_ended(cli, server, step, status, reason):
+    server.add(Call("noisy"), step)
+    process = cli.start("--json", "--tools", "tools.py", "hi")
+    if status == 130:
+        trio.run(server.wait_until_stalled)
+        process.send_signal(signal.SIGINT)
+    done = cli.finish(process)
+    assert done.returncode == status
+    assert done.stdout.isascii()
+    events = [from_dict(json.loads(line)) for line in done.stdout.splitlines()]
+    assert [each for each in events if isinstance(each, TurnEnded)] == [events[-1]]
+    assert events[-1].stop_reason == reason
+
+
+@pytest.mark.parametrize(
+    ("allow", "made"),
+    [([], set()), (["--allow", "writes"], {"written"}), (["--allow", "all"], {"written", "ran"})],
+)
+def test_with_nobody_to_ask_only_what_is_allowed_runs(cli, server, allow, made):
+    (work := cli.folder / "work").mkdir()
+    (work / "notes").write_text("readable")
+    write = Call("write_file", {"path": "written", "content": "x"})
+    run = Call("run_command", {"command": "touch ran"})
+    server.add(Say(Call("read_file", {"path": "notes"}), write, run), "Done.")
+    done = cli.run("--workspace", "work", *allow, "hi", input=b"y\ny\n")
+    assert set(os.listdir(work)) == {"notes", *made}
+    assert "readable" in server.requests[1].messages[-1].tool_results[0].text
+    assert ("--allow" in done.stderr) == (len(made) < 2)
+
+
+def test_a_terminal_is_asked(cli, server):
+    server.add(*[Call("run_command", {"command": f"touch {name}"}) for name in "abc"])
+    terminal = cli.terminal("--workspace", ".", "hi")
+    for times, keys in enumerate(["y\r", "\r", CTRL_C], 1):
+        terminal.see("[y/N]", times)
+        terminal.type(keys)
+    assert terminal.exit_status() == 130
+    assert [name for name in "abc" if (cli.folder / name).exists()] == ["a"]
+
+
+def test_context_window_summarizes(cli, server):
+    def reply(request):
+        if not request.tools:
+            return "The gist."
+        if any("The gist." in message.text for message in request.messages):
+            return "Short."
+        return Call("weather", {"city": "Lima " * 100})
+
+    server.add(*[reply] * 30)
+    done = cli.run("--tools", "tools.py", "--context-window", "2000", "hi")
+    assert done.stdout == "Short.\n"
+    assert "compacted" in done.stderr
+
+
+def test_mcp_tools_are_offered_and_their_server_is_stopped(cli, server):
+    (cli.folder / "served.py").write_text(
+        "import os\nfrom mcp.server import MCPServer\napp = MCPServer('mine')\n"
+        "@app.tool()\ndef pid() -> str:\n    return str(os.getpid())\napp.run()\n"
+    )
+    config = {"mcpServers": {"mine": {"command": sys.executable, "args": ["served.py"]}}}
+    (cli.folder / "mcp.json").write_text(json.dumps(config))
+    server.add(Call("mine__pid"), Call("stuck"))
+    process = cli.start("--mcp", "mcp.json", "--tools", "tools.py", "hi")
+    wait_for((cli.folder / "began").exists)
+    pid = int(server.requests[1].messages[-1].tool_results[0].text)
+    process.send_signal(signal.SIGINT)
+    read_until(process.stderr, b"Ctrl-C again")
+    process.send_signal(signal.SIGINT)
+    assert cli.finish(process).returncode == 130
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
