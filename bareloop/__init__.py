@@ -2,6 +2,9 @@
 
 import logging
 
+from bareloop.clients.failover import Failover
+from bareloop.clients.limits import ReplyLimits
+from bareloop.clients.opening import open_client
 from bareloop.compaction.compactors import SlidingWindow, Summarizer
 from bareloop.compaction.estimate import estimate_tokens
 from bareloop.errors import (
@@ -86,6 +89,7 @@ __all__ = [
     "Emit",
     "Event",
     "EventStream",
+    "Failover",
     "Image",
     "Journal",
     "LimitExceeded",
@@ -103,6 +107,7 @@ __all__ = [
     "ReasoningDelta",
     "Record",
     "Reply",
+    "ReplyLimits",
     "Request",
     "Role",
     "Round",
@@ -137,6 +142,7 @@ __all__ = [
     "agent_tool",
     "estimate_tokens",
     "from_dict",
+    "open_client",
     "open_store",
     "to_dict",
     "tool",

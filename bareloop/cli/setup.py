@@ -19,9 +19,9 @@ from bareloop import (
     Summarizer,
     Tool,
     ToolCall,
+    open_client,
 )
 from bareloop.cli.toolfile import load_tools
-from bareloop.clients.opening import open_client
 
 #: Puts a call to the user.
 Ask = Callable[[ToolCall], Awaitable[bool | Deny]]

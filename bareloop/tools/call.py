@@ -86,8 +86,8 @@ class Call:
         if self._tool.is_async:
             value = self._begin()
         else:
-            value = await trio.to_thread.run_sync(
-                self._begin,
+            (value,) = await trio.to_thread.run_sync(
+                lambda: (self._begin(),),  # Boxed, since trio refuses a coroutine from a thread.
                 abandon_on_cancel=self._tool.on_cancel != "wait",
                 limiter=_thread_limiter(),
                 thread_name=f"bareloop tool {self._tool.name}",
