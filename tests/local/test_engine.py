@@ -23,7 +23,7 @@ from tests.local import tiny
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="watches processes in /proc")
 
-ENDLESS = tiny.WINDOW - 100
+ENDLESS = tiny.WINDOW - 1000
 
 
 @pytest.fixture(scope="module")

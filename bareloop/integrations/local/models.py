@@ -89,6 +89,7 @@ def _download(model: str, listing: set[str], write: Write) -> Path:
             ours = {
                 "file": SimpleNamespace(write=write),
                 "disable": hub.constants.HF_HUB_DISABLE_PROGRESS_BARS,
+                "desc": options.get("desc", "").rpartition("/")[2],
                 "mininterval": 0.5,
                 "ncols": 79,
             }
