@@ -11,7 +11,7 @@
 import socket
 import ssl
 from collections import deque
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager, closing, suppress
 from typing import Any, Protocol
 
@@ -72,6 +72,8 @@ class Response:
                         break
         finally:
             with trio.CancelScope(shield=True), suppress(Exception):
+                if isinstance(self._raw, AsyncGenerator):
+                    await self._raw.aclose()
                 await self._response.aclose()
             if self._connection:
                 self._connection.release(keep=ended)

@@ -11,7 +11,7 @@ from bareloop.clients.connections import Connections, Response, transport_error
 from bareloop.clients.credentials import Credentials
 from bareloop.clients.limits import ReplyLimits, too_large
 from bareloop.clients.sse import Failure, SseDecoder
-from bareloop.clients.wires import Decoder, Wire, error_from_response
+from bareloop.clients.wires import Decoder, Wire
 from bareloop.clients.wires.errors import request_id_of
 from bareloop.errors import ApiError, ApiErrorKind, ConfigError
 from bareloop.protocols import Delta, Emit, Progress, Reply, Request
@@ -182,7 +182,7 @@ class HttpClient:
             else:
                 whole = True
         text = body[:limit].decode("utf-8-sig", "replace")
-        error = error_from_response(response.status, response.headers, text)
+        error = self._wire.error(response.status, response.headers, text)
         if len(body) > limit:
             error.args = (f"{error}; {too_large('its body', 'error_bytes', limit)}",)
             error.retryable = False

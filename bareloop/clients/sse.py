@@ -6,12 +6,15 @@ on, and the last event needs no blank line.
 """
 
 import json
+import re
 from codecs import BOM_UTF8
 
 from bareloop.clients.limits import too_large
 from bareloop.errors import ApiError, ApiErrorKind
 
 _CR, _LF = b"\r\n"
+# Nearly every chunk is one whole event with one line of data.
+_usual = re.compile(rb"(?:event: (?!error)[\w.]*\n)?data: (.*)\n\n").fullmatch
 
 
 class Failure(str):
@@ -35,6 +38,15 @@ class SseDecoder:
         self._first = True
 
     def feed(self, chunk: bytes) -> list[str]:
+        if (
+            not (self._line or self._data or self._bare or self._is_error)
+            and (usual := _usual(chunk))
+            and _CR not in chunk
+            and len(chunk) <= self._limit
+        ):
+            self._first = self._after_cr = False
+            return [usual[1].decode("utf-8", "replace")]
+
         events: list[str] = []
         data = self._data
         for line in self._lines(chunk):

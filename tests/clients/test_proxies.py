@@ -1,0 +1,130 @@
+import base64
+import socket
+
+import httpx
+import pytest
+import trio
+
+from bareloop import ConfigError
+from bareloop.clients.environment import proxy_for
+from bareloop.testing import open_fault_server
+from tests.clients.support import (
+    ask,
+    client_tls,
+    failure,
+    open_tcp_server,
+    read_request,
+    response,
+    server_tls,
+    stream,
+)
+
+
+def tunnel_to(server, heads):
+    async def pump(source, sink, scope):
+        try:
+            async for data in source:
+                await sink.send_all(data)
+        except trio.BrokenResourceError:
+            pass
+        scope.cancel()
+
+    async def tunnel(peer):
+        heads.append(await read_request(peer))
+        async with await trio.open_tcp_stream("127.0.0.1", server.port) as far:
+            await peer.send_all(b"HTTP/1.1 200 OK\r\n\r\n")
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(pump, peer, far, nursery.cancel_scope)
+                nursery.start_soon(pump, far, peer, nursery.cancel_scope)
+
+    return tunnel
+
+
+@pytest.mark.parametrize("variable", ["HTTP_PROXY", "http_proxy", "ALL_PROXY"])
+async def test_plain_http_goes_through_the_proxy(variable, monkeypatch):
+    async def forward(peer):
+        head = await read_request(peer)
+        await peer.send_all(response(stream(head.target.decode())))
+
+    async with open_fault_server("direct") as server, open_tcp_server(forward) as proxy:
+        monkeypatch.setenv(variable, f"127.0.0.1:{proxy.port}")
+        async with server.client() as client:
+            assert await ask(client) == f"{server.url}/v1/chat/completions"
+        monkeypatch.setenv("NO_PROXY", "fd00::/8,::1,127.0.0.0/8")
+        async with server.client() as client:
+            assert await ask(client) == "direct"
+
+
+@pytest.mark.parametrize("tls", [False, True], ids=["http proxy", "https proxy"])
+async def test_https_is_tunnelled_and_the_proxy_sees_no_key(tls, monkeypatch, sockets):
+    heads = []
+    async with (
+        open_fault_server(default="Hello", tls=server_tls()) as server,
+        open_tcp_server(tunnel_to(server, heads), tls=tls) as proxy,
+    ):
+        monkeypatch.setenv("HTTPS_PROXY", proxy.url.replace("//", "//me:pass@"))
+        async with server.client(verify=client_tls()) as client:
+            assert await ask(client) == await ask(client) == "Hello"
+            mine = [s for s in sockets if s.fileno() != -1 and s.getpeername()[1] == proxy.port]
+            assert all(s.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE) for s in mine)
+    assert (heads[0].method, heads[0].target) == (b"CONNECT", b"127.0.0.1:%d" % server.port)
+    headers = dict(heads[0].headers)
+    assert headers[b"proxy-authorization"] == b"Basic " + base64.b64encode(b"me:pass")
+    assert b"authorization" not in headers
+    assert "proxy-authorization" not in server.requests[0].headers
+
+
+@pytest.mark.parametrize(
+    ("said", "retryable"),
+    [(b"200 OK", True), (b"502 Bad Gateway", True), (b"407 Who Are You", False)],
+)
+async def test_a_proxy_that_answers_connect_and_closes(said, retryable, monkeypatch, collected):
+    async def close(peer):
+        await read_request(peer)
+        await peer.send_all(b"HTTP/1.1 %s\r\n\r\n" % said)
+
+    async with (
+        open_fault_server("Hello", tls=server_tls()) as server,
+        open_tcp_server(close, tunnel_to(server, [])) as proxy,
+    ):
+        monkeypatch.setenv("HTTPS_PROXY", proxy.url)
+        async with server.client(verify=client_tls()) as client:
+            error = await failure(client)
+            assert (error.kind, error.retryable) == ("network", retryable)
+            assert await ask(client) == "Hello"
+
+
+@pytest.mark.parametrize(
+    ("no_proxy", "direct", "proxied"),
+    [
+        ("*", "a.test", None),
+        ("a.test", "x.a.test", "aa.test"),
+        ("b.test, .A.test", "a.test", "c.test"),
+        ("*.a.test", "x.a.test", "a.test.b.test"),
+        ("a.test:443", "a.test", "a.test:8443"),
+        ("192.0.2.0/25", "192.0.2.7", "192.0.2.200"),
+        ("192.0.2.1:8443", "192.0.2.1:8443", "192.0.2.1"),
+        ("2001:db8::/48", "[2001:db8::5]", "[2001:db8:1::5]"),
+        ("[2001:db8::]/48", "[2001:db8::5]", "192.0.2.1"),
+        ("2001:db8::1", "[2001:db8:0::1]:8443", "[2001:db8::2]"),
+        ("[2001:db8::1]:8443", "[2001:db8::1]:8443", "[2001:db8::1]"),
+        ("/,:,[,::/999,.,a:b,,a.test", "a.test", "b.test"),
+    ],
+)
+def test_no_proxy(no_proxy, direct, proxied, monkeypatch):
+    monkeypatch.setenv("HTTPS_PROXY", "http://proxy.test:3128")
+    monkeypatch.setenv("NO_PROXY", no_proxy)
+    assert proxy_for(httpx.URL(f"https://{direct}")) is None
+    assert proxied is None or proxy_for(httpx.URL(f"https://{proxied}")).url.port == 3128
+
+
+@pytest.mark.parametrize(
+    "value", ["ftp://me:hunter2@p.test", "http://me:hunter2@p.test:x", "http://"]
+)
+async def test_a_malformed_proxy_is_a_config_error(value, monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", value)
+    async with open_fault_server() as server:
+        with pytest.raises(ConfigError, match="HTTP_PROXY") as caught:
+            async with server.client():
+                pass
+    assert "hunter2" not in str(caught.value) and caught.value.__context__ is None
