@@ -1,5 +1,7 @@
 """What the four wires share in reading a reply."""
 
+import json
+import re
 import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -71,11 +73,7 @@ class Decoder(ABC):
     def flush(self) -> Sequence[Delta]:
         """The deltas that had to wait for the end of the stream."""
         if not self.complete:
-            raise ApiError(
-                "the stream ended before the reply did; try again, "
-                "or use a StreamHandler to do so automatically",
-                kind=ApiErrorKind.TRUNCATED,
-            )
+            raise _truncated("stream")
         deltas = self._reply.deltas = []
         try:
             self._end()
@@ -97,7 +95,7 @@ class Decoder(ABC):
                 raise error_in_reply(body)
             self._body(body)
         except _JUNK as exc:
-            raise _malformed(exc, text) from None
+            raise (_truncated("body") if _stops_short(exc) else _malformed(exc, text)) from None
         self.done = self.complete = True
         return self.finish()
 
@@ -117,8 +115,32 @@ class Decoder(ABC):
         self.done = True
 
 
+def _stops_short(error: Exception) -> bool:
+    """Whether parsing failed only for lack of the rest of an object or array."""
+    if not isinstance(error, json.JSONDecodeError) or error.doc.lstrip()[:1] not in "{[":
+        return False
+    in_last_token = re.fullmatch(r"[\w.+\\-]*", error.doc[error.pos :].rstrip())
+    return error.msg.startswith("Unterminated") or (
+        error.msg != "Extra data" and bool(in_last_token)
+    )
+
+
+def _truncated(what: str) -> ApiError:
+    return ApiError(
+        f"the {what} ended before the reply did; try again, "
+        "or use a StreamHandler to do so automatically",
+        kind=ApiErrorKind.TRUNCATED,
+    )
+
+
 def _malformed(cause: Exception, text: str | None = None) -> ApiError:
     problem = f"{cause} is missing" if isinstance(cause, KeyError) else str(cause)
+    if problem.startswith("JSON is nested"):
+        return ApiError(
+            f"the reply's {problem}; if that is expected, raise ReplyLimits(json_depth=...)",
+            kind=ApiErrorKind.MALFORMED,
+            retryable=False,
+        )
     sample = "" if text is None else f", in {reprlib.repr(text)}"
     return ApiError(
         f"the server's reply is malformed ({problem[:200]}{sample}); try again, "

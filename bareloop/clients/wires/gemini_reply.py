@@ -11,6 +11,7 @@ from bareloop.errors import ApiErrorKind
 from bareloop.messages import Image, Opaque, Reasoning, StopReason, Text, ToolCall, Usage
 
 _FILTERS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED", "SPII", "MODEL_ARMOR", "LANGUAGE")
+_REPORT_EVERY = 16
 _STOPS = {"STOP": StopReason.END_TURN, "MAX_TOKENS": StopReason.MAX_TOKENS}
 _FAILURES = {
     "MALFORMED_FUNCTION_CALL": ApiErrorKind.MALFORMED,
@@ -24,7 +25,8 @@ _FAILURES = {
 class GeminiDecoder(Decoder):
     def _start(self) -> None:
         self._run: Block | None = None  # Unsigned text, which more of the same kind may join.
-        self._usage: object = None
+        self._usage: Json = {}
+        self._reports = 0
 
     def _event(self, event: Json) -> None:
         if candidates := event.get("candidates"):
@@ -37,12 +39,22 @@ class GeminiDecoder(Decoder):
         elif string(mapping(event.get("promptFeedback")).get("blockReason")):
             self.complete = True
             self._reply.stop_reason = StopReason.CONTENT_FILTER
-        if (usage := event.get("usageMetadata")) and usage != self._usage:
+        usage = mapping(event.get("usageMetadata"))
+        if "promptTokenCount" in usage or "candidatesTokenCount" in usage:
             self._usage = usage
+            self._reports += 1
+            # Every event has a count, and passing each on would cost as much as its text.
+            if self._reports < _REPORT_EVERY or not self._reports % _REPORT_EVERY:
+                self._count()
+
+    def _end(self) -> None:
+        self._count()
+
+    def _count(self) -> None:
+        if usage := self._usage:
             given = count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount")
             written = count(usage, "candidatesTokenCount") + count(usage, "thoughtsTokenCount")
-            if given or written:
-                self._reply.count(Usage(given, written, count(usage, "cachedContentTokenCount")))
+            self._reply.count(Usage(given, written, count(usage, "cachedContentTokenCount")))
 
     def _body(self, body: Any) -> None:
         """A stream that is not sent as events is an array of them."""
