@@ -104,3 +104,22 @@ async def test_a_cancel_at_any_tick_costs_its_pool_no_slot_and_no_socket(sockets
             if events.output.text:
                 break
         assert len(sockets) > 10
+
+
+async def test_a_cancel_just_as_it_has_connected_costs_its_pool_no_slot(monkeypatch, sockets):
+    do_handshake = trio.SSLStream.do_handshake
+
+    async def then_cancel(stream):
+        await do_handshake(stream)
+        scope.cancel()
+
+    async with (
+        open_fault_server("Hello", tls=server_tls()) as server,
+        httpx.AsyncClient(verify=client_tls(), limits=httpx.Limits(max_connections=1)) as http,
+        server.client(http_client=http) as client,
+    ):
+        with monkeypatch.context() as patch, trio.CancelScope() as scope:
+            patch.setattr(trio.SSLStream, "do_handshake", then_cancel)
+            await ask(client)
+        assert scope.cancelled_caught and sockets[0].fileno() == -1
+        assert await ask(client) == "Hello"
