@@ -99,7 +99,7 @@ def sql(url, statement):
     """Run one statement on a connection of its own, and return its rows, if any."""
     with psycopg.connect(url, autocommit=True) as db:
         cursor = db.execute(statement)
-        return cursor.fetchall() if cursor.description else None
+        return None if cursor.rownumber is None else cursor.fetchall()
 
 
 @contextlib.contextmanager
@@ -124,4 +124,6 @@ def postgres():
 
 @pytest.fixture
 def postgres_url(postgres):
-    return postgres.new_database()
+    url = postgres.new_database()
+    yield url
+    sql(postgres.url(), f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")

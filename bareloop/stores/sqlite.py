@@ -60,6 +60,7 @@ class Sqlite:
         self.where = os.path.abspath(os.path.expanduser(path))
         self._worker = Worker(self._open, self._close)
         self._claims: set[Claim] = set()
+        self._not_writing = trio.Lock()  # So that a write never waits for a thousand opens.
         self._closed = False
 
     async def connect(self) -> None:
@@ -109,7 +110,8 @@ class Sqlite:
             with _transaction(db):
                 return {write.claim.row for write in writes if _append(db, write)}
 
-        return await self._run(commit)
+        with self._explained():
+            return await self._worker.run(commit)
 
     async def erase(self, claim: Claim) -> None:
         def erase(db: sqlite3.Connection) -> None:
@@ -136,8 +138,9 @@ class Sqlite:
         return False
 
     async def _run(self, job: Callable[[sqlite3.Connection], T]) -> T:
-        with self._explained():
-            return await self._worker.run(job)
+        async with self._not_writing:
+            with self._explained():
+                return await self._worker.run(job)
 
     def _open(self) -> sqlite3.Connection:
         path = os.path.realpath(self.where)  # Every name of the file must lead to one lock file.

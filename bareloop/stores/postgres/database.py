@@ -1,13 +1,12 @@
 """The PostgreSQL `Backend`: one lease at a time, and a new one when that has ended."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import trio
 
 from bareloop.errors import SessionError
-from bareloop.stores.backend import BUSY_TIMEOUT, Claim, Command, Spawn, Write
+from bareloop.stores.backend import Claim, Command, Spawn, Write
 from bareloop.stores.postgres import schema
 from bareloop.stores.postgres.commands import Commands
 from bareloop.stores.postgres.connection import Address
@@ -28,6 +27,7 @@ class Postgres:
         self._lease: Lease | None = None
         self._lease_of: dict[Claim, Lease] = {}
         self._connecting = trio.Lock()
+        self._acquiring = trio.Lock()  # So that a write never waits for a thousand opens.
         self._failure: SessionError | None = None
         self._closed = False
 
@@ -69,7 +69,9 @@ class Postgres:
         values = {"key": claim.key, "name": encode_id(claim.session_id), "me": lease.id}
         for pause in _PAUSES:
             await trio.sleep(pause)
-            if rows := await lease.quick.query(schema.ACQUIRE, values):
+            async with self._acquiring:
+                rows = await lease.quick.query(schema.ACQUIRE, values)
+            if rows:
                 lease.check()
                 [(claim.row, claim.start, claim.length)] = rows
                 lease.claims[claim.row] = claim
@@ -79,14 +81,8 @@ class Postgres:
 
     async def release(self, claim: Claim) -> None:
         lease = self._lease_of.pop(claim, None)
-        if lease is None or lease.ended:
-            return
-        lease.claims.pop(claim.row, None)
-        with trio.move_on_after(BUSY_TIMEOUT, shield=True), contextlib.suppress(SessionError):
-            await lease.quick.query(schema.RELEASE, {"key": claim.key, "me": lease.id})
-            return
-        # Or the conversation would stay ours for as long as this process lives.
-        lease.end(f"{self.where} failed to release a conversation, so all were given up")
+        if lease is not None:
+            await lease.release(claim)
 
     async def write(self, writes: Sequence[Write]) -> set[int]:
         lease = self._lease  # Any claim of an earlier one is lost, and does not get here.

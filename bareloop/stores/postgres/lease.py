@@ -6,11 +6,13 @@ heartbeat that was answered, so it never believes in a lease for longer than the
 A lease ends as a whole, with all of its claims, when any of its connections breaks.
 """
 
+import contextlib
 from collections.abc import Callable
 
 import psycopg
 import trio
 
+from bareloop.errors import SessionError
 from bareloop.stores.backend import BUSY_TIMEOUT, Claim, random_id
 from bareloop.stores.postgres import schema
 from bareloop.stores.postgres.connection import Address, Connection, Database
@@ -39,6 +41,8 @@ class Lease:
         self._confirmed = 0.0
         self._beat_sent: float | None = None
         self._keeping = trio.CancelScope()
+        self._unwanted: list[str] = []
+        self._releasing = trio.Lock()
 
     async def begin(self) -> None:
         milliseconds = round(self._duration * 1000)
@@ -87,6 +91,19 @@ class Lease:
     def check(self) -> None:
         if not self.holds():
             raise store_error(f"{self.ended}; try again")
+
+    async def release(self, claim: Claim) -> None:
+        """Releases that arrive during one statement share the next."""
+        self.claims.pop(claim.row, None)
+        self._unwanted.append(claim.key)
+        with trio.move_on_after(BUSY_TIMEOUT, shield=True), contextlib.suppress(SessionError):
+            async with self._releasing:
+                keys, self._unwanted = self._unwanted, []
+                if keys and self.ended is None:
+                    await self.quick.query(schema.RELEASE, {"keys": keys, "me": self.id})
+            return
+        # Or the conversation would stay ours for as long as this process lives.
+        self.end(f"{self._where} failed to release a conversation, so all were given up")
 
     def end(self, why: str) -> None:
         if self.ended is None:

@@ -55,7 +55,8 @@ RETURNING id, start, length
 """
 
 RELEASE = """
-UPDATE bareloop_conversations SET owner = NULL WHERE key = %(key)s AND owner = %(me)s RETURNING id
+UPDATE bareloop_conversations SET owner = NULL
+WHERE key = ANY(%(keys)s) AND owner = %(me)s RETURNING id
 """
 
 # A takeover changes the same row as the fence, so one of the two waits for the other's commit.

@@ -1,0 +1,83 @@
+"""A long-lived service: one task answers prompts from a channel, and another cancels and steers.
+
+    python examples/service.py [agent.db | postgresql://...]
+
+Each line of input is a prompt, `/steer TEXT` or `/cancel`. Kill it at any moment and start it
+again: it keeps the conversation, and goes on with a prompt that it had not answered.
+BARELOOP_MODEL chooses the model (default `local:`), and BARELOOP_BASE_URL its server.
+"""
+
+import math
+import os
+import sys
+
+import trio
+
+from bareloop import (
+    BareLoop,
+    LoopError,
+    Role,
+    SessionError,
+    StreamHandler,
+    Summarizer,
+    open_client,
+    open_store,
+)
+
+
+async def answer(loop: BareLoop, prompt: str | None) -> None:
+    try:
+        print("reply:", (await loop.turn(prompt)).text, flush=True)
+    except SessionError:
+        raise  # The journal is gone. Exit, and let a supervisor start the service again.
+    except LoopError as error:
+        print("stopped:", error, flush=True)
+
+
+async def take_input(loop: BareLoop, prompts: trio.MemorySendChannel[str]) -> None:
+    with prompts:
+        while line := await trio.to_thread.run_sync(sys.stdin.readline, abandon_on_cancel=True):
+            match line.split(maxsplit=1):
+                case ["/cancel"]:
+                    loop.cancel("the operator asked")
+                case ["/steer", text]:
+                    if loop.steer(text.strip()):
+                        print("steering", flush=True)
+                    else:  # Too late for that turn, so it gets one of its own.
+                        await prompts.send(text.strip())
+                case [_, *_]:
+                    await prompts.send(line.strip())
+
+
+async def main(location: str = "agent.db") -> None:
+    model = os.environ.get("BARELOOP_MODEL") or "local:"
+    base_url = os.environ.get("BARELOOP_BASE_URL") or None
+    async with (
+        open_store(location) as store,
+        store.open("service") as journal,
+        open_client(model, base_url=base_url) as client,
+        trio.open_nursery() as nursery,
+    ):
+        loop = BareLoop(
+            client,
+            journal=journal,
+            stream_handler=StreamHandler(),
+            compactor=Summarizer(context_window=8000),
+        )
+        print(f"ready, with {len(loop.history)} messages", flush=True)
+        send, prompts = trio.open_memory_channel[str](math.inf)
+        nursery.start_soon(take_input, loop, send)
+        if loop.history and loop.history[-1].role is not Role.ASSISTANT:
+            await answer(loop, None)
+        async for prompt in prompts:
+            await answer(loop, prompt)
+
+
+if __name__ == "__main__":
+    try:
+        trio.run(main, *sys.argv[1:2])
+    except* LoopError as group:
+        print("error:", group.exceptions[0], file=sys.stderr)
+        raise SystemExit(1) from None
+    except* KeyboardInterrupt:
+        pass

@@ -1,0 +1,105 @@
+"""What SQLite and PostgreSQL both promise, between processes that may be killed."""
+
+import contextlib
+import os
+import random
+import signal
+from collections import Counter
+
+import pytest
+import trio
+
+from bareloop import BareLoop, Snapshot, open_store
+from bareloop.records import CallFinished, CallStarted
+from bareloop.testing import ScriptedClient
+from tests.stores import children
+from tests.stores.helpers import child, fill, history_of, open_journal, outcomes, refused, texts
+
+
+@pytest.mark.parametrize(
+    ("where", "expected"), [("stream", []), ("tool", ["ok", "interrupted", "not_started"])]
+)
+async def test_the_lock_dies_with_its_owner_and_the_history_is_repaired_once(
+    location, where, expected
+):
+    with child(children.run_turn, location, where) as owner:
+        assert await owner.hear() == where
+        with refused("open elsewhere", "owned"):
+            await fill(location)
+    assert outcomes(await history_of(location)) == expected
+    for prompt in (None, "again"):
+        async with open_journal(location) as journal:
+            loop = BareLoop(ScriptedClient("fine"), journal=journal)
+            await loop.turn(prompt)
+    assert outcomes(loop.history) == expected
+    assert texts(loop.history).count("go") == 1
+    assert sum(isinstance(r, CallFinished) for r in await export(location, "chat")) == len(expected)
+
+
+async def export(location, session_id):
+    async with open_store(location) as store:
+        return await store.export(session_id)
+
+
+async def test_many_processes_create_the_store_at_once(location):
+    with contextlib.ExitStack() as stack:
+        starting = (child(children.start_together, location, str(n)) for n in range(6))
+        workers = list(map(stack.enter_context, starting))
+        for worker in workers:
+            await worker.hear()
+        for worker in workers:
+            worker.pipe.send("go")
+        assert Counter([await worker.hear() for worker in workers]) == {"owner": 1, "owned": 5}
+    async with open_store(location) as store:
+        assert [each.records for each in await store.list()] == [10] * 6
+
+
+@pytest.mark.parametrize(
+    ("location", "how"),
+    [("sqlite", "exec"), ("sqlite", "fork"), ("postgres", "exec")],
+    indirect=["location"],
+)
+async def test_a_child_process_does_not_inherit_the_lock(location, how):
+    with child(children.own_and_spawn, location, how) as owner:
+        orphan = await owner.hear()
+    try:
+        await fill(location)
+    finally:
+        os.kill(orphan, signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("location", "kills"), [("sqlite", 200), ("postgres", 30)], indirect=["location"]
+)
+async def test_sigkill_at_random_instants(location, kills):
+    chance, seen = random.Random(5), Counter()
+    for series in map(str, range(kills // 10)):
+        # A new file each time, so that some kills fall in its creation.
+        store = location if isinstance(location, str) else location.with_name(series)
+        heard = []
+        for attempt in range(10):
+            with child(children.work_for_ever, store, series) as worker:
+                for _ in range(chance.randint(1, 16) if attempt else 1):
+                    heard.append(await worker.hear())
+                await trio.sleep(chance.uniform(0, 0.004 if attempt else 0.02))
+                heard += worker.kill()
+            past = await check_after_a_kill(store, series, heard)
+        seen.update(r.result.outcome for r in past if isinstance(r, CallFinished))
+        seen.update(r.reason for r in past if isinstance(r, Snapshot))
+    assert seen["ok"] and seen["interrupted"] and seen["compacted"], "the kills missed the point"
+
+
+async def check_after_a_kill(location, session_id, heard):
+    async with open_store(location) as store, store.open(session_id) as journal:
+        past = await store.export(session_id) if journal.load() else []
+        history = BareLoop(ScriptedClient(), journal=journal).history
+    await BareLoop(ScriptedClient("a strict client accepts it"), history=history).turn("next")
+
+    results = [record.result for record in past if isinstance(record, CallFinished)]
+    assert len({result.call_id for result in results}) == len(results)
+    assert {value for what, value in heard if what == "reported"} <= set(results)
+    ran = [value for what, value in heard if what == "ran"]
+    assert len(set(ran)) == len(ran)
+    assert set(ran) <= {record.call_id for record in past if isinstance(record, CallStarted)}
+    assert not [r for r in results if r.call_id in ran and r.outcome == "not_started"]
+    return past

@@ -1,0 +1,234 @@
+"""The file: its format, its permissions, and all that can be wrong with it."""
+
+import contextlib
+import gc
+import os
+import random
+import shutil
+import subprocess
+import sys
+import typing
+from pathlib import Path
+
+import pytest
+import trio
+import trio.testing
+
+from bareloop import BareLoop, ConfigError, Record, SessionError, open_store, to_dict
+from bareloop.messages import Part
+from bareloop.testing import ScriptedClient
+from tests.stores import children
+from tests.stores.helpers import (
+    STALLING,
+    child,
+    fill,
+    history_of,
+    locked,
+    mid_stream,
+    open_journal,
+    outcomes,
+    refused,
+    said,
+    sql,
+    texts,
+)
+from tests.stores.sample import RECORDS, STEER
+
+SAMPLE = Path(__file__).with_name("version_1.db")
+
+
+def files(path):
+    return {each.name: each.read_bytes() for each in path.parent.iterdir()}
+
+
+async def test_the_version_1_sample_still_opens(path):
+    shutil.copy(SAMPLE, path)
+    async with open_store(path) as store, store.open("sample") as journal:
+        assert list(map(to_dict, await store.export("sample"))) == list(map(to_dict, RECORDS))
+        loop = BareLoop(ScriptedClient("17 C"), journal=journal)
+        assert outcomes(loop.history) == ["denied", "ok", "interrupted", "not_started"]
+        assert loop.history[-1] == STEER
+        assert (await loop.turn(None)).text == "17 C"
+
+
+def test_the_sample_has_every_type_of_record_and_part():
+    for cls in (*typing.get_args(Record), *typing.get_args(Part)):
+        assert f"{cls.__name__}(" in repr(RECORDS)
+
+
+def test_importing_bareloop_imports_no_database():
+    code = "import sys, bareloop; sys.exit(bool({'sqlite3', 'psycopg'} & set(sys.modules)))"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+async def test_files_are_private(path, exists):
+    umask = os.umask(0)
+    try:
+        if exists:
+            path.touch()
+        async with open_journal(path) as journal:
+            await journal.append([said("secret")])
+            modes = [each.stat().st_mode & 0o777 for each in path.parent.iterdir()]
+    finally:
+        os.umask(umask)
+    assert modes == [0o600] * 4
+
+
+async def test_deleted_text_is_gone_from_the_disk(path):
+    async with open_store(path) as store:
+        async with store.open("chat") as journal:
+            await journal.append([said("a secret " * 1000)])
+        await store.delete("chat")
+        assert not any(b"a secret" in data for data in files(path).values())
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda path: path.write_bytes(b"\n"), "not a database"),
+        (lambda path: path.write_bytes(b"my notes\n" * 1000), "not a database"),
+        (lambda path: path.write_bytes(path.read_bytes()[:5000]), "damaged"),
+        (lambda path: sql(path, "PRAGMA application_id = 0"), "another program's database"),
+        (lambda path: sql(path, "PRAGMA user_version = 2"), "newer format 2.*upgrade"),
+    ],
+)
+async def test_a_file_that_cannot_be_used_is_left_as_it_is(path, harm, message):
+    shutil.copy(SAMPLE, path)
+    harm(path)
+    before = files(path)
+    with refused(message):
+        await fill(path, said("a"))
+    assert files(path) == before
+
+
+async def test_another_programs_database_keeps_its_mode_and_permissions(path):
+    sql(path, "CREATE TABLE invoices (total)")
+    before = files(path), path.stat().st_mode
+    with refused("another program's database"):
+        await fill(path, said("a"))
+    assert (files(path), path.stat().st_mode) == before
+
+
+async def test_damage_anywhere_is_an_error_or_harmless(tmp_path):
+    original, chance, failures = SAMPLE.read_bytes(), random.Random(1), 0
+    used = [at for at, byte in enumerate(original) if byte]
+    for n in range(150):
+        data = bytearray(original)
+        data[chance.choice(used)] ^= 1 << chance.randrange(8)
+        (path := tmp_path / f"{n}.db").write_bytes(data)
+        try:
+            async with open_store(path) as store:
+                await store.list()
+                assert await store.export("sample") == RECORDS
+                async with store.open("sample") as journal:
+                    assert list(journal.load()) == RECORDS[5:]
+        except (SessionError, ConfigError):
+            failures += 1
+            assert path.read_bytes() == data
+    assert failures > 50
+
+
+async def test_a_path_that_is_no_file(tmp_path):
+    with refused("folder does not exist"):
+        await fill(tmp_path / "missing" / "agent.db")
+    with refused("not a database"):
+        await fill(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "location", ["", ":memory:", None, "a\0b", "mysql://me:hush@db/x", "host=db password=hush"]
+)
+async def test_what_is_neither_a_path_nor_postgresql(location, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ConfigError, match="path of a SQLite file") as caught:
+        await fill(location)
+    assert "hush" not in str(caught.value)
+    assert not os.listdir()
+
+
+async def test_a_full_disk_loses_nothing(path):
+    with child(children.fill_the_disk, path) as owner:
+        error, requests = await owner.hear()
+        assert (error.kind, requests) == ("store", 1)
+        assert "the disk is full" in str(error)
+        async with open_store(path) as store:
+            assert len(await store.export("chat")) == 2
+        owner.pipe.send("there is room again")
+        assert await owner.hear() == "done"
+    assert texts(await history_of(path)) == ["small", "ok", "large" * 100_000, "ok"]
+
+
+async def test_trio_runs_on_while_a_write_waits_for_the_file(path):
+    async with open_journal(path) as journal, trio.open_nursery() as nursery:
+        with locked(path):
+            nursery.start_soon(journal.append, [said("a")])
+            await trio.testing.wait_all_tasks_blocked(0.05)
+            assert nursery.child_tasks
+    assert texts(await history_of(path)) == ["a"]
+
+
+async def test_a_deleted_file_takes_no_more_writes(path):
+    async with open_journal(path) as journal:
+        path.unlink()
+        with refused("deleted or replaced"):
+            await journal.append([said("a")])
+
+
+async def test_a_link_leads_to_the_same_lock(path):
+    (link := path.with_name("link.db")).symlink_to(path)
+    async with open_journal(path):
+        with refused("open elsewhere", "owned"):
+            await fill(link)
+
+
+async def test_two_owners_never_interleave_even_if_the_lock_file_is_deleted(path):
+    async with open_journal(path) as first:
+        os.rename(f"{path}-lock", f"{path}-gone")
+        await fill(path, said("second"))
+        with refused("lost its lock", "owned"):
+            await first.append([said("first")])
+    assert texts(await history_of(path)) == ["second"]
+
+
+async def test_closing_one_store_keeps_the_locks_of_another(path):
+    async with open_journal(path, "wanted by all"):
+        await fill(path, said("a"))
+        with child(children.start_together, path, "other") as other:
+            await other.hear()
+            other.pipe.send("go")
+            assert await other.hear() == "owned"
+
+
+async def test_no_descriptor_is_left_open(path):
+    gc.collect()
+    before = set(os.listdir("/dev/fd"))
+    async with open_store(path) as store, contextlib.AsyncExitStack() as stack:
+        for n in range(20):
+            await stack.enter_async_context(store.open(str(n)))
+        assert len(os.listdir("/dev/fd")) <= len(before) + 4
+    assert len(os.listdir("/dev/fd")) <= len(before)
+
+
+async def test_a_turn_in_another_process_cannot_be_reached(path):
+    with child(children.run_turn, path, "stream") as owner:
+        await owner.hear()
+        async with open_store(path) as store:
+            for command in (store.cancel, store.steer):
+                with refused("another process.*PostgreSQL", "owned"):
+                    await command("chat", "text")
+            owner.kill()
+            assert not await store.cancel("chat")
+
+
+async def test_a_turn_on_another_thread_can_be_reached(path):
+    async def reach():
+        async with open_store(path) as store:
+            return await store.steer("chat", "left"), await store.cancel("chat", "stop")
+
+    async with open_journal(path) as journal:
+        loop = BareLoop(ScriptedClient(STALLING), journal=journal)
+        async with mid_stream(loop) as running:
+            assert await trio.to_thread.run_sync(trio.run, reach) == (True, True)
+            assert (await running.ending()).reason == "stop"
+    assert texts(await history_of(path)) == ["go", "half a", "left"]
