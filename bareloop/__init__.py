@@ -71,6 +71,7 @@ from bareloop.protocols import (
 from bareloop.records import Record, Snapshot
 from bareloop.serial import from_dict, to_dict
 from bareloop.stores.opening import open_store
+from bareloop.stores.store import Conversation, Store
 from bareloop.streaming.handler import StreamHandler
 from bareloop.tools.context import Deny, ToolContext
 from bareloop.tools.definition import Tool, tool
@@ -85,6 +86,7 @@ __all__ = [
     "Compacted",
     "Compactor",
     "ConfigError",
+    "Conversation",
     "Deny",
     "Emit",
     "Event",
@@ -120,6 +122,7 @@ __all__ = [
     "Source",
     "Steered",
     "StopReason",
+    "Store",
     "StreamHandler",
     "Summarizer",
     "Text",
