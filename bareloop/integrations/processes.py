@@ -1,7 +1,7 @@
 """Child processes that never outlive their block. Internal, and POSIX only.
 
-A child leads a process group of its own. When it exits, or its block does, one shielded task
-ends the whole group: EOF on stdin, then SIGTERM, then SIGKILL, each with a deadline.
+A child leads a session of its own. When it exits, or its block does, one shielded task ends
+every process group in that session: EOF on stdin, then SIGTERM, then SIGKILL, each with a deadline.
 """
 
 import os
@@ -163,11 +163,12 @@ class Child:
             with trio.move_on_after(self.eof_grace):
                 await self._process.wait()
         for number, grace in (signal.SIGTERM, TERM_GRACE), (signal.SIGKILL, KILL_GRACE):
-            if not _signal_group(self.pid, number):
+            groups = {self.pid, *_running_groups(self.pid)}
+            if not sum(_signal_group(group, number) for group in groups):
                 break
             with trio.move_on_after(grace):
                 await self._process.wait()
-                while _group_runs(self.pid):  # noqa: ASYNC110 (there is no event for a group)
+                while _running_groups(self.pid):  # noqa: ASYNC110 (there is no event for this)
                     await trio.sleep(0.01)
         with trio.move_on_after(KILL_GRACE):
             await self._process.wait()
@@ -228,20 +229,18 @@ def _signal_group(group: int, number: int) -> bool:
     return True
 
 
-def _group_runs(group: int) -> bool:
-    """Only for a group whose leader was reaped, or this would take that one's exit code."""
-    with suppress(ChildProcessError):  # When we are a container's init, orphans are ours to reap.
-        while os.waitpid(-group, os.WNOHANG)[0]:
-            pass
-    if not _signal_group(group, 0):
-        return False
+def _running_groups(session: int) -> set[int]:
+    """`timeout` and job control start groups of their own. Only Linux lets us find those."""
     if not os.path.exists("/proc/self/stat"):
-        return True
-    # Linux counts zombies as members, and the init of many containers never reaps them.
-    for pid in filter(str.isdigit, os.listdir("/proc")):
+        return {session} if _signal_group(session, 0) else set()
+    groups = set()
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         with suppress(OSError):
-            if os.getpgid(int(pid)) == group:
-                status = Path("/proc", pid, "stat").read_bytes()
+            if os.getsid(pid) == session:
+                status = Path(f"/proc/{pid}/stat").read_bytes()
+                # The init of many containers never reaps a zombie, and we may be that init.
                 if not status.rpartition(b") ")[2].startswith(b"Z"):
-                    return True
-    return False
+                    groups.add(os.getpgid(pid))
+                elif pid != session:  # The leader's exit code is trio's to take.
+                    os.waitpid(pid, os.WNOHANG)
+    return groups

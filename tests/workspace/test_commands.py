@@ -11,7 +11,7 @@ from bareloop import ConfigError, TurnCancelled
 from bareloop.clients.presets import PRESETS
 from bareloop.integrations.workspace import READ_ONLY_TOOLS, workspace_tools
 from bareloop.testing import Call
-from tests.workspace.helpers import assert_gone, call, loop_for, pids_in, until
+from tests.workspace.helpers import assert_gone, call, loop_for, pids_in, runs, until
 
 STUBBORN = "trap '' TERM; sleep 300 & echo $$ $! > pids; wait"
 
@@ -76,7 +76,22 @@ async def test_returns_on_exit_and_ends_a_background_child_that_holds_the_pipe(t
     assert_gone(*map(int, result.text.split()))
 
 
-async def test_a_daemon_that_left_the_group_does_not_hold_up_the_result(tmp_path):
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a session's processes")
+@pytest.mark.parametrize(
+    "command",
+    [
+        "timeout 300 sh -c 'echo $PPID $$ > pids; exec sleep 300' | cat",
+        "set -m; sleep 300 & echo $! > pids; wait",
+    ],
+)
+async def test_a_cancel_reaches_the_groups_that_a_command_starts(tmp_path, command):
+    loop = loop_for(workspace_tools(tmp_path), Call("run_command", {"command": command}))
+    async with loop.turn_stream("Go."):
+        pids = await pids_in(tmp_path / "pids")
+    assert not any(map(runs, pids))
+
+
+async def test_a_daemon_that_left_the_session_does_not_hold_up_the_result(tmp_path):
     code = "import subprocess as s; print(s.Popen(['sleep', '300'], start_new_session=True).pid)"
     result = await run(tmp_path, shlex.join([sys.executable, "-c", code]))
     os.kill(int(result.text), signal.SIGKILL)
