@@ -180,6 +180,8 @@ class Files:
             path: The folder, relative to the workspace.
             pattern: A glob to search for, such as *.py or tests/*.json.
         """
+        if pattern and re.search(r"^/|^\.\./|\{[^{}]*,", pattern):  # "Nothing matches" would lie.
+            raise Refused("a pattern is relative to path, and its only wildcards are *, ? and []")
         place = self.root.resolve(path)
         found: list[str] = []
         size = 0
