@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 __all__ = ["open_store"]
 
 # Other ways to name a database. As file names they would mislead, and might show a password.
-_NOT_A_PATH = r"\s*[\w+.-]{2,}://|(.*\s)?(host|dbname|password)\s*=|(:memory:)?$"
+# `Path` turns the "://" of a URL into ":/".
+_NOT_A_PATH = r"\w\w:/|(^|[\s;?&\"'])(host|dbname|password)\s*=|^(:memory:)?$"
 
 
 @asynccontextmanager
@@ -57,7 +58,7 @@ def _backend(location: object, takeover_after: float, spawn: "Spawn") -> "Backen
 
         return Postgres(location, takeover_after, spawn)
     path = os.fspath(location) if isinstance(location, os.PathLike) else location
-    if not isinstance(path, str) or "\0" in path or re.match(_NOT_A_PATH, path):
+    if not isinstance(path, str) or "\0" in path or re.search(_NOT_A_PATH, path):
         raise ConfigError(
             "a store is the path of a SQLite file, or a URL that starts postgresql://"
         )

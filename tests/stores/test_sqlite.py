@@ -137,7 +137,13 @@ async def test_a_path_that_is_no_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "location", ["", ":memory:", None, "a\0b", "mysql://me:hush@db/x", "host=db password=hush"]
+    "location",
+    [
+        *("", ":memory:", None, "a\0b", "mysql://me:hush@db/x", "host=db password=hush"),
+        Path("postgresql://me:hush@db/x"),
+        '"postgresql://me:hush@db/x"',
+        "jdbc:postgresql://db/x?password=hush",
+    ],
 )
 async def test_what_is_neither_a_path_nor_postgresql(location, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
