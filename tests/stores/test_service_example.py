@@ -51,4 +51,4 @@ async def test_it_answers_steers_cancels_and_resumes(path):
             assert await hear(process) == "reply: four"
             assert await trio.to_thread.run_sync(process.wait) == 0
     expected = ["first", "one", "second", "briefly", "third", "three", "fourth", "four"]
-    assert texts(await history_of(path)) == expected
+    assert texts(await history_of(path, "service")) == expected
