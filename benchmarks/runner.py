@@ -1,0 +1,121 @@
+"""Starts the server and a process for each sample, and gathers the figures."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.measurements import MEASUREMENTS, PEER_REPEATS
+from benchmarks.subjects import PEERS
+
+ROOT = Path(__file__).parent.parent
+SCRATCH = ROOT / ".tools" / "benchmarks"
+_PATIENCE = 900
+
+#: Every sample of a figure, by measurement, subject and the figure's name.
+Samples = dict[str, dict[str, dict[str, list[float]]]]
+
+
+class Failed(Exception):
+    pass
+
+
+class Job(NamedTuple):
+    measurement: str
+    subject: str
+    #: False for a run that only fills the bytecode cache.
+    counts: bool = True
+
+
+def plan(measurements: Sequence[str], subjects: Sequence[str], repeats: int | None) -> list[Job]:
+    """The subjects take turns, so that a change in the machine's speed falls on all of them."""
+    jobs = []
+    for name in measurements:
+        chosen = [each for each in MEASUREMENTS[name].subjects if each in subjects]
+        if name == "imports":
+            jobs += [Job(name, each, counts=False) for each in chosen]
+        for repeat in range(repeats or MEASUREMENTS[name].repeats):
+            due = [each for each in chosen if each not in PEERS or repeat < PEER_REPEATS]
+            jobs += [Job(name, each) for each in due[:: -1 if repeat % 2 else 1]]
+    return jobs
+
+
+def _environment() -> dict[str, str]:
+    """No key, proxy or tracing setting gets through, and bytecode can always be cached."""
+    kept = ("PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH")
+    return {name: os.environ[name] for name in kept if name in os.environ} | {
+        "PYTHONPYCACHEPREFIX": str(SCRATCH / "bytecode"),
+        "OTEL_SDK_DISABLED": "true",
+        "LANGSMITH_TRACING": "false",
+        "OPENAI_AGENTS_DISABLE_TRACING": "true",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+
+@contextmanager
+def open_server(module: str = "server") -> Iterator[str]:
+    """Gives the URL. The server ends when its stdin closes, so it cannot outlive this process."""
+    with subprocess.Popen(
+        [sys.executable, "-m", f"benchmarks.{module}"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        cwd=ROOT,
+        env=_environment(),
+        start_new_session=True,
+    ) as server:
+        assert server.stdout
+        if not (port := server.stdout.readline()):
+            raise Failed(f"benchmarks.{module} did not start")
+        yield f"http://127.0.0.1:{int(port)}"
+
+
+def allow_files(count: int) -> None:
+    """Raise the limit on open files, for the server and the workers to inherit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        if 0 <= soft < count:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count, hard))
+    except (ValueError, OSError):
+        raise Failed(f"this needs {count:,} open files; raise `ulimit -Hn` from {hard:,}") from None
+
+
+def run(jobs: Sequence[Job], peers_python: Path | None, *, smoke: bool, profile: bool) -> Samples:
+    def take(job: Job) -> dict[str, float]:
+        python = peers_python if job.subject in PEERS else sys.executable
+        command = [str(python), "-m", "benchmarks.worker", job.measurement, job.subject, url]
+        if smoke:
+            command.append("--smoke")
+        if profile:
+            command += ["--profile", str(SCRATCH / f"{job.measurement}-{job.subject}.prof")]
+        try:
+            output = subprocess.check_output(
+                command, cwd=ROOT, env=_environment(), timeout=_PATIENCE
+            )
+        except subprocess.SubprocessError as error:
+            raise Failed(f"{job.measurement} failed for {job.subject}: {error}") from None
+        return dict(json.loads(output.splitlines()[-1]))
+
+    samples: Samples = {}
+    start = time.monotonic()
+    # A smoke pass's times mean nothing, so its jobs may disturb each other.
+    with open_server() as url, ThreadPoolExecutor(2) as pool:
+        results = pool.map(take, jobs) if smoke else map(take, jobs)
+        for number, (job, figures) in enumerate(zip(jobs, results, strict=True), 1):
+            minutes, seconds = divmod(int(time.monotonic() - start), 60)
+            name, value = next(iter(figures.items()))
+            print(
+                f"[{number:3}/{len(jobs)} {minutes:2}:{seconds:02}] {job.measurement:14} "
+                f"{job.subject:25} {f'{value:9.2f} {name}' if job.counts else '  warm-up'}",
+                file=sys.stderr,
+            )
+            for name, value in figures.items() if job.counts else ():
+                of_subject = samples.setdefault(job.measurement, {}).setdefault(job.subject, {})
+                of_subject.setdefault(name, []).append(value)
+    return samples
