@@ -33,6 +33,8 @@ class Preset:
     named_choice: bool = True
     #: Call ids are nine letters or digits, and a user message may not follow a result.
     mistral_rules: bool = False
+    #: The model's own chat template is applied, and many refuse two user messages in a row.
+    alternates: bool = False
     #: An overflow is a 400 without a body.
     silent_overflow: bool = False
     #: Whether Claude models take Anthropic's cache markers here.
@@ -97,7 +99,9 @@ PRESETS: dict[str, Preset] = {
         silent_overflow=True,
         limit_field="max_completion_tokens",
     ),
-    "together": Preset(base_url="https://api.together.xyz/v1", key_variables=("TOGETHER_API_KEY",)),
+    "together": Preset(
+        base_url="https://api.together.xyz/v1", key_variables=("TOGETHER_API_KEY",), alternates=True
+    ),
     "ollama": Preset(
         base_url="http://localhost:11434/v1",
         key_variables=("OLLAMA_API_KEY",),
@@ -108,6 +112,7 @@ PRESETS: dict[str, Preset] = {
         base_url="http://localhost:8080/v1",
         key_variables=("LLAMA_API_KEY",),
         key_required=False,
+        alternates=True,
         reasoning_switch="template",
         named_choice=False,
     ),
@@ -115,12 +120,14 @@ PRESETS: dict[str, Preset] = {
         base_url="http://localhost:8000/v1",
         key_variables=("VLLM_API_KEY",),
         key_required=False,
+        alternates=True,
         reasoning_switch="template",
     ),
     "lmstudio": Preset(
         base_url="http://localhost:1234/v1",
         key_variables=("LMSTUDIO_API_KEY",),
         key_required=False,
+        alternates=True,
         named_choice=False,
     ),
 }

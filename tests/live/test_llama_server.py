@@ -174,3 +174,9 @@ async def test_cancel_frees_the_slot(server, wire):
     async with connect(server, wire, 4) as client:
         loop.client = client
         assert (await loop.turn("Say hello.")).text
+
+
+async def test_token_limit(server, wire):
+    async with connect(server, wire, 3, extra_body={"ignore_eos": True}) as client:
+        output = await BareLoop(client).turn("Write a story.")
+    assert (output.stop_reason, output.usage.output_tokens) == ("max_tokens", 3)

@@ -1,8 +1,13 @@
+from typing import get_args
+
 import pytest
+from openai.types.responses import ResponseError
 
 from bareloop import ApiError, BareLoop, StreamHandler
 from bareloop.testing import Raw, Say, Status, StreamError, open_fault_server
-from tests.wires.helpers import WIRES, chat, event, gemini, read, sse
+from tests.wires.helpers import WIRES, anthropic, chat, event, gemini, read, sse
+
+CALL = {"type": "tool_use", "id": "a", "name": "write", "input": {}}
 
 
 async def error_of(step, wire="openai-chat"):
@@ -40,6 +45,11 @@ def said(message, **fields):
         (400, {"error": "tokens to keep is greater than the context length"}, "context_overflow"),
         (400, said("Your request exceeded model token limit: 8192"), "context_overflow"),
         (400, said("invalid params, context window exceeds limit"), "context_overflow"),
+        (400, said("Prompt exceeds max length", code="1261"), "context_overflow"),
+        (400, said("Range of input length should be [1, 30720]"), "context_overflow"),
+        (400, said("Length 9 exceeds the maximum allowed input length of 8"), "context_overflow"),
+        (400, said("Context Window exceeded for given call."), "context_overflow"),
+        (422, {"error": "`inputs` tokens + `max_new_tokens` must be <= 8193"}, "context_overflow"),
         (400, said("Provider error", metadata={"raw": "prompt is too long"}), "context_overflow"),
     ],
 )
@@ -61,6 +71,8 @@ async def test_cerebras_overflow_has_no_body():
         ("anthropic", sse(said("x", type="api_error")), "server"),
         ("anthropic", sse(said("x", type="timeout_error")), "timeout"),
         ("anthropic", sse(said("x", type="invalid_request_error")), "bad_request"),
+        ("anthropic", anthropic(CALL, stop="schema_enforcement_failed"), "malformed"),
+        ("anthropic", anthropic(CALL, stop="server_timeout"), "timeout"),
         ("anthropic", "event: error\ndata: it broke\n\n", "server"),
         ("openai-responses", sse({"type": "error", "code": "rate_limit_exceeded"}), "rate_limit"),
         (
@@ -76,12 +88,22 @@ async def test_cerebras_overflow_has_no_body():
         ("openai-chat", chat(finish="insufficient_system_resource"), "rate_limit"),
         ("gemini", sse(said("x", code=503, status="UNAVAILABLE")), "server"),
         ("gemini", gemini(finish="MALFORMED_FUNCTION_CALL"), "malformed"),
+        ("gemini", gemini(finish="PUP_LIMITED_DISABLED"), "auth"),
         ("gemini", gemini(finish="MISSING_THOUGHT_SIGNATURE"), "bad_request"),
     ],
 )
 async def test_errors_under_200(wire, body, kind):
     error = await error_of(Raw(body, headers={"x-request-id": "r1"}), wire)
     assert (error.kind, error.status, error.request_id) == (kind, 200, "r1")
+
+
+async def test_of_the_codes_in_openais_sdk_only_passing_faults_are_retryable():
+    retryable = set()
+    for code in get_args(ResponseError.model_fields["code"].annotation):
+        body = sse(event("failed", response=said("x", code=code)))
+        if (await error_of(body, "openai-responses")).retryable:
+            retryable.add(code)
+    assert retryable == {"server_error", "rate_limit_exceeded", "vector_store_timeout"}
 
 
 @pytest.mark.parametrize("wire", WIRES)

@@ -148,6 +148,15 @@ async def test_anthropic_cache_markers():
     assert routed["messages"][0]["content"][0]["cache_control"]
 
 
+async def test_without_the_top_level_marker_the_last_block_has_one():
+    settings = {"extra_body": {"cache_control": None}}
+    for messages in (ROUND[:1], ROUND, (*ROUND, HI)):
+        body = await body_for("anthropic", *messages, settings=settings)
+        sdks.validate("anthropic", body)
+        assert body["messages"][-1]["content"][-1].pop("cache_control") == {"type": "ephemeral"}
+        assert "cache_control" not in json.dumps(body)
+
+
 @pytest.mark.parametrize("wire", WIRES)
 async def test_a_client_keeps_no_message_alive_nor_mistakes_one_for_another(wire):
     async with open_fault_server(default="ok") as server, server.client(wire) as client:
@@ -177,6 +186,21 @@ async def test_a_result_s_image_and_failure_reach_the_model(provider):
     assert text.count("iVBORw0KGgo") == 1
     flag = {"anthropic": '"is_error": true', "gemini": '{"error": "no such city"}'}
     assert flag.get(provider, "no such city") in text
+
+
+async def test_claude_gets_the_image_of_a_call_that_failed():
+    failed = Message("tool", [ToolResult("a", [PNG], "error"), ToolResult("b", "fog")])
+    result = (await body_for("anthropic", *ROUND[:2], failed))["messages"][2]["content"][0]
+    assert [block["type"] for block in result["content"]] == ["text", "image"]
+    assert "failed" in result["content"][0]["text"]
+
+
+@pytest.mark.parametrize("provider", ["llamacpp", "lmstudio", "vllm", "together"])
+async def test_prompts_left_unanswered_are_joined_for_chat_templates(provider):
+    again = Message("user", "again")
+    body = await body_for(provider, HI, again, Message("assistant", "Yes?"), HI)
+    assert [each["role"] for each in body["messages"]] == ["user", "assistant", "user"]
+    assert [part["text"] for part in body["messages"][0]["content"]] == ["hi", "again"]
 
 
 async def test_older_gemini_gets_images_in_a_turn_of_their_own():
@@ -232,6 +256,12 @@ async def test_a_strict_schema_makes_optional_fields_nullable():
         jsonschema.validate({"stops": [{"name": "Lima"}], "span": None}, given["schema"])
 
 
+async def test_claude_gets_an_enum_of_mixed_types_without_a_type():
+    _, request = await structured("anthropic", Place, '{"name": "Lima"}')
+    schema = request.json["output_config"]["format"]["schema"]
+    assert schema["properties"]["kind"] == {"enum": ["town", "city", None]}
+
+
 @pytest.mark.parametrize(
     ("provider", "output_type", "tools", "native", "told"),
     [
@@ -268,7 +298,10 @@ async def test_how_a_schema_is_given(provider, output_type, tools, native, told)
         ("openrouter", 4000, '"reasoning": {"max_tokens": 4000}'),
         ("deepseek", False, '"thinking": {"type": "disabled"}'),
         ("vllm", False, '{"enable_thinking": false}'),
-        ("anthropic:claude-opus-4-6", "max", '"adaptive"}, "output_config": {"effort": "max"}'),
+        ("anthropic:claude-opus-4-6", "max", '"output_config": {"effort": "max"}'),
+        ("anthropic:claude-opus-4-6", 4000, '"budget_tokens": 4000'),
+        ("anthropic:claude-opus-4-7", 4000, '{"type": "adaptive", "display": "summarized"}'),
+        ("anthropic:claude-sonnet-5", 4000, '"output_config": {"effort": "medium"}'),
         ("anthropic:claude-sonnet-4-5-20250929", "high", '"budget_tokens": 16384'),
         ("anthropic:claude-3-7-sonnet-latest", "low", '"budget_tokens": 2048'),
         ("gemini:gemini-2.5-flash", False, '"thinkingBudget": 0'),

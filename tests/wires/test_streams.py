@@ -177,6 +177,33 @@ async def test_a_call_cut_by_the_token_limit(wire, arguments):
     assert "cut off" in server.requests[1].messages[-1].tool_results[0].text
 
 
+@pytest.mark.parametrize(
+    ("finish", "reason"), [("CONTINUATION", "max_tokens"), ("ESCALATION", "content_filter")]
+)
+async def test_gemini_s_rarer_endings(finish, reason):
+    assert (await read("gemini", gemini({"text": "a"}, finish=finish))).stop_reason == reason
+
+
+@pytest.mark.parametrize(
+    ("written", "ending", "reason"),
+    [(9, {}, "max_tokens"), (8, {}, "tool_call"), (9, {"incomplete_details": None}, "tool_call")],
+)
+async def test_a_server_that_never_reports_the_token_limit(written, ending, reason):
+    body = responses(CALL, usage={"output_tokens": written}, **ending)
+    async with (
+        open_fault_server(Raw(body)) as server,
+        server.client("openai-responses", max_tokens=9) as client,
+    ):
+        assert (await send(client))[0].stop_reason == reason
+
+
+@pytest.mark.parametrize("field", ["prompt_tokens_details", "prompt_token_details"])
+async def test_cached_tokens_under_either_spelling(field):
+    usage = {"prompt_tokens": 9, "completion_tokens": 2, field: {"cached_tokens": 4}}
+    reply = await read("openai-chat", chat({"content": "a"}, done=False) + sse({"usage": usage}))
+    assert reply.usage == Usage(9, 2, 4)
+
+
 IDLE = {
     "openai-chat": [
         {"choices": [{"delta": {"role": "assistant", "content": "", "reasoning_details": []}}]},

@@ -9,7 +9,8 @@ from attrs import define, field
 from bareloop.clients.wires.accumulator import CUT, Block
 from bareloop.clients.wires.data import Json, count, mapping, objects, present, string
 from bareloop.clients.wires.decoder import Decoder
-from bareloop.clients.wires.errors import error_in_reply
+from bareloop.clients.wires.errors import error_in_reply, failure
+from bareloop.errors import ApiErrorKind
 from bareloop.messages import Opaque, Reasoning, StopReason, Text, ToolCall, Usage
 from bareloop.protocols import Delta
 from bareloop.text import parse_json
@@ -23,6 +24,11 @@ _STOPS = {
     "pause_turn": StopReason.PAUSE,
     "compaction": StopReason.PAUSE,
     "refusal": StopReason.REFUSAL,
+}
+# The calls in a reply that ends so must not run.
+_FAILURES = {
+    "schema_enforcement_failed": ApiErrorKind.MALFORMED,
+    "server_timeout": ApiErrorKind.TIMEOUT,
 }
 _KINDS: dict[str, type[Text | Reasoning | ToolCall]] = {
     "text": Text,
@@ -95,6 +101,8 @@ class AnthropicDecoder(Decoder):
         for fields in objects(message.get("content")):
             self._stop(self._open(fields))
         if reason := string(message.get("stop_reason")):
+            if reason in _FAILURES:
+                raise failure(_FAILURES[reason], reason, f"the reply ended in {reason}")
             self._reply.stop_reason = _STOPS.get(reason, StopReason.OTHER)
         if news := present(mapping(message.get("usage"))):
             usage = self._usage

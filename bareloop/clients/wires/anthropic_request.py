@@ -17,7 +17,7 @@ from bareloop.clients.wires.base import (
     with_stand_in,
     without_loose_ends,
 )
-from bareloop.clients.wires.data import Json, base64_of, present
+from bareloop.clients.wires.data import Json, base64_of, present, to_bytes
 from bareloop.clients.wires.schemas import anthropic_schema
 from bareloop.errors import ConfigError
 from bareloop.history import parse_arguments
@@ -37,6 +37,7 @@ from bareloop.protocols import Request, ToolSpec
 _USER = b'{"role":"user","content":['
 _ASSISTANT = b'{"role":"assistant","content":['
 _MARKER = {"type": "ephemeral"}
+_MARKED_END = b',"cache_control":%s}' % to_bytes(_MARKER)
 _LEAST_BUDGET = 1024
 _VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d))?(?!\d)")
 
@@ -53,8 +54,12 @@ class AnthropicWire(Wire):
         found = _VERSION.search(self.model)
         self._version = float(f"{found[1]}.{found[2] or 0}") if found else math.inf
         self._max_tokens = settings.max_tokens or (16384 if self._version >= 3.7 else 4096)
+        # Bedrock and Vertex refuse the top-level marker. Where it is removed, a block stands in.
+        self._marks_block = settings.cache and self._extra.get("cache_control", _MARKER) is None
         self._budget = 0
-        if settings.exact_budget or (settings.budget and self._version < 4.6):
+        # Claude 4.6 takes a budget or an effort, and later ones only an effort.
+        takes_budget = self._version <= 4.6 or not found
+        if (settings.exact_budget and takes_budget) or (settings.budget and self._version < 4.6):
             self._budget = settings.budget
             if settings.max_tokens is None:
                 self._max_tokens = max(self._max_tokens, self._budget + 4096)
@@ -89,7 +94,8 @@ class AnthropicWire(Wire):
         if effort == "none":
             fields["thinking"] = {"type": "disabled"}
         elif effort and not self._budget:
-            fields["thinking"] = {"type": "adaptive"}
+            # Left unsaid, the newer models keep the text of their reasoning to themselves.
+            fields["thinking"] = {"type": "adaptive", "display": "summarized"}
             output["effort"] = "low" if effort == "minimal" else effort
         elif effort and self._may_think(request):
             fields["thinking"] = {"type": "enabled", "budget_tokens": self._budget}
@@ -135,14 +141,21 @@ class AnthropicWire(Wire):
     def _results(self, message: Message, calls: Sequence[ToolCall]) -> Encoded:
         blocks = []
         for call, result in zip(calls, message.tool_results, strict=True):
-            block: Json = {"type": "tool_result", "tool_use_id": call.id}
-            block["content"] = _blocks(result.parts)
-            blocks.append(block if result.outcome is Outcome.OK else {**block, "is_error": True})
+            parts, failed = result.parts, result.outcome is not Outcome.OK
+            if failed and any(isinstance(part, Image) for part in parts):
+                parts, failed = (
+                    (Text("The call failed."), *parts),
+                    False,
+                )  # The flag takes no image.
+            block = {"type": "tool_result", "tool_use_id": call.id, "content": _blocks(parts)}
+            blocks.append({**block, "is_error": True} if failed else block)
         return values(*blocks, opening=_USER)
 
     def _history(self, request: Request) -> list[Encoded]:
-        """With the two rules that depend on more than one message."""
+        """With the rules that depend on more than one message."""
         history = super()._history(request)
+        if self._marks_block and history and (last := history[-1]).opening is _USER:
+            history[-1] = last._replace(data=last.data[:-1] + _MARKED_END)
         unpaired: set[str] = set()
         for each in history:
             if each.unpaired:

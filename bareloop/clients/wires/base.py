@@ -102,7 +102,8 @@ class Wire(ABC):
         """What follows the base URL. It starts with a slash, and may have a query."""
 
     def decoder(self, request: Request, *, max_depth: int = MAX_JSON_DEPTH) -> Decoder:
-        return self._decoder(self.origin, f"call_{len(request.messages)}", max_depth)
+        id_stem = f"call_{len(request.messages)}"
+        return self._decoder(self.origin, id_stem, max_depth, self.settings.max_tokens)
 
     def error(self, status: int, headers: Mapping[str, str], text: str) -> ApiError:
         """The error in a response whose status is not a success."""

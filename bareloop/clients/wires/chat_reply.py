@@ -243,7 +243,8 @@ def _lacks_signature(detail: Json) -> bool:
 
 def openai_usage(usage: Json, prompt: str, completion: str) -> Usage:
     """Both OpenAI protocols count alike, under different names."""
-    inputs, outputs = usage.get(f"{prompt}_details"), usage.get(f"{completion}_details")
+    inputs = usage.get(f"{prompt}_details") or usage.get("prompt_token_details")  # Mistral's.
+    outputs = usage.get(f"{completion}_details")
     read, written = count(usage, prompt), count(usage, completion)
     reasoning = count(outputs, "reasoning_tokens") or count(usage, "reasoning_tokens")
     audio = count(inputs, "audio_tokens") or usage.get("prompt_audio_seconds")

@@ -17,7 +17,7 @@ from bareloop.clients.wires.base import (
 from bareloop.clients.wires.chat_reply import ChatDecoder
 from bareloop.clients.wires.data import Json, present, url_of
 from bareloop.clients.wires.schemas import openai_format
-from bareloop.messages import Image, Message, Part, Reasoning, Text, ToolCall
+from bareloop.messages import Image, Message, Part, Reasoning, Role, Text, ToolCall
 from bareloop.protocols import Request, ToolSpec
 
 _BRIDGE = {"role": "assistant", "content": "I have the results."}
@@ -91,6 +91,10 @@ class ChatWire(Wire):
         if self.preset.mistral_rules:
             return bool(re.fullmatch(r"[a-zA-Z0-9]{9}", call_id))
         return super()._takes_id(call_id, own)
+
+    def _arranged(self, messages: Sequence[Message]) -> Sequence[Message]:
+        messages = super()._arranged(messages)
+        return _alternating(messages) if self.preset.alternates else messages
 
     def _history(self, request: Request) -> list[Encoded]:
         history = super()._history(request)
@@ -169,6 +173,16 @@ def _user(parts: Sequence[Part]) -> Json:
         if isinstance(part, Text | Image)
     ]
     return {"role": "user", "content": content}
+
+
+def _alternating(messages: Sequence[Message]) -> list[Message]:
+    """With a prompt that got no answer, as after a cancel, joined to the next."""
+    joined: list[Message] = []
+    for message in messages:
+        if joined and message.role is joined[-1].role is Role.USER:
+            message = Message(Role.USER, joined.pop().parts + message.parts)
+        joined.append(message)
+    return joined
 
 
 def _bridged(history: list[Encoded]) -> list[Encoded]:

@@ -25,13 +25,14 @@ class Decoder(ABC):
     For a body that is one JSON text: `whole`.
     """
 
-    def __init__(self, origin: str, id_stem: str, max_depth: int) -> None:
+    def __init__(self, origin: str, id_stem: str, max_depth: int, max_tokens: int | None) -> None:
         #: The last event has come.
         self.done = False
         #: The reply is whole if the body ends here, though usage or an error may yet follow.
         self.complete = False
         self._reply = Accumulator(origin, id_stem)
         self._max_depth = max_depth
+        self._max_tokens = max_tokens
         self._start()
 
     def feed(self, data: str) -> Sequence[Delta]:

@@ -40,8 +40,8 @@ _CODES = {
 }
 # What the others stand for, where an error comes without a status.
 _STATUSES = {
-    400: "invalid_request_error invalid_request invalid_argument failed_precondition bad_request "
-    "invalid_prompt content_filter content_policy_violation data_inspection_failed",
+    400: "invalid_request_error invalid_argument failed_precondition bad_request "
+    "content_filter data_inspection_failed data_residency_mismatch",
     401: "authentication_error unauthenticated",
     403: "permission_error permission_denied",
     404: "not_found_error not_found model_not_found",
@@ -52,13 +52,16 @@ _STATUSES = {
     503: "unavailable service_unavailable",
     529: "overloaded_error",
 }
+# Families of codes that blame the request.
+_REFUSED = r"^invalid|policy|(^|_)image(_|$)"
 _KIND_OF = {code: kind for kind, codes in _CODES.items() for code in codes.split()}
 _STATUS_OF = {code: status for status, codes in _STATUSES.items() for code in codes.split()}
 
 _OVERFLOW = (
-    r"(prompt|input) (is )?too long|maximum (context|prompt) length|maximum model length"
+    r"(prompt|input) (is )?too long|maximum (context|prompt|model|allowed input) length"
+    r"|prompt exceeds max length|range of input length|`inputs` tokens \+ `max_new_tokens`"
     r"|exceed\w* (the )?(model's |available |maximum |max )*context (window|size|length|limit)"
-    r"|input token count.{0,40} exceeds|context (size|length) (has been )?exceeded"
+    r"|input token count.{0,40} exceeds|context (size|length|window) (has been )?exceeded"
     r"|reduce the length of the messages|(greater|longer) than the (model's )?context length"
     r"|exceeded model token limit|context window exceeds limit|prompt token count of \d+ exceeds"
 )
@@ -177,7 +180,7 @@ def _kind(status: int | None, codes: list[str], message: str) -> Kind:
 
 def _implied(codes: list[str]) -> int | None:
     known = (_STATUS_OF[code] for code in codes if code in _STATUS_OF)
-    return next(known, 400 if any(code.startswith("invalid") for code in codes) else None)
+    return next(known, 400 if any(re.search(_REFUSED, code) for code in codes) else None)
 
 
 def _spent_for_the_day(details: list[dict[str, Any]]) -> bool:

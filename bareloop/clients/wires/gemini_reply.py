@@ -12,13 +12,19 @@ from bareloop.messages import Image, Opaque, Reasoning, StopReason, Text, ToolCa
 
 _FILTERS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED", "SPII", "MODEL_ARMOR", "LANGUAGE")
 _REPORT_EVERY = 16
-_STOPS = {"STOP": StopReason.END_TURN, "MAX_TOKENS": StopReason.MAX_TOKENS}
+_STOPS = {
+    "STOP": StopReason.END_TURN,
+    "MAX_TOKENS": StopReason.MAX_TOKENS,
+    "CONTINUATION": StopReason.MAX_TOKENS,
+    "ESCALATION": StopReason.CONTENT_FILTER,
+}
 _FAILURES = {
     "MALFORMED_FUNCTION_CALL": ApiErrorKind.MALFORMED,
     "MALFORMED_RESPONSE": ApiErrorKind.MALFORMED,
     "UNEXPECTED_TOOL_CALL": ApiErrorKind.MALFORMED,
     "TOO_MANY_TOOL_CALLS": ApiErrorKind.MALFORMED,
     "MISSING_THOUGHT_SIGNATURE": ApiErrorKind.BAD_REQUEST,
+    "PUP_LIMITED_DISABLED": ApiErrorKind.AUTH,
 }
 
 

@@ -42,9 +42,12 @@ class GeminiWire(Wire):
         self._is_recent = (int(found[1]) if found else math.inf) >= 3
 
     def _adapt(self, request: Request) -> Request:
-        has_tools = request.tools or self._extra_tools
-        if request.output_schema is not None and has_tools and not self._is_recent:
+        if request.output_schema is None:
+            return request
+        if (request.tools or self._extra_tools) and not self._is_recent:
             return evolve(request, system=instructed(request), output_schema=None)
+        if request.tool_choice not in ("auto", "none"):
+            return evolve(request, output_schema=None)  # A forced call cannot be a JSON reply.
         return request
 
     def _fields(self, request: Request) -> Json:

@@ -167,7 +167,10 @@ class ResponsesDecoder(Decoder):
         elif self._refused:
             self._reply.stop_reason = StopReason.REFUSAL
         if usage := response.get("usage"):
-            self._reply.count(openai_usage(usage, "input_tokens", "output_tokens"))
+            self._reply.count(used := openai_usage(usage, "input_tokens", "output_tokens"))
+            # llama-server calls every response complete, and has no field for saying otherwise.
+            if used.output_tokens == self._max_tokens and "incomplete_details" not in response:
+                self._reply.stop_reason = StopReason.MAX_TOKENS
 
 
 def _kind(item: Json) -> type[Part]:

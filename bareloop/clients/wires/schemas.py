@@ -52,7 +52,8 @@ def _closed(schema: Any, *, openai: bool) -> Json:
         kinds = [_TYPES.get(type(each)) for each in closed.get("enum", ())]
         if not kinds or None in kinds:
             raise _Unfit
-        closed["type"] = list(dict.fromkeys(kinds))
+        if openai:  # Anthropic refuses an enum beside a list of types.
+            closed["type"] = list(dict.fromkeys(kinds))
     if closed.get("type") == "object":
         if "properties" not in closed:
             raise _Unfit

@@ -64,6 +64,9 @@ class Gemini(Dialect):
 
     def read(self, request: Received) -> Received:
         body = request.json
+        forced = body.get("toolConfig", {}).get("functionCallingConfig", {}).get("mode") == "ANY"
+        as_json = body.get("generationConfig", {}).get("responseMimeType") == "application/json"
+        require(not (forced and as_json), "a call cannot be forced in a JSON reply")
         messages: list[Message] = []
         for turn in body["contents"]:
             role, given = turn.get("role", "user"), turn["parts"]
