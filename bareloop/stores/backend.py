@@ -39,7 +39,7 @@ class Claim:
         self.session_id = session_id
         self.key = key_of(session_id)
         self.trio_token = trio.lowlevel.current_trio_token()
-        #: The conversation's row, the position of its last snapshot, and its number of records.
+        #: The conversation's row, the position of its last whole snapshot, and its record count.
         self.row = self.start = self.length = 0
         #: Tells the latest turn from all others, which its id cannot: callers may reuse one.
         self.turn_mark = 0

@@ -7,8 +7,9 @@ import trio
 
 from bareloop.errors import SessionError, SessionErrorKind
 from bareloop.protocols import TurnControl
-from bareloop.records import Record, Snapshot
+from bareloop.records import Record
 from bareloop.stores.backend import Backend, Claim, Write
+from bareloop.stores.rewinds import abbreviate, last_snapshot
 from bareloop.stores.rows import encode
 
 _COMMIT_BYTES = 4_000_000  # A commit takes no further write once it is this large.
@@ -96,12 +97,13 @@ class StoredJournal:
         claim, records = self._claim, tuple(records)
         async with self._appending:
             claim.check()
-            rows = encode(records, claim.length)
-            snapshots = [at for at, each in enumerate(records) if isinstance(each, Snapshot)]
-            start = claim.length + snapshots[-1] if snapshots else claim.start
+            stored = abbreviate(records, self._live, claim.length - claim.start)
+            rows = encode(stored, claim.length)
+            start = claim.start if (at := last_snapshot(stored)) is None else claim.length + at
             await self._committer.commit(Write(claim, rows, start))
-            self._live += records
-            del self._live[: start - claim.start]
+            if (at := last_snapshot(records)) is not None:
+                self._live.clear()
+            self._live += records[at:]
             claim.start, claim.length = start, claim.length + len(rows)
 
     def attach(self, turn: TurnControl | None, /) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from bareloop.errors import ConfigError, SessionError, SessionErrorKind
 from bareloop.records import Record
 from bareloop.serial import from_dict, to_dict
+from bareloop.stores.rewinds import Rewind
 
 FORMAT = 1
 MAX_WRITE_BYTES = 500_000_000  # Both databases stop at a gigabyte.
@@ -55,12 +56,24 @@ def key_of(session_id: str) -> str:
     return hashlib.sha256(encode_id(session_id).encode()).hexdigest()
 
 
-def encode(records: Sequence[Record], first: int) -> list[Row]:
-    for record in records:
-        if not isinstance(record, Record):
-            raise ConfigError(f"a journal stores records, not a {type(record).__name__}")
+def _to_dict(record: Record | Rewind) -> dict[str, Any]:
+    if isinstance(record, Rewind):
+        return {"type": "rewind", "kept": record.kept}
+    if not isinstance(record, Record):
+        raise ConfigError(f"a journal stores records, not a {type(record).__name__}")
+    return to_dict(record)
+
+
+def _from_dict(data: Any) -> object:
+    match data:
+        case {"type": "rewind", "kept": int(kept)}:
+            return Rewind(kept)
+    return from_dict(data)
+
+
+def encode(records: Sequence[Record | Rewind], first: int) -> list[Row]:
     try:
-        texts = [json.dumps(to_dict(record), separators=(",", ":")) for record in records]
+        texts = [json.dumps(_to_dict(record), separators=(",", ":")) for record in records]
     except (TypeError, ValueError, RecursionError) as exc:
         raise store_error(f"a record cannot be stored, since it is not JSON data: {exc}") from exc
     if sum(map(len, texts)) > MAX_WRITE_BYTES:
@@ -68,18 +81,18 @@ def encode(records: Sequence[Record], first: int) -> list[Row]:
     return [Row(at, zlib.crc32(text.encode()), text) for at, text in enumerate(texts, first)]
 
 
-def decode(rows: Iterable[Sequence[Any]], first: int, what: str) -> list[Record]:
-    records: list[Record] = []
+def decode(rows: Iterable[Sequence[Any]], first: int, what: str) -> list[Record | Rewind]:
+    records: list[Record | Rewind] = []
     for expected, (position, checksum, data) in enumerate(rows, first):
         if position != expected:
             raise damaged(what, f"record {expected} is missing")
         if not isinstance(data, str) or zlib.crc32(data.encode()) != checksum:
             raise damaged(what, f"record {position} does not match its checksum")
         try:
-            record = from_dict(json.loads(data))
+            record = _from_dict(json.loads(data))
         except (ValueError, RecursionError, ConfigError):
             record = None
-        if not isinstance(record, Record):  # Yet it is just as its writer left it.
+        if not isinstance(record, Record | Rewind):  # Yet it is just as its writer left it.
             raise store_error(f"record {position} of {what} has a newer format; upgrade bareloop")
         records.append(record)
     return records

@@ -13,6 +13,7 @@ from bareloop.protocols import Journal
 from bareloop.records import Record, Snapshot
 from bareloop.stores.backend import Backend, Claim, Command
 from bareloop.stores.journal import Committer, StoredJournal
+from bareloop.stores.rewinds import Rewind, expand, last_snapshot
 from bareloop.stores.rows import damaged, decode, decode_id, key_of, store_error
 from bareloop.support import require_number
 
@@ -73,7 +74,7 @@ class Store:
         if found := await self._find(session_id):
             row, length = found
             records = await self._records(session_id, row, 0)
-            if len(records) >= length:
+            if isinstance(length, int) and len(records) >= length:
                 return records
             if await self._find(session_id) == found:  # Or else it was deleted meanwhile.
                 raise damaged(self._describe(session_id), f"record {len(records)} is missing")
@@ -108,9 +109,8 @@ class Store:
         claim = self._claims.get(key_of(session_id))
         if claim is None or claim.lost:
             return await self._backend.send(session_id, command)
-        await (
-            trio.lowlevel.checkpoint_if_cancelled()
-        )  # No schedule point: a later turn could begin.
+        # No schedule point, or a later turn could begin.
+        await trio.lowlevel.checkpoint_if_cancelled()
         taken = await claim.obey(command)
         await trio.lowlevel.cancel_shielded_checkpoint()
         return taken
@@ -145,7 +145,7 @@ class Store:
         elif claim.start and not (live and isinstance(live[0], Snapshot)):
             problem = f"record {claim.start} should be a snapshot"
         else:
-            return live
+            return live[last_snapshot(live) :]
         raise damaged(self._describe(claim.session_id), problem)
 
     async def _records(self, session_id: str, row: int, start: int) -> builtins.list[Record]:
@@ -154,14 +154,17 @@ class Store:
             f"WHERE conversation = ? AND position >= ? ORDER BY position LIMIT {_PAGE}"
         )
         what = self._describe(session_id)
-        records: builtins.list[Record] = []
+        records: builtins.list[Record | Rewind] = []
         while page := await self._backend.read(query, row, first := start + len(records)):
             records += await trio.to_thread.run_sync(
                 decode, page, first, what, limiter=self._decoding
             )
             if len(page) < _PAGE:
                 break
-        return records
+        try:
+            return expand(records)
+        except ValueError as exc:
+            raise damaged(what, exc) from None
 
     def _describe(self, session_id: str) -> str:
         return f"conversation {session_id!r} in {self._backend.where}"

@@ -1,7 +1,14 @@
-"""What version_1.db holds. That file was written once, and must never be written again."""
+"""Format 1: what version_1.db holds. version_1.sql has the same tables for PostgreSQL.
+
+Those files must never be written again.
+"""
+
+from pathlib import Path
 
 from bareloop import Image, Message, Opaque, Reasoning, Snapshot, Text, ToolCall, ToolResult
 from bareloop.records import CallFinished, CallStarted, MessageAdded, SteerQueued
+
+SAMPLE = Path(__file__).with_name("version_1.db")
 
 GIF = Image(b"GIF89a\x01\0\x01\0\0\0\0,\0\0\0\0\x01\0\x01\0\0\x02\x02D\x01\0;")
 STEER = Message("user", "in Celsius", source="steer", turn_id="t1")
@@ -37,3 +44,19 @@ RECORDS = [
     CallStarted("b"),
     CallFinished(ToolResult("a", ["17 C", GIF])),
 ]
+
+# A second conversation: an id that is escaped, each enum member, and a rewind stored as a count.
+ODD_ID = "é 日本 😀 \\ \0 \ud800"
+OUTCOMES = ["ok", "error", "denied", "not_started", "interrupted"]
+REASONS = ["end_turn", "tool_call", "max_tokens", "stop_sequence", "refusal", "content_filter"]
+REASONS += ["pause", "other", "cancelled", "stopped", "limit", "error"]
+KEPT = (
+    Message("user", "Again, as JSON.", source="loop"),
+    Message("assistant", [ToolCall(each, "weather") for each in OUTCOMES]),
+    Message("tool", [ToolResult(each, "…", each) for each in OUTCOMES]),
+    Message("assistant", [Image(GIF.data, native={"signature": "c2ln"})], origin="sample"),
+    *(Message("assistant", "…", stop_reason=each) for each in REASONS),
+)
+ODD_RECORDS = [Snapshot("seeded", KEPT), MessageAdded(STEER), Snapshot("rewound", KEPT)]
+
+CONVERSATIONS = {"sample": RECORDS, ODD_ID: ODD_RECORDS}

@@ -125,6 +125,41 @@ async def test_export_keeps_what_compaction_and_rewind_dropped(location):
     assert await history_of(location) == loop.history
 
 
+async def test_rewinds_make_neither_the_file_nor_an_opening_grow_with_the_square(location):
+    def reply(request):
+        return "ok" if request.messages[-1].tool_results else Call("unknown", {})
+
+    snapshots = []
+    async with open_store(location) as store:
+        for _ in range(4):
+            async with store.open("chat") as journal:
+                loop = BareLoop(ScriptedClient(default=reply), journal=journal)
+                for _ in range(5):
+                    await loop.turn("stays")
+                    await loop.turn("dropped")
+                    await loop.rewind()
+                    snapshots.append(Snapshot("rewound", loop.history))
+                    assert list(journal.load()) == snapshots[-1:]
+            async with store.open("chat") as journal:
+                assert list(map(to_dict, journal.load())) == [to_dict(snapshots[-1])]
+        assert [r for r in await store.export("chat") if isinstance(r, Snapshot)] == snapshots
+        rows = sql(location, "SELECT data FROM bareloop_records")
+        assert 20 <= sum(data.count("stays") for (data,) in rows) < 60  # Not 230.
+
+        async with store.open("chat") as journal:
+            loop = BareLoop(ScriptedClient(), journal=journal)
+            for _ in range(19):
+                await loop.rewind()
+    assert await history_of(location) == snapshots[0].messages
+    assert sql(location, "SELECT length - start FROM bareloop_conversations")[0][0] <= 8
+
+
+async def test_a_rewind_that_changes_messages_is_stored_as_it_is(location):
+    other = Snapshot("rewound", (Message("user", "x"), Message("user", "y")))
+    await fill(location, said("a"), said("b"), other)
+    assert await history_of(location) == other.messages
+
+
 async def test_opening_reads_nothing_before_the_last_snapshot(location):
     live = [Snapshot("compacted", (Message("user", "short"),)), *map(said, map(str, range(1000)))]
     await fill(location, said("a"), Snapshot("rewound", ()), said("b"), *live)

@@ -7,15 +7,13 @@ import random
 import shutil
 import subprocess
 import sys
-import typing
 from pathlib import Path
 
 import pytest
 import trio
 import trio.testing
 
-from bareloop import BareLoop, ConfigError, Record, SessionError, open_store, to_dict
-from bareloop.messages import Part
+from bareloop import BareLoop, ConfigError, SessionError, open_store
 from bareloop.testing import ScriptedClient
 from tests.stores import children
 from tests.stores.helpers import (
@@ -26,34 +24,16 @@ from tests.stores.helpers import (
     locked,
     mid_stream,
     open_journal,
-    outcomes,
     refused,
     said,
     sql,
     texts,
 )
-from tests.stores.sample import RECORDS, STEER
-
-SAMPLE = Path(__file__).with_name("version_1.db")
+from tests.stores.sample import CONVERSATIONS, ODD_ID, SAMPLE
 
 
 def files(path):
     return {each.name: each.read_bytes() for each in path.parent.iterdir()}
-
-
-async def test_the_version_1_sample_still_opens(path):
-    shutil.copy(SAMPLE, path)
-    async with open_store(path) as store, store.open("sample") as journal:
-        assert list(map(to_dict, await store.export("sample"))) == list(map(to_dict, RECORDS))
-        loop = BareLoop(ScriptedClient("17 C"), journal=journal)
-        assert outcomes(loop.history) == ["denied", "ok", "interrupted", "not_started"]
-        assert loop.history[-1] == STEER
-        assert (await loop.turn(None)).text == "17 C"
-
-
-def test_the_sample_has_every_type_of_record_and_part():
-    for cls in (*typing.get_args(Record), *typing.get_args(Part)):
-        assert f"{cls.__name__}(" in repr(RECORDS)
 
 
 def test_importing_bareloop_imports_no_database():
@@ -120,13 +100,24 @@ async def test_damage_anywhere_is_an_error_or_harmless(tmp_path):
         try:
             async with open_store(path) as store:
                 await store.list()
-                assert await store.export("sample") == RECORDS
-                async with store.open("sample") as journal:
-                    assert list(journal.load()) == RECORDS[5:]
+                for session_id, records in CONVERSATIONS.items():
+                    assert await store.export(session_id) == records
+                    async with store.open(session_id) as journal:
+                        assert list(journal.load()) == records[2 if session_id == ODD_ID else 5 :]
         except (SessionError, ConfigError):
             failures += 1
             assert path.read_bytes() == data
     assert failures > 50
+
+
+@pytest.mark.parametrize("harm", ["length = 'x'", "start = 2", "start = 1"])
+async def test_a_damaged_entry(path, harm):
+    shutil.copy(SAMPLE, path)
+    sql(path, f"UPDATE bareloop_conversations SET {harm}")
+    async with open_store(path) as store:
+        with refused("damaged"):
+            await store.export(ODD_ID)
+            await store.open(ODD_ID).__aenter__()
 
 
 async def test_a_path_that_is_no_file(tmp_path):
