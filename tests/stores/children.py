@@ -28,11 +28,8 @@ from bareloop.testing import Call, Say, ScriptedClient
 from tests.stores.helpers import STALLING, open_journal, said
 from tests.stores.sample import RECORDS
 
-for record in RECORDS:  # Or to build the converters.
-    from_dict(to_dict(record))
 
-
-async def run_turn(pipe, location, where, takeover_after=30):
+async def run_turn(pipe, location, where, takeover_after=30, session_id="chat"):
     """One turn that stays mid-stream or mid-tool, or freezes just before its tool."""
 
     @tool
@@ -56,7 +53,7 @@ async def run_turn(pipe, location, where, takeover_after=30):
 
     calls = Say(Call("quick", {}), Call("slow", {}), Call("quick", {}))
     client = ScriptedClient(STALLING if where == "stream" else calls)
-    async with open_journal(location, takeover_after=takeover_after) as journal:
+    async with open_journal(location, session_id, takeover_after=takeover_after) as journal:
         loop = BareLoop(
             client, tools=[quick, slow], approve=approve, journal=journal, on_event=report
         )
@@ -139,3 +136,19 @@ async def fill_the_disk(pipe, path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (hard, hard))
         await loop.turn(None)
     pipe.send("done")
+
+
+async def warm_up():
+    """What is done once in a process, so that no child has to. It starts no thread."""
+    for record in RECORDS:
+        from_dict(to_dict(record))
+    client = ScriptedClient(Call("idle", {}), "done")
+    await BareLoop(client, tools=[idle], compactor=SlidingWindow(context_window=3000)).turn("go")
+
+
+@tool
+async def idle(context: ToolContext) -> None:
+    pass
+
+
+trio.run(warm_up)

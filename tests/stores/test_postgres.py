@@ -90,24 +90,35 @@ async def test_a_silent_owner_is_an_error_and_the_cancel_is_withdrawn(postgres_u
             assert (await owner.hear()).reason == "second"
 
 
-@pytest.mark.parametrize("where", ["stream", "approval"])
-async def test_a_paused_owner_wakes_after_a_takeover(postgres_url, where):
-    with child(children.run_turn, postgres_url, where, SHORT) as owner:
-        assert await owner.hear() == where
-        if where == "stream":
-            os.kill(owner.process.pid, signal.SIGSTOP)
-        await until(lambda: not sql(postgres_url, f"SELECT {LOCKS}"))
-        async with open_store(postgres_url) as store, store.open("chat") as journal:
+async def test_paused_owners_wake_after_a_takeover_and_an_idle_one_keeps_its_own(postgres_url):
+    async def take_over(where, owner):
+        async with store.open(where) as journal:
             loop = BareLoop(ScriptedClient("taken over", "still mine"), journal=journal)
             await loop.turn(None)
-            past = await store.export("chat")
+            past = await store.export(where)
 
             os.kill(owner.process.pid, signal.SIGCONT)
             error = await owner.hear()  # Not "tool", so that never started.
             assert isinstance(error, SessionError) and "takeover_after" in str(error)
-            assert await store.export("chat") == past
+            assert await store.export(where) == past
             await loop.turn("and now?")
-    assert await history_of(postgres_url) == loop.history
+        assert await history_of(postgres_url, where) == loop.history
+
+    with (
+        child(children.run_turn, postgres_url, "approval", SHORT, "approval") as approving,
+        child(children.run_turn, postgres_url, "stream", SHORT, "stream") as streaming,
+    ):
+        assert (await approving.hear(), await streaming.hear()) == ("approval", "stream")
+        async with (
+            open_store(postgres_url, takeover_after=SHORT) as store,
+            store.open("idle") as idle,
+        ):
+            os.kill(streaming.process.pid, signal.SIGSTOP)
+            await trio.sleep(SHORT + 0.2)
+            await idle.append([said("idle is not frozen")])
+            await until(lambda: len(sql(postgres_url, f"SELECT {LOCKS}")) == 1)
+            await take_over("approval", approving)
+            await take_over("stream", streaming)
 
 
 class Network:
@@ -177,7 +188,6 @@ async def test_an_owner_that_is_cut_off_gives_up_and_comes_back(postgres, postgr
         open_store(network.url, takeover_after=SHORT) as store,
     ):
         async with store.open("chat") as journal, store.open("writing") as writing:
-            await trio.sleep(SHORT + 0.5)  # Idle is not frozen.
             async with mid_stream(BareLoop(ScriptedClient(STALLING), journal=journal)) as running:
                 network.holds = lambda data: True
                 with refused("cut off.*takeover_after"):
@@ -256,6 +266,13 @@ async def test_a_write_that_the_server_refuses_can_be_offered_again(postgres_url
         sql(postgres_url, "DROP TRIGGER no_room ON bareloop_records")
         await loop.turn(None)
     assert texts(await history_of(postgres_url)) == ["go", "ok"]
+
+
+async def test_commits_are_synchronous_whatever_the_role_says(postgres_url):
+    await fill(postgres_url)
+    durable = "current_setting('synchronous_commit') = 'on'"
+    sql(postgres_url, f"ALTER TABLE bareloop_records ADD CHECK ({durable})")
+    await fill(f"{postgres_url}?options=-csynchronous_commit%3Doff", said("a"))
 
 
 async def test_a_newer_format(postgres_url):
