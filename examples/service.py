@@ -3,7 +3,8 @@
     python examples/service.py [agent.db | postgresql://...]
 
 Each line of input is a prompt, `/steer TEXT` or `/cancel`. Kill it at any moment and start it
-again: it keeps the conversation, and goes on with a prompt that it had not answered.
+again: it keeps the conversation, and goes on with the last turn if that had no answer, even one
+that was cancelled. Prompts that still waited in the channel are lost.
 BARELOOP_MODEL chooses the model (default `local:`), and BARELOOP_BASE_URL its server.
 """
 
