@@ -1,0 +1,95 @@
+"""`bareloop acp`: an editor drives the loop over stdin and stdout."""
+
+import argparse
+import logging
+import os
+import sys
+import threading
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING
+
+from bareloop import BareLoop, open_store
+from bareloop.cli.interrupts import Interrupts
+from bareloop.cli.setup import Parser, Setup, add_arguments, add_store_argument, store_location
+from bareloop.cli.text import visible
+from bareloop.integrations.acp import AcpContext
+from bareloop.integrations.acp.server import Server
+from bareloop.integrations.acp.stdio import Stdio
+
+if TYPE_CHECKING:
+    from bareloop.stores.store import Store
+
+#: Seconds for the turns to end once the editor is gone. Nobody is left to press Ctrl-C twice.
+EXIT_DEADLINE = 5.0
+
+_DESCRIPTION = """\
+Serve an editor over the Agent Client Protocol, on stdin and stdout.
+
+Each session gets the workspace tools for the editor's folder, unless --workspace names another."""
+
+
+def main(argv: list[str]) -> int:
+    args = _parse(argv)
+    if os.isatty(0):
+        print("bareloop: waiting for an editor's messages; Ctrl-C leaves", file=sys.stderr)
+    stdio = Stdio()  # Before the tool files run, since they may print.
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter("bareloop: %(message)s"))
+    logging.getLogger("bareloop").addHandler(handler)
+    setup = Setup(args)
+    interrupts = Interrupts()
+
+    def make_loop(context: AcpContext) -> BareLoop:
+        return setup.make_loop(
+            journal=context.journal,
+            ask=context.approve,
+            tools=context.tools,
+            workspace=None if args.workspace or args.no_workspace else context.cwd,
+        )
+
+    def give_up() -> None:
+        interrupts.stop(1)
+        interrupts.force()
+
+    def start_countdown() -> None:
+        timer = threading.Timer(EXIT_DEADLINE, give_up)
+        timer.daemon = True
+        timer.start()
+
+    async def serve(store: "Store | None") -> None:
+        server = Server(make_loop, store)
+        server.on_end = start_countdown
+        await server.serve(stdio.stream())
+
+    interrupts.on_stop = start_countdown  # A signal must work even while a tool blocks trio.
+    return interrupts.run(_open(setup, args), serve)
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = Parser("bareloop acp", _DESCRIPTION)
+    add_arguments(parser)
+    group = parser.add_argument_group("sessions")
+    add_store_argument(group)
+    group.add_argument("--no-store", action="store_true", help="keep nothing, so nothing loads")
+    group.add_argument("--no-workspace", action="store_true", help="no file or command tools")
+    args = parser.parse_args(argv)
+    if args.no_store and args.store:
+        parser.error("give --store or --no-store, not both")
+    if args.no_workspace and (args.workspace or args.allow):
+        parser.error("--no-workspace leaves nothing for --workspace or --allow to apply to")
+    return args
+
+
+@asynccontextmanager
+async def _open(setup: Setup, args: argparse.Namespace) -> AsyncIterator["Store | None"]:
+    async with setup.open(), AsyncExitStack() as stack:
+        if args.no_store:
+            yield None
+        else:
+            yield await stack.enter_async_context(open_store(store_location(args)))
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return visible(super().format(record))

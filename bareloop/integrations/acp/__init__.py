@@ -1,0 +1,7 @@
+"""The Agent Client Protocol, version 1: serve loops to an editor, or drive another agent."""
+
+from bareloop.integrations.acp.conversation import AcpContext
+from bareloop.integrations.acp.server import serve_acp
+from bareloop.integrations.acp.session import AcpSession, open_acp_agent
+
+__all__ = ["AcpContext", "AcpSession", "open_acp_agent", "serve_acp"]

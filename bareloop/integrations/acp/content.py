@@ -1,0 +1,91 @@
+"""What both sides share: content blocks, and the `_meta` that one bareloop sends another."""
+
+import base64
+import re
+from typing import Any, TypeVar
+
+from bareloop import ConfigError, Image, Text, from_dict, to_dict
+from bareloop.integrations.acp.rpc import Json, as_object, as_text
+
+PROTOCOL_VERSION = 1
+
+T = TypeVar("T")
+
+
+def implementation() -> Json:
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        return {"name": "bareloop", "version": version("bareloop")}
+    except PackageNotFoundError:
+        return {"name": "bareloop", "version": "unknown"}
+
+
+def to_block(part: Text | Image) -> Json:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    if part.url is not None:
+        return {"type": "resource_link", "name": "image", "uri": part.url}
+    data = base64.b64encode(part.data).decode()
+    return {"type": "image", "data": data, "mimeType": part.media_type or "image/png"}
+
+
+def from_block(block: object) -> Text | Image:
+    """A `ValueError` says why a block cannot be used. A link is passed on, never fetched."""
+    match block:
+        case {"type": "text", "text": str(text)}:
+            return Text(as_text(text))
+        case {"type": "image", "data": str(data)}:
+            return Image(_decode(data))
+        case {"type": "resource_link", "uri": str(uri), **rest}:
+            return Text(as_text(f"[{as_text(rest.get('name')) or 'link'}]({uri})"))
+        case {"type": "resource", "resource": {"uri": str(uri), "text": str(text)}}:
+            return Text(as_text(f"\n[Resource {uri}]\n{fence(text)}\n"))
+        case {"type": "resource", "resource": {"uri": str(uri), "blob": str(blob)}}:
+            return _blob(as_text(uri), _decode(blob))
+        case {"type": "text" | "image" | "resource_link" | "resource" as kind}:
+            raise ValueError(f"a block of the type {kind!r} lacks a required field")
+    kind = as_text(as_object(block).get("type"))[:100]
+    raise ValueError(f"content of the type {kind!r} is not supported; send text, images or files")
+
+
+def _decode(data: str) -> bytes:
+    try:
+        return base64.b64decode(re.sub(r"^data:[^,]*,", "", data) + "==")
+    except ValueError:
+        raise ValueError("the data of a block is not base64") from None
+
+
+def _blob(uri: str, data: bytes) -> Text | Image:
+    if Image(data).media_type:
+        return Image(data)
+    try:
+        if b"\0" not in data:
+            return Text(f"\n[Resource {uri}]\n{fence(data.decode())}\n")
+    except UnicodeError:
+        pass
+    return Text(f"[Resource {uri}: {len(data):,} bytes of binary content were left out.]")
+
+
+def fence(text: str) -> str:
+    """As a code block that nothing in it can close, since editors render text as Markdown."""
+    ticks = "`" * (1 + max(map(len, re.findall("```+", text)), default=2))
+    return f"{ticks}\n{text}\n{ticks}"
+
+
+def unfence(text: str) -> str:
+    return text.partition("\n")[2].rpartition("\n")[0]
+
+
+def to_meta(value: object) -> Json:
+    """Carries an event or an error whole, where ACP has no words for it."""
+    return {"bareloop": to_dict(value)}
+
+
+def from_meta(meta: object, expected: type[T]) -> T | None:
+    data: Any = as_object(meta).get("bareloop")
+    try:
+        value = None if data is None else from_dict(data)
+    except ConfigError:
+        return None
+    return value if isinstance(value, expected) else None

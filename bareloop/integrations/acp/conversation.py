@@ -1,0 +1,168 @@
+"""One session of the server: its loop, its prompts and its permission requests."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import trio
+from attrs import frozen
+
+from bareloop import (
+    BareLoop,
+    Deny,
+    Event,
+    EventStream,
+    Journal,
+    LimitExceeded,
+    LimitKind,
+    Prompt,
+    StopReason,
+    Tool,
+    ToolCall,
+    TurnCancelled,
+    TurnEnded,
+)
+from bareloop.integrations.acp.content import from_block, to_meta
+from bareloop.integrations.acp.rpc import Code, Json, Peer, Request, RpcError, as_list, as_object
+from bareloop.integrations.acp.updates import Narrator, describe_fully
+
+_STOP_REASONS = {
+    StopReason.MAX_TOKENS: "max_tokens",
+    StopReason.REFUSAL: "refusal",
+    StopReason.CONTENT_FILTER: "refusal",
+}
+
+
+@frozen(kw_only=True)
+class AcpContext:
+    """What an editor's session gives the loop that is made for it."""
+
+    #: The folder that the user has open.
+    cwd: Path
+    #: The tools of the editor's MCP servers.
+    tools: tuple[Tool, ...]
+    #: The session's place in the store, if there is one.
+    journal: Journal | None
+    #: Puts a call to the user. Pass it as `approve`, or await it from your own.
+    approve: Callable[[ToolCall], Awaitable[bool | Deny]]
+
+
+class Conversation:
+    loop: BareLoop
+
+    def __init__(self, peer: Peer, session_id: str) -> None:
+        self.id = session_id
+        #: Told at the start of the next turn, since some editors show nothing between turns.
+        self.notes: list[str] = []
+        self.closing = trio.CancelScope()
+        self.closed = trio.Event()
+        #: Where its prompts run, while it is open.
+        self.tasks: trio.Nursery | None = None
+        self._peer = peer
+        self._narrator = Narrator(self._send)
+        self._always: set[str] = set()
+        self._ending: TurnEnded | None = None
+        self._latest: tuple[trio.CancelScope, trio.Event] | None = None
+
+    def attach(self, loop: BareLoop) -> None:
+        """Updates come from `on_event`, which, unlike the stream, goes on after a cancel."""
+        self.loop, theirs = loop, loop.on_event
+
+        def on_event(event: Event) -> None:
+            if isinstance(event, TurnEnded):
+                self._ending = event
+            self._narrator.on_event(event)
+            if theirs is not None:
+                theirs(event)
+
+        loop.on_event = on_event
+
+    async def replay(self) -> None:
+        for _ in self._narrator.replay(self.loop.history):
+            await self._peer.drain()
+
+    def _send(self, update: Json) -> None:
+        self._peer.notify("session/update", {"sessionId": self.id, "update": update})
+
+    # Prompts
+
+    def accept(self, request: Request) -> Callable[[], Awaitable[None]]:
+        """Gives the work to do. This is sync, so a cancel on the very next line finds its turn."""
+        try:
+            prompt = [from_block(block) for block in as_list(request.params.get("prompt"))]
+        except ValueError as error:
+            raise RpcError(Code.INVALID_PARAMS, str(error)) from None
+        before = self._latest
+        if before and not (before[0].cancel_called or before[1].is_set()):
+            message = "a turn is already running in this session; wait for it, or cancel it"
+            raise RpcError(Code.INVALID_REQUEST, message)
+        self._latest = scope, done = request.scope, trio.Event()
+
+        async def work() -> None:
+            try:
+                if before:  # A cancelled turn may still be settling.
+                    with trio.CancelScope(shield=True):
+                        await before[1].wait()
+                self._ending = None
+                request.answer(self._answer(await self._play(prompt)))
+            except Exception:
+                if not scope.cancel_called:  # After a cancel, ACP allows no other answer.
+                    raise
+            finally:
+                if scope.cancel_called:
+                    request.answer(self._answer("cancelled"))
+                done.set()
+
+        return work
+
+    def cancel(self) -> None:
+        if self._latest:
+            self._latest[0].cancel()
+
+    def close(self) -> None:
+        self.cancel()
+        self.closing.cancel()
+        self.tasks = None
+
+    async def _play(self, prompt: Prompt) -> str:
+        while self.notes:
+            self._narrator.note(self.notes.pop(0))
+        events: EventStream[object]
+        try:
+            async with self.loop.turn_stream(prompt) as events:
+                async for _ in events:  # Read only so that a slow editor slows the model.
+                    await self._peer.drain()
+        except TurnCancelled:
+            return "cancelled"
+        except LimitExceeded as error:
+            if error.limit is LimitKind.ROUNDS:
+                return "max_turn_requests"
+            raise
+        reason = _STOP_REASONS.get(events.output.stop_reason, "end_turn")
+        if reason == "refusal":  # To an editor, this means that the turn has left the history.
+            await self.loop.rewind()
+        return reason
+
+    def _answer(self, reason: str) -> Json:
+        return {"stopReason": reason} | ({"_meta": to_meta(self._ending)} if self._ending else {})
+
+    # Permission
+
+    async def approve(self, call: ToolCall) -> bool | Deny:
+        if call.name in self._always:
+            return True
+        names = {
+            "allow_once": "Allow",
+            "allow_always": f"Allow {call.name} for this session",
+            "reject_once": "Deny",
+        }
+        options = [{"optionId": kind, "kind": kind, "name": name} for kind, name in names.items()]
+        params = {"sessionId": self.id, "toolCall": describe_fully(call), "options": options}
+        try:
+            result = await self._peer.call("session/request_permission", params)
+        except RpcError as error:
+            return Deny(f"The editor could not ask the user: {error}")
+        outcome = as_object(result.get("outcome"))
+        chosen = outcome.get("optionId") if outcome.get("outcome") == "selected" else None
+        if chosen == "allow_always":
+            self._always.add(call.name)
+        return chosen in ("allow_once", "allow_always") or Deny()

@@ -1,0 +1,219 @@
+"""One turn of an outside agent: a `session/prompt`, and all that comes until its answer."""
+
+import logging
+import math
+from collections.abc import Set
+
+import trio
+
+from bareloop import (
+    ApiError,
+    ApiErrorKind,
+    ConfigError,
+    LimitExceeded,
+    LimitKind,
+    LoopError,
+    Message,
+    Outcome,
+    Phase,
+    StopReason,
+    Turn,
+    TurnCancelled,
+    TurnEnded,
+    Usage,
+)
+from bareloop.integrations.acp.agent import CANCELLED, Agent
+from bareloop.integrations.acp.content import from_meta
+from bareloop.integrations.acp.rpc import (
+    Answer,
+    Code,
+    Json,
+    Request,
+    RpcError,
+    as_list,
+    as_object,
+    as_text,
+)
+from bareloop.integrations.acp.translate import Call, Translator
+from bareloop.support import open_plain_nursery
+from bareloop.text import shorten
+from bareloop.tools.context import Approve
+
+logger = logging.getLogger("bareloop")
+
+MAX_TURN_BYTES = 256 * 1024 * 1024
+QUIET = 0.1
+
+_ERROR_KINDS: dict[int, ApiErrorKind] = {
+    Code.AUTH_REQUIRED: ApiErrorKind.AUTH,
+    Code.INVALID_PARAMS: ApiErrorKind.BAD_REQUEST,
+    Code.INVALID_REQUEST: ApiErrorKind.BAD_REQUEST,
+    Code.NOT_FOUND: ApiErrorKind.BAD_REQUEST,
+}
+
+
+class Exchange:
+    def __init__(
+        self,
+        turn: Turn,
+        agent: Agent,
+        prompt: Message,
+        params: Json,
+        *,
+        approve: Approve | None,
+        cancel_timeout: float,
+        stale: Set[str] | None,
+    ) -> None:
+        self.turn = turn
+        #: If the last turn was cancelled, the ids that its late updates would have.
+        self.stale = stale
+        self._agent = agent
+        self._prompt, self._params = prompt, params
+        self._approve = approve
+        self._cancel_timeout = cancel_timeout
+        self._translator = Translator(turn, stale or set())
+        self._sent = self._settling = False
+        self._received = 0
+        self._answered = trio.Event()
+        self._ending: StopReason | LoopError = StopReason.OTHER
+        self._pause = trio.CancelScope()
+        self._asked: list[Request] = []
+        self._ask, self._to_ask = trio.open_memory_channel[tuple[Request, Call]](math.inf)
+        turn.usage = Usage(complete=False)
+
+    async def play(self) -> StopReason:
+        if self.stale is not None:
+            await self._wait_for_quiet()
+        await self.turn.proceed()
+        if self._agent.gone.is_set():
+            raise self._agent.error()
+        self._sent, self._agent.listener = True, self
+        self._agent.peer.request("session/prompt", self._params, self._on_answer)
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(self._decide)
+            await self._agent.unless_gone(self._answered.wait)
+            nursery.cancel_scope.cancel()
+        if not self._answered.is_set():
+            raise self._agent.error()
+        if isinstance(self._ending, LoopError):
+            raise self._ending
+        return self._ending
+
+    async def settle(self, reason: StopReason) -> None:
+        """The agent's last updates are part of the turn, so this waits for its answer."""
+        if not self._sent:
+            return
+        self._settling = True
+        self._pause.cancel()
+        agent, cut_short = self._agent, not self._answered.is_set()
+        if cut_short:
+            agent.peer.notify("session/cancel", {"sessionId": self._params["sessionId"]})
+        for request in self._asked:
+            request.answer(CANCELLED)
+        with trio.move_on_after(self._cancel_timeout) as patience:
+            await self._agent.unless_gone(self._answered.wait)
+        if patience.cancelled_caught and not self._answered.is_set():
+            agent.stop(f"was stopped for ignoring a cancel for {self._cancel_timeout:g} s")
+            await agent.gone.wait()
+        agent.listener = None
+        self.stale = self._translator.seen if cut_short else None
+        self.turn.messages += [self._prompt, *self._translator.close(reason)]
+
+    async def _wait_for_quiet(self) -> None:
+        """Some agents write on after they answer a cancel, and updates do not name their turn."""
+        with trio.move_on_after(self._cancel_timeout):
+            heard = -1
+            while heard != self._agent.lines_read:
+                heard = self._agent.lines_read
+                await trio.sleep(QUIET)
+
+    # In the reading task
+
+    async def hear(self, request: Request, size: int) -> None:
+        self._received += size
+        if self._received > MAX_TURN_BYTES:
+            message = f"the agent sent over {MAX_TURN_BYTES:,} bytes in one turn; ask for less"
+            kind = ApiErrorKind.MALFORMED
+            self.turn.fail(ApiError(message, kind=kind, retryable=False, phase=Phase.STREAM))
+        elif request.params.get("sessionId") != self._params["sessionId"]:
+            pass
+        elif request.method == "session/update":
+            self._translator.update(as_object(request.params.get("update")))
+        else:
+            call = self._translator.asking(as_object(request.params.get("toolCall")))
+            if call and not self._settling:
+                self._asked.append(request)
+                self._ask.send_nowait((request, call))
+                return
+        request.answer(CANCELLED)
+        if self.turn.backed_up and not self._settling:
+            with trio.CancelScope() as self._pause:
+                await self.turn.wait_for_reader()
+
+    def _on_answer(self, answer: Answer) -> None:
+        if self._agent.listener is not self:
+            return
+        self._agent.listener = None
+        self._answered.set()
+        if isinstance(answer, RpcError):
+            self._ending = self._error(answer)
+            return
+        exact = from_meta(answer.get("_meta"), TurnEnded)
+        if exact:
+            self.turn.usage = exact.usage
+        match answer.get("stopReason"):
+            case "cancelled":
+                self._ending = TurnCancelled("by the agent")
+                return
+            case "max_turn_requests":
+                message = "the agent reached its limit of model requests; prompt it to go on"
+                self._ending = LimitExceeded(message, limit=LimitKind.ROUNDS)
+            case "end_turn" | "max_tokens" | "refusal" as reason:
+                self._ending = exact.stop_reason if exact else StopReason(reason)
+        ending = self._ending
+        self._translator.complete(ending if isinstance(ending, StopReason) else StopReason.OTHER)
+
+    def _error(self, error: RpcError) -> LoopError:
+        exact = from_meta(error.data, LoopError)
+        if isinstance(exact, ApiError | LimitExceeded | ConfigError):
+            return exact
+        return ApiError(
+            f"the agent failed: {explain(error, self._agent)}",
+            kind=_ERROR_KINDS.get(error.code, ApiErrorKind.SERVER),
+            code=str(error.code),
+            phase=Phase.STREAM if self.turn.round else Phase.INIT,
+        )
+
+    # Permission
+
+    async def _decide(self) -> None:
+        async for request, call in self._to_ask:
+            await self.turn.proceed()
+            with request.scope:
+                await trio.lowlevel.checkpoint_if_cancelled()
+                # Only True lets a call through, so a callback that forgets to answer denies.
+                allowed = self._approve is not None and await self._approve(call.value) is True
+                await self.turn.proceed()
+                # Never `allow_always`: the calls after this one would go unasked.
+                option = _option(request, "allow_once") if allowed else None
+                call.held_as = None if option is not None else Outcome.DENIED
+                if option is None:
+                    if allowed:
+                        logger.warning("a call is denied: the agent has no way to allow it once")
+                    option = _option(request, "reject_once", "reject_always")
+                if option is not None:
+                    request.answer({"outcome": {"outcome": "selected", "optionId": option}})
+            request.answer(CANCELLED)
+            self._asked.remove(request)
+
+
+def _option(request: Request, *kinds: str) -> str | None:
+    options = [as_object(each) for each in as_list(request.params.get("options"))]
+    found = (each.get("optionId") for kind in kinds for each in options if each.get("kind") == kind)
+    return next((each for each in found if isinstance(each, str)), None)
+
+
+def explain(error: RpcError, agent: Agent) -> str:
+    """The SDKs say only "Internal error", and keep the cause in `data`."""
+    data = None if from_meta(error.data, LoopError) else error.data
+    return shorten(agent.scrub(as_text(f"{error}: {data}" if data else str(error))), 2000)

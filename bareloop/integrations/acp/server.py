@@ -1,0 +1,260 @@
+"""The agent's side: requests from an editor, and the sessions that they open and close."""
+
+import importlib.util
+import logging
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import trio
+
+from bareloop import BareLoop, ConfigError, LoopError, Tool
+from bareloop.integrations.acp import rpc
+from bareloop.integrations.acp.content import PROTOCOL_VERSION, implementation, to_meta
+from bareloop.integrations.acp.conversation import AcpContext, Conversation
+from bareloop.integrations.acp.rpc import Code, Json, Peer, Request, RpcError, as_list, as_object
+from bareloop.integrations.acp.stdio import Lines, Stdio
+from bareloop.support import open_plain_nursery, require_trio
+
+if TYPE_CHECKING:
+    from bareloop.stores.store import Store
+
+logger = logging.getLogger("bareloop")
+
+FLUSH_DEADLINE = 2.0
+
+MakeLoop = Callable[[AcpContext], BareLoop]
+
+
+async def serve_acp(
+    make_loop: MakeLoop, *, store: "Store | None" = None, stream: trio.abc.Stream | None = None
+) -> None:
+    """Serve one editor until it hangs up, with a loop from `make_loop` for each of its sessions.
+
+    Without a `stream`, this takes stdin and stdout for good, and prints go to stderr from then on.
+    With a `store`, sessions can be loaded again. The stream is closed at the end.
+    """
+    require_trio()
+    if not callable(make_loop):
+        raise ConfigError("make_loop is a function that takes an AcpContext and gives a BareLoop")
+    await Server(make_loop, store).serve(Stdio().stream() if stream is None else stream)
+
+
+class Server:
+    def __init__(self, make_loop: MakeLoop, store: "Store | None") -> None:
+        #: Runs when serving is over, before the turns are waited for.
+        self.on_end: Callable[[], object] = lambda: None
+        self._make_loop = make_loop
+        self._store = store
+        self._peer = Peer()
+        self._sessions: dict[str, Conversation] = {}
+
+    async def serve(self, stream: trio.abc.Stream) -> None:
+        serving = trio.CancelScope()
+        writing, flushing = trio.CancelScope(shield=True), trio.CancelScope(shield=True)
+
+        async def write() -> None:
+            try:
+                with writing:
+                    await self._peer.write(stream.send_all)
+            except trio.BrokenResourceError:
+                serving.cancel()
+            finally:
+                flushing.cancel()
+
+        async def flush() -> None:
+            with flushing:
+                await self._peer.drain(down_to=0)
+            writing.cancel()
+
+        async with stream, open_plain_nursery() as background:
+            background.start_soon(write)
+            try:
+                with serving:
+                    async with open_plain_nursery() as tasks:
+                        await self._read(stream, tasks)
+            finally:  # The last updates and answers still go out, if anyone is listening.
+                writing.deadline = trio.current_time() + FLUSH_DEADLINE
+                background.start_soon(flush)
+
+    async def _read(self, stream: trio.abc.Stream, tasks: trio.Nursery) -> None:
+        lines = Lines(stream, rpc.MAX_LINE_BYTES)
+        try:
+            while line := await lines.receive():
+                self._take(line, tasks)
+                # Far more than turns queue, so a cancel is heard; but answers cannot pile up.
+                await self._peer.drain(down_to=rpc.MAX_LINE_BYTES)
+        except trio.BrokenResourceError:
+            pass
+        finally:
+            self.on_end()
+            for session in self._sessions.values():
+                session.close()
+            tasks.cancel_scope.cancel()
+
+    def _take(self, line: bytes, tasks: trio.Nursery) -> None:
+        request = None
+        try:
+            if len(line) > rpc.MAX_LINE_BYTES:
+                problem = f"the message has over {rpc.MAX_LINE_BYTES:,} bytes; attach less"
+                raise RpcError(Code.INVALID_REQUEST, problem)
+            if request := self._peer.take(line):
+                self._dispatch(request, tasks)
+        except RpcError as error:
+            if request:
+                request.answer(error)
+            else:
+                self._peer.reject(line, error)
+
+    def _dispatch(self, request: Request, tasks: trio.Nursery) -> None:
+        match request.method:
+            case "session/cancel":
+                self._session(request).cancel()
+                request.answer({})
+            case _ if not request.unanswered:
+                pass
+            case "initialize":
+                request.answer(self._introduction())
+            case "session/new":
+                self._open(request, os.urandom(16).hex(), tasks)
+            case "session/load" | "session/resume" if self._store is not None:
+                self._open(request, _session_id(request), tasks)
+            case "session/prompt":
+                session = self._session(request)
+                assert session.tasks is not None
+                session.tasks.start_soon(_handle, request, session.accept(request))
+            case "session/close":
+                session = self._session(request)
+                session.close()
+                tasks.start_soon(_handle, request, lambda: _answer_when(session.closed, request))
+            case method:
+                raise RpcError(Code.METHOD_NOT_FOUND, f"{method[:100]!r} is not supported")
+
+    def _introduction(self) -> Json:
+        stored, mcp = self._store is not None, importlib.util.find_spec("mcp") is not None
+        return {
+            "protocolVersion": PROTOCOL_VERSION,
+            "agentInfo": implementation(),
+            "authMethods": [],
+            "agentCapabilities": {
+                "loadSession": stored,
+                "promptCapabilities": {"image": True, "embeddedContext": True},
+                "mcpCapabilities": {"http": mcp, "sse": mcp},
+                "sessionCapabilities": {"close": {}} | ({"resume": {}} if stored else {}),
+            },
+        }
+
+    def _session(self, request: Request) -> Conversation:
+        session = self._sessions.get(session_id := _session_id(request))
+        if session is None or session.tasks is None:
+            message = f"the session {session_id[:100]!r} is not open; load it, or start a new one"
+            raise RpcError(Code.NOT_FOUND, message)
+        return session
+
+    def _open(self, request: Request, session_id: str, tasks: trio.Nursery) -> None:
+        cwd = request.params.get("cwd")
+        if not (isinstance(cwd, str) and os.path.isabs(cwd) and os.path.isdir(cwd)):
+            message = f"cwd must be the absolute path of a folder, not {repr(cwd)[:500]}"
+            raise RpcError(Code.INVALID_PARAMS, message)
+        if earlier := self._sessions.get(session_id):  # Editors also load what they have open.
+            earlier.close()
+        self._sessions[session_id] = session = Conversation(self._peer, session_id)
+
+        async def work() -> None:
+            try:
+                if earlier:
+                    with trio.CancelScope(shield=True):
+                        await earlier.closed.wait()
+                with session.closing:
+                    await self._hold(session, request, Path(cwd))
+            finally:
+                session.closed.set()
+                if self._sessions[session_id] is session:
+                    del self._sessions[session_id]
+
+        tasks.start_soon(_handle, request, work)
+
+    async def _hold(self, session: Conversation, request: Request, cwd: Path) -> None:
+        """Open a session, answer the request, and keep the session open until cancelled."""
+        is_new = request.method == "session/new"
+        async with AsyncExitStack() as stack:
+            journal = None
+            if self._store is not None:
+                journal = await stack.enter_async_context(self._store.open(session.id))
+            tasks = await stack.enter_async_context(open_plain_nursery())
+            tools = await _start_servers(as_list(request.params.get("mcpServers")), session, tasks)
+            context = AcpContext(cwd=cwd, tools=tools, journal=journal, approve=session.approve)
+            loop = self._make_loop(context)
+            if not isinstance(loop, BareLoop):
+                raise ConfigError(f"make_loop must return a BareLoop, not a {type(loop).__name__}")
+            if journal is not None and loop.session_id != session.id:
+                raise ConfigError("with a store, make_loop must pass journal=context.journal")
+            if not (is_new or loop.history):
+                message = f"the store has no session {session.id[:100]!r}; start a new one"
+                raise RpcError(Code.NOT_FOUND, message)
+            session.attach(loop)
+            if request.method == "session/load":
+                await session.replay()
+            await trio.lowlevel.checkpoint_if_cancelled()
+            session.tasks = tasks
+            request.answer({"sessionId": session.id} if is_new else {})
+            await trio.sleep_forever()
+
+
+def _session_id(request: Request) -> str:
+    if not isinstance(session_id := request.params.get("sessionId"), str):
+        raise RpcError(Code.INVALID_PARAMS, "sessionId must be a string")
+    return session_id
+
+
+async def _handle(request: Request, work: Callable[[], Awaitable[None]]) -> None:
+    """One request's failure is the editor's to show, and never ends the other sessions."""
+    with request.handling():
+        try:
+            await work()
+        except RpcError:
+            raise
+        except Exception as error:
+            expected = isinstance(error, LoopError)
+            logger.error("%s failed: %s", request.method, error, exc_info=not expected)
+            code = Code.INVALID_PARAMS if isinstance(error, ConfigError) else Code.INTERNAL_ERROR
+            message = str(error) if expected else f"{type(error).__name__}: {error}"
+            raise RpcError(code, message, to_meta(error)) from error
+
+
+async def _answer_when(event: trio.Event, request: Request) -> None:
+    await event.wait()
+    request.answer({})
+
+
+async def _start_servers(
+    servers: list[object], session: Conversation, tasks: trio.Nursery
+) -> tuple[Tool, ...]:
+    """An editor passes every server that it knows, so a broken one only costs its own tools."""
+    found: list[list[Tool]] = [[] for _ in servers]
+
+    async def hold(index: int, server: Json, task_status: trio.TaskStatus[None]) -> None:
+        from bareloop.integrations.mcp import open_mcp
+
+        name = str(server.get("name"))
+        tables = {key: _table(server.get(key)) for key in ("env", "headers")}
+        async with AsyncExitStack() as stack:
+            try:
+                config = {"mcpServers": {name: server | tables}}
+                found[index] = await stack.enter_async_context(open_mcp(config))
+            except LoopError as error:
+                session.notes.append(f"The MCP server {name!r} is left out: {error}")
+                logger.warning("%s", session.notes[-1])
+            task_status.started()
+            await trio.sleep_forever()
+
+    async with open_plain_nursery() as starting:
+        for index, server in enumerate(servers):
+            starting.start_soon(tasks.start, hold, index, as_object(server))
+    return tuple({each.name: each for tools in found for each in tools}.values())
+
+
+def _table(pairs: object) -> Json:
+    return {str(pair.get("name")): pair.get("value") for pair in map(as_object, as_list(pairs))}

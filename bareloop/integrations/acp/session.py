@@ -1,0 +1,224 @@
+"""An outside agent, in a process of its own, as a `Session`."""
+
+import os
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence, Set
+from contextlib import asynccontextmanager
+from inspect import iscoroutinefunction
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from bareloop import (
+    ConfigError,
+    Event,
+    EventStream,
+    Image,
+    Prompt,
+    SessionError,
+    SessionErrorKind,
+    StopReason,
+    Text,
+    Turn,
+    TurnOutput,
+)
+from bareloop.history import user_message
+from bareloop.integrations.acp.agent import EOF_GRACE, Agent
+from bareloop.integrations.acp.content import PROTOCOL_VERSION, implementation, to_block
+from bareloop.integrations.acp.exchange import Exchange, explain
+from bareloop.integrations.acp.rpc import Code, RpcError, as_object
+from bareloop.support import open_plain_nursery, require_number, require_trio, seconds
+from bareloop.tools.context import Approve
+
+
+@asynccontextmanager
+async def open_acp_agent(
+    command: Sequence[str | os.PathLike[str]],
+    *,
+    cwd: str | os.PathLike[str] = ".",
+    env: Mapping[str, str] | None = None,
+    session_id: str | None = None,
+    approve: Approve | None = None,
+    on_event: Callable[[Event], object] | None = None,
+    start_timeout: float | None = 60,
+    cancel_timeout: float = 5,
+) -> AsyncIterator["AcpSession"]:
+    """Start an agent that speaks ACP on its stdio, with a new session or that of `session_id`.
+
+    It gets this process's environment without its secrets, plus `env`. Its permission requests go
+    to `approve`, and are denied without one. It is stopped if it takes over `cancel_timeout`
+    seconds to answer a cancel, and it never outlives the block.
+    """
+    require_trio()
+    require_number("start_timeout", start_timeout, least=0.001, optional=True)
+    require_number("cancel_timeout", cancel_timeout, least=0.001)
+    if not isinstance(session_id, str | None):
+        raise ConfigError(f"session_id is a string or None, not a {type(session_id).__name__}")
+    if not (approve is None or callable(approve)):
+        raise ConfigError(f"approve should be an async function, not {type(approve).__name__}")
+    if not (on_event is None or callable(on_event)) or iscoroutinefunction(on_event):
+        raise ConfigError("on_event must be a sync function; to await, read turn_stream()")
+    folder = _folder(cwd)
+    agent = Agent(_words(command), folder, _variables(env))
+    session = AcpSession(agent, approve, on_event, cancel_timeout)
+    async with open_plain_nursery() as nursery:
+        nursery.start_soon(agent.run, name="bareloop ACP agent")
+        grace = 0.0
+        try:
+            await session._start(folder, session_id, seconds(start_timeout))
+            grace = EOF_GRACE
+            yield session
+        finally:
+            session._closed = True
+            try:
+                with trio.CancelScope(shield=True):
+                    await session.interrupt()  # The turn may be another task's.
+            finally:
+                agent.stop("was closed", grace=grace)
+
+
+class AcpSession:
+    """A `Session` whose model, tools and history are an outside agent's. See `open_acp_agent`."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        approve: Approve | None,
+        on_event: Callable[[Event], object] | None,
+        cancel_timeout: float,
+    ) -> None:
+        self._agent = agent
+        self._approve = approve
+        self._on_event = on_event
+        self._cancel_timeout = cancel_timeout
+        self._session_id = ""
+        self._takes_images = self._closed = False
+        self._running: Exchange | None = None
+        self._stale: Set[str] | None = None
+
+    @property
+    def session_id(self) -> str:
+        return self._session_id
+
+    @trio.lowlevel.enable_ki_protection
+    async def turn(self, prompt: Prompt | None, *, timeout: float | None = None) -> TurnOutput[Any]:
+        """Run a turn to its end."""
+        exchange = self._begin(prompt, timeout)
+        return await exchange.turn.run(exchange.play, self._settle)
+
+    @asynccontextmanager
+    async def turn_stream(
+        self, prompt: Prompt | None, *, timeout: float | None = None
+    ) -> AsyncIterator[EventStream[Any]]:
+        """Like `turn`, but in a child task whose events the block reads. Leaving it cancels."""
+        exchange = self._begin(prompt, timeout)
+        async with exchange.turn.stream(exchange.play, self._settle) as events:
+            yield events
+
+    def cancel(self, reason: str | None = None) -> bool:
+        """Whether this call stopped a turn. Safe from any task, thread or signal handler."""
+        running = self._running
+        return running is not None and running.turn.cancel(reason)
+
+    async def interrupt(self) -> None:
+        """Cancel the running turn, if any, and wait until the agent has answered or is gone."""
+        require_trio()
+        if running := self._running:
+            await running.turn.interrupt()
+        else:
+            await trio.lowlevel.checkpoint()
+
+    def _begin(self, prompt: Prompt | None, timeout: float | None) -> Exchange:
+        if self._closed:
+            raise ConfigError("the agent was closed when its `async with` block ended")
+        if prompt is None:
+            raise ConfigError("ACP cannot go on with a turn; give a prompt, such as 'Go on.'")
+        turn = Turn(timeout=timeout, on_event=self._on_event)
+        message = user_message(prompt, turn.id)
+        blocks = [to_block(part) for part in message.parts if isinstance(part, Text | Image)]
+        if not self._takes_images and any(block["type"] == "image" for block in blocks):
+            raise ConfigError("this agent takes no images; leave them out of the prompt")
+        if self._running is not None:
+            problem = "a turn is already running; wait for it or interrupt() it"
+            raise SessionError(problem, kind=SessionErrorKind.BUSY)
+        self._running = Exchange(
+            turn,
+            self._agent,
+            message,
+            {"sessionId": self._session_id, "prompt": blocks},
+            approve=self._approve,
+            cancel_timeout=self._cancel_timeout,
+            stale=self._stale,
+        )
+        return self._running
+
+    async def _settle(self, reason: StopReason) -> None:
+        assert self._running is not None
+        try:
+            await self._running.settle(reason)
+        finally:
+            self._stale, self._running = self._running.stale, None
+
+    async def _start(self, cwd: Path, session_id: str | None, timeout: float) -> None:
+        agent = self._agent
+        problem = f"did not start a session in {timeout:g} s; check that it speaks ACP on stdio"
+        try:
+            with trio.move_on_after(timeout):
+                await agent.unless_gone(lambda: self._handshake(cwd, session_id))
+        except RpcError as error:
+            problem = f"gave no session ({explain(error, agent)})"
+            if error.code == Code.AUTH_REQUIRED:
+                problem += "; log in with its own command, or pass its key in env="
+        if not self._session_id:
+            agent.stop(problem)
+            await agent.gone.wait()
+            raise agent.error()
+
+    async def _handshake(self, cwd: Path, session_id: str | None) -> None:
+        call = self._agent.peer.call
+        hello = {"protocolVersion": PROTOCOL_VERSION, "clientCapabilities": {}}
+        result = await call("initialize", hello | {"clientInfo": implementation()})
+        if (version := result.get("protocolVersion")) != PROTOCOL_VERSION:
+            problem = f"it speaks ACP version {version!r}, and bareloop version {PROTOCOL_VERSION}"
+            raise RpcError(Code.INVALID_REQUEST, problem)
+        can = as_object(result.get("agentCapabilities"))
+        self._takes_images = as_object(can.get("promptCapabilities")).get("image") is True
+        params = {"cwd": str(cwd), "mcpServers": []}
+        if session_id is None:
+            session_id = (await call("session/new", params)).get("sessionId")
+        elif isinstance(as_object(can.get("sessionCapabilities")).get("resume"), dict):
+            await call("session/resume", params | {"sessionId": session_id})
+        elif can.get("loadSession") is True:
+            await call("session/load", params | {"sessionId": session_id})
+        else:
+            raise ConfigError("this agent cannot load sessions; leave out session_id")
+        if not (isinstance(session_id, str) and session_id):
+            raise RpcError(Code.INVALID_REQUEST, "there is no sessionId")
+        self._session_id = session_id
+
+
+def _words(command: object) -> list[str]:
+    if isinstance(command, Sequence) and not isinstance(command, str | bytes) and command:
+        words = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in command]
+        if all(isinstance(word, str) and "\0" not in word for word in words):
+            return words
+    raise ConfigError('command is a list of strings, such as ["bareloop", "acp"]; no shell is used')
+
+
+def _folder(cwd: str | os.PathLike[str]) -> Path:
+    if not (isinstance(cwd, str | os.PathLike) and os.path.isdir(cwd)):
+        raise ConfigError(f"cwd must be a folder that exists, not {cwd!r}")
+    return Path(os.path.abspath(cwd))
+
+
+def _variables(env: Mapping[str, str] | None) -> dict[str, str]:
+    env = {} if env is None else env
+    if isinstance(env, Mapping) and all(
+        isinstance(name, str)
+        and isinstance(value, str)
+        and "=" not in name
+        and "\0" not in name + value
+        for name, value in env.items()
+    ):
+        return dict(env)
+    raise ConfigError("env maps names to values, and both are strings without NUL characters")
