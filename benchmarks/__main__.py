@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from benchmarks import runner, tables
+from benchmarks import page, peers, runner, tables
 from benchmarks.measurements import MEASUREMENTS
 from benchmarks.sizes import FULL, SMOKE
 from benchmarks.subjects import PEERS, SUBJECTS
@@ -22,7 +22,12 @@ def _arguments() -> argparse.Namespace:
     add("measurements", nargs="*", metavar="MEASUREMENT", help="by default, all")
     add("--subjects", type=lambda text: text.split(","), metavar="A,B", help="by default, all")
     add("--no-peers", action="store_true", help="only bareloop and the floor; installs nothing")
-    add("--repeats", type=int, metavar="N", help="samples of each figure (of a peer's, at most 3)")
+    add(
+        "--repeats",
+        type=int,
+        metavar="N",
+        help="samples of each figure; at most 3 for a peer, and 1 for memory and the soak",
+    )
     add("--smoke", action="store_true", help="a tiny pass that shows only that everything runs")
     add("--profile", action="store_true", help="one sample under cProfile; needs --subjects")
     add("--write-docs", action="store_true", help="rewrite docs/performance.md and its chart")
@@ -55,7 +60,7 @@ def main() -> None:
     tenfold = any(job.measurement == "memory_tenfold" for job in jobs)
     runner.allow_files(sizes.streams * (10 if tenfold else 1) + 200)
     runner.SCRATCH.mkdir(parents=True, exist_ok=True)
-    python = None
+    python = peers.install() if any(job.subject in PEERS for job in jobs) else None
 
     samples = runner.run(jobs, python, smoke=args.smoke, profile=args.profile)
     if args.profile:
@@ -65,6 +70,8 @@ def main() -> None:
         print("\nEverything arrived. At these sizes the figures and verdicts mean nothing.")
     else:
         (runner.SCRATCH / "samples.json").write_text(json.dumps(samples))
+    if args.write_docs:
+        page.write(runner.ROOT / "docs", samples, sizes)
 
 
 if __name__ == "__main__":

@@ -96,3 +96,11 @@ class Bench:
                 await agent.run(Order(deltas=200, rounds=3 * (subject.wire == "openai-chat")))
             self.on_warm()
             yield agent
+
+    async def release(self) -> None:
+        """Let the stalled replies end. Not by way of the subject, whose pool may be full."""
+        body, port = Order(then="release").prompt, int(self.url.rpartition(":")[2])
+        async with await anyio.connect_tcp("127.0.0.1", port) as stream:
+            await stream.send(
+                f"POST / HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+            )

@@ -79,6 +79,8 @@ async def cancel_all(bench: Bench) -> Figures:
 async def fairness(bench: Bench) -> Figures:
     """The most CPU time that a burst takes while another task is ready to run."""
 
+    longest, order, reader = 0.0, Order(bench.sizes.burst), Reader()
+
     async def bystander() -> None:
         nonlocal longest
         while True:
@@ -86,7 +88,6 @@ async def fairness(bench: Bench) -> Figures:
             await trio.lowlevel.checkpoint()
             longest = max(longest, time.process_time() - start)
 
-    longest, order, reader = 0.0, Order(bench.sizes.burst), Reader()
     async with bench.open() as agent, trio.open_nursery() as nursery:
         nursery.start_soon(bystander)
         text = await agent.turn(order.prompt, reader)

@@ -30,8 +30,6 @@ class Failed(Exception):
 class Job(NamedTuple):
     measurement: str
     subject: str
-    #: False for a run that only fills the bytecode cache.
-    counts: bool = True
 
 
 def plan(measurements: Sequence[str], subjects: Sequence[str], repeats: int | None) -> list[Job]:
@@ -39,9 +37,8 @@ def plan(measurements: Sequence[str], subjects: Sequence[str], repeats: int | No
     jobs = []
     for name in measurements:
         chosen = [each for each in MEASUREMENTS[name].subjects if each in subjects]
-        if name == "imports":
-            jobs += [Job(name, each, counts=False) for each in chosen]
-        for repeat in range(repeats or MEASUREMENTS[name].repeats):
+        usual = MEASUREMENTS[name].repeats
+        for repeat in range(repeats if repeats and usual > 1 else usual):
             due = [each for each in chosen if each not in PEERS or repeat < PEER_REPEATS]
             jobs += [Job(name, each) for each in due[:: -1 if repeat % 2 else 1]]
     return jobs
@@ -112,10 +109,10 @@ def run(jobs: Sequence[Job], peers_python: Path | None, *, smoke: bool, profile:
             name, value = next(iter(figures.items()))
             print(
                 f"[{number:3}/{len(jobs)} {minutes:2}:{seconds:02}] {job.measurement:14} "
-                f"{job.subject:25} {f'{value:9.2f} {name}' if job.counts else '  warm-up'}",
+                f"{job.subject:25} {value:9.2f} {name}",
                 file=sys.stderr,
             )
-            for name, value in figures.items() if job.counts else ():
+            for name, value in figures.items():
                 of_subject = samples.setdefault(job.measurement, {}).setdefault(job.subject, {})
                 of_subject.setdefault(name, []).append(value)
     return samples

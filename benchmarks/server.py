@@ -33,6 +33,12 @@ def _text(wire: str, count: int) -> tuple[bytes, list[bytes], bytes]:
     return b"".join([_HEAD, *before]), deltas, b"".join([*after, _END])
 
 
+def _calls_made(request: bytearray) -> int:
+    """Going by the id of the last call in the history."""
+    last = request.rfind(b'"call_0')
+    return 0 if last < 0 else int(request[last + 6 : request.index(b'"', last + 1)]) + 1
+
+
 class Provider(asyncio.Protocol):
     _held: ClassVar[dict["Provider", bytes]] = {}
 
@@ -54,8 +60,14 @@ class Provider(asyncio.Protocol):
 
     def _answer(self, request: bytearray) -> None:
         order = Order.find(request)
-        # The next call is numbered by the results that came whole, so a short history shows.
-        if (results := request.count(_RESULT)) < order.rounds * order.calls:
+        if order.then == "release":
+            while self._held:
+                held, rest = self._held.popitem()
+                held._transport.write(rest)
+            return
+        # A history that lost results ends the turn early, which the client's check then finds.
+        results = request.count(_RESULT)
+        if results == _calls_made(request) and results < order.rounds * order.calls:
             calls = _chunks(chat_calls(results, order.calls))
             self._transport.write(b"".join([_HEAD, *calls, _END]))
             return
@@ -72,9 +84,6 @@ class Provider(asyncio.Protocol):
             self._held[self] = after
         else:
             self._transport.write(b"".join([before, *deltas, after]))
-        while order.then == "release" and self._held:
-            held, rest = self._held.popitem()
-            held._transport.write(rest)
 
     def _pace(self, pieces: Iterator[bytes], when: float, gap: float) -> None:
         def write(piece: bytes) -> None:

@@ -30,5 +30,5 @@ SMOKE = Sizes(
     calls=1,
     turns=2,
     cancels=5,
-    soak=60,
+    soak=100,
 )

@@ -61,7 +61,7 @@ async def _memory(bench: Bench, count: int) -> Figures:
         before = resident_kib()
         await agent.hold(tasks, count)
         after = resident_kib()
-        await agent.run(Order(then="release"))
+        await bench.release()
     return {"KiB per stream": (after - before) / count}
 
 
@@ -115,7 +115,7 @@ async def more_turns(bench: Bench) -> Figures:
         async with bench.open() as agent:
             start = time.process_time()
             async with anyio.create_task_group() as tasks:
-                await agent.hold(tasks, count - 1)
-                await agent.run(Order(then="release"))
+                await agent.hold(tasks, count)
+                await bench.release()
             figures[f"ms at {times}x"] = (time.process_time() - start) / count * 1e3
     return figures

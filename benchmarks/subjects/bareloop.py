@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 
 from bareloop import (
     BareLoop,
+    EventStream,
     Journal,
     Limits,
     StreamHandler,
@@ -31,6 +32,7 @@ async def open_agent(
             client, tools=defined, stream_handler=handler, limits=limits, journal=journal
         )
         reader.cancel = loop.cancel
+        events: EventStream[None]
         try:
             async with loop.turn_stream(prompt) as events:
                 async for event in events:

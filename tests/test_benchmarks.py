@@ -1,0 +1,109 @@
+"""The benchmarks run, and notice a subject that loses something. Nothing here is timed."""
+
+import shutil
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import page, runner
+from benchmarks.bench import Bench
+from benchmarks.measurements import MEASUREMENTS
+from benchmarks.orders import RESULT, Incomplete, Order, Reader
+from benchmarks.sizes import FULL, SMOKE
+from benchmarks.subjects import FRAMEWORKS, PEERS, SUBJECTS
+from benchmarks.targets import judge
+
+
+def command(*arguments):
+    line = [sys.executable, "-m", "benchmarks", *arguments]
+    return subprocess.run(line, cwd=runner.ROOT, capture_output=True, text=True)
+
+
+def rows(table):
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
+
+
+@pytest.fixture(scope="module")
+def url():
+    with runner.open_server() as url:
+        yield url
+
+
+def test_the_smoke_pass_measures_everything_and_its_figures_fill_the_page(tmp_path):
+    done = command("--smoke")
+    assert done.returncode == 0, done.stderr
+    figures, targets, _ = done.stdout.strip().split("\n\n")
+    samples = {}
+    for name, subject, figure, value, _ in rows(figures):
+        of_subject = samples.setdefault(name, {}).setdefault(subject, {})
+        of_subject[figure] = [float(value.replace(",", ""))]
+    assert {name: set(subjects) for name, subjects in samples.items()} == {
+        name: set(each.subjects) - set(PEERS) for name, each in MEASUREMENTS.items()
+    }
+    assert len(rows(targets)) == 22  # All but the two that need a peer.
+
+    shutil.copy(runner.ROOT / "docs" / "performance.md", tmp_path)
+    page.write(tmp_path, samples, SMOKE)
+    text = (tmp_path / "performance.md").read_text(encoding="utf-8")
+    assert f"{SMOKE.burst} in a burst" in text and f"{FULL.burst:,} in a burst" not in text
+    assert "## Method" in text
+    assert "floor" in ElementTree.parse(tmp_path / "performance.svg").getroot().itertext()
+
+
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        (lambda reader, text: text[:-1], "the final text"),
+        (lambda reader, text: reader.read("again") or text, "deltas read"),
+    ],
+)
+async def test_a_wrong_reply_fails_the_run(url, fault, complaint):
+    async def faulty(prompt, reader):
+        return fault(reader, await sound(prompt, reader))
+
+    async with Bench(SUBJECTS["bareloop"], url, SMOKE).open() as agent:
+        sound, agent.turn = agent.turn, faulty
+        with pytest.raises(Incomplete, match=complaint):
+            await agent.run(Order())
+
+
+async def test_a_lost_delta_fails_the_run(url):
+    class Lossy(Reader):
+        def read(self, text):
+            if text != " once":
+                super().read(text)
+
+    async with Bench(SUBJECTS["bareloop"], url, SMOKE).open() as agent:
+        with pytest.raises(Incomplete, match="deltas read: expected 20, got 19"):
+            await agent.run(Order(deltas=20), Lossy())
+
+
+async def test_a_result_that_is_not_sent_back_whole_fails_the_run(url, monkeypatch):
+    async with Bench(SUBJECTS["bareloop"], url, SMOKE).open() as agent:
+        monkeypatch.setattr("benchmarks.bench.RESULT", RESULT[:-1])
+        with pytest.raises(Incomplete, match="tool calls"):
+            await agent.run(Order(rounds=3))
+
+
+def test_targets_compare_medians_and_say_by_how_much():
+    rounds = {"bareloop": {"ms": [3, 3, 90]}, "floor": {"ms": [1, 1.5, 2]}}
+    rounds |= {name: {"ms": [30 + number]} for number, name in enumerate(FRAMEWORKS)}
+    assert [row[1:] for row in judge({"rounds": rounds}, FULL)] == [
+        ["2.00 x floor", "≤ 1.5", "MISSED by 33.3%"],
+        ["10.00 x bareloop", "≥ 8", "met, 25% to spare"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["bust"], "there is no 'bust'; choose from burst"),
+        (["--smoke", "--write-docs"], "needs a whole run"),
+        (["soak", "--subjects", "floor"], "none of those subjects"),
+    ],
+)
+def test_a_bad_command_line_says_why(arguments, complaint):
+    done = command(*arguments)
+    assert done.returncode and complaint in done.stderr
