@@ -171,6 +171,15 @@ async def test_a_client_keeps_no_message_alive_nor_mistakes_one_for_another(wire
         assert [watch() for watch in watches] == [None, None]
 
 
+@pytest.mark.parametrize("wire", WIRES)
+async def test_a_request_does_not_depend_on_those_before_it(wire):
+    other = Message("assistant", [ToolCall("a", "camera")]), Message("tool", [ToolResult("a", "x")])
+    async with open_fault_server(default="ok") as server, server.client(wire) as client:
+        for messages in (ROUND, (HI, *other), (HI, *other, HI), (HI,), ROUND):
+            await send(client, *messages)
+            assert server.requests[-1].json == await body_for(wire, *messages)
+
+
 async def test_one_result_after_different_calls():
     results = Message("tool", [ToolResult("a", "done")])
     async with open_fault_server(default="ok") as server, server.client("gemini") as client:

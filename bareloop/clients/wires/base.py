@@ -86,6 +86,8 @@ class Wire(ABC):
         if base_url and _place(base_url) != _place(preset.base_url or ""):
             self.origin += f"@{_digest(_place(base_url))}"  # Hashed: a path may hold a secret.
         self._messages: _Memo[_Entry] = _Memo()
+        # By a conversation's first message: its latest request, and the call ids in that.
+        self._latest: _Memo[tuple[list[_Entry], set[str]]] = _Memo()
         self._specs: _Memo[bytes] = _Memo()
         self._extra = dict(settings.extra_body)
         extra_tools = self._extra.pop("tools", None) or []
@@ -161,19 +163,20 @@ class Wire(ABC):
         return [known.get(id(spec)) or put(spec, to_bytes(self._tool(spec))) for spec in specs]
 
     def _history(self, request: Request) -> list[Encoded]:
-        known = self._messages.values
-        history = []
-        calls: tuple[ToolCall, ...] = ()
-        taken: set[str] = set()
-        for message in self._arranged(request.messages):
-            entry = known.get(id(message))
+        if not (messages := self._arranged(request.messages)):
+            return []
+        known, first = self._messages.values, messages[0]
+        entries, taken = self._latest.values.get(id(first)) or self._latest.put(first, ([], set()))
+        if entries != list(map(known.get, map(id, messages[: len(entries)]))):
+            entries.clear()
+            taken.clear()
+        for message in messages[len(entries) :]:
+            entry, calls = known.get(id(message)), entries[-1].calls if entries else ()
             if entry is None or entry.answers != calls or not taken.isdisjoint(entry.ids):
                 entry = self._messages.put(message, self._entry(message, calls, taken))
-            encoded, _, calls, ids = entry
-            history.append(encoded)
-            if ids:
-                taken.update(ids)
-        return history
+            entries.append(entry)
+            taken.update(entry.ids)
+        return [entry.encoded for entry in entries]
 
     def _arranged(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Only its origin can go on from a paused reply. Any other must be asked to."""

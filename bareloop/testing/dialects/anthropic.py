@@ -98,8 +98,8 @@ class Anthropic(Dialect):
             case "tool_result":
                 content = _blocks(block) if "content" in block else []
                 outcome = "error" if block.get("is_error") else "ok"
-                fits = outcome == "ok" or all(each["type"] == "text" for each in content)
-                require(fits, "a result with is_error must hold only text")
+                plain = outcome == "ok" or all(each["type"] == "text" for each in content)
+                require(plain, "a result with is_error must hold only text")
                 return ToolResult(block["tool_use_id"], map(_text_or_image, content), outcome)
         require(self.trusting, f"a block of type {block['type']!r} is not from this model")
         return Opaque(block)
