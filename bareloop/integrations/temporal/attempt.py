@@ -118,7 +118,7 @@ class Attempt:
         stored = await past.stored_since(self._store, journal, turn_id, tried=tried)
         own = [each for each in stored if each.turn_id == turn_id]
         if reply := past.final_reply(own):
-            reason = reply.stop_reason or StopReason.END_TURN
+            reason = StopReason(reply.stop_reason or StopReason.END_TURN)
             return TurnOutput(text=reply.text, stop_reason=reason, usage=_UNKNOWN)
 
         self._gate = gate = Gate(journal, turn_id)
@@ -126,7 +126,7 @@ class Attempt:
         orders = await _ask_for_orders()
         if orders["cancel"] is not None:
             gate.cancel(orders["cancel"]["reason"])
-        if own and own[-1].stop_reason is StopReason.CANCELLED:
+        if own and own[-1].stop_reason == StopReason.CANCELLED:
             cancelled = gate.early or TurnCancelled()
             cancelled.output = TurnOutput(
                 text=own[-1].text, stop_reason=StopReason.CANCELLED, usage=_UNKNOWN

@@ -40,7 +40,7 @@ def final_reply(turn: Sequence[Message]) -> Message | None:
     """The reply that finished a turn, if its messages show one."""
     match turn:
         case [*_, Message(Role.ASSISTANT, partial=False) as reply]:
-            return None if reply.stop_reason is StopReason.PAUSE else reply
+            return None if reply.stop_reason == StopReason.PAUSE else reply
         case [*_, reply, Message(Role.TOOL)] if reply.stop_reason in _REFUSED:
             return reply
     return None

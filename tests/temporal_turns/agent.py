@@ -1,0 +1,83 @@
+"""What the workers run. Words in a conversation's id switch on its oddities."""
+
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+
+import trio
+
+from bareloop import BareLoop, Message, Source, ToolContext, TurnEnded, open_client, tool
+
+FOLDER = Path(os.environ["AGENT_FOLDER"])
+
+
+def note(session_id, what):
+    with (FOLDER / f"{session_id}.notes").open("a") as file:
+        print(what, file=file)
+
+
+def is_released(session_id):
+    return (FOLDER / f"{session_id}.released").exists()
+
+
+async def hold(session_id):
+    while not is_released(session_id):  # noqa: ASYNC110 (another process ends it)
+        await trio.sleep(0.02)
+
+
+@tool
+async def charge(context: ToolContext, wait: bool = False) -> str:
+    """Take a payment."""
+    note(context.session_id, "charge")
+    if wait:
+        await hold(context.session_id)
+    return "charged"
+
+
+@tool
+def stubborn(context: ToolContext) -> str:
+    """Work in a thread, which no cancel can stop."""
+    note(context.session_id, "stubborn")
+    while not is_released(context.session_id):
+        time.sleep(0.02)
+    return "done"
+
+
+class Forgetful:
+    """Leaves neither a prompt nor a turn id."""
+
+    context_window = 100_000
+
+    async def compact(self, messages, budget, ask):
+        return [Message("user", "Summary.", source=Source.SUMMARY)]
+
+
+@contextlib.asynccontextmanager
+async def factory():
+    url = os.environ["AGENT_MODEL_URL"]
+    async with open_client("openai-chat:model", base_url=url, api_key="dummy") as client:
+
+        async def make_loop(journal):
+            name = journal.session_id
+
+            def die_before_reporting(event):
+                if isinstance(event, TurnEnded):
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+            if "buggy" in name:
+                raise KeyError("no such tenant")
+            if "slow_to_make" in name:
+                note(name, "making")
+                await hold(name)
+            return BareLoop(
+                client,
+                journal=None if "no_journal" in name else journal,
+                system=f"{os.getpid()} {name!a}",
+                tools=[charge, stubborn],
+                compactor=Forgetful() if "compacted" in name else None,
+                on_event=die_before_reporting if "unreported" in name else None,
+            )
+
+        yield make_loop
