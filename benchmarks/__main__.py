@@ -29,7 +29,7 @@ def _arguments() -> argparse.Namespace:
         help="samples of each figure; at most 3 for a peer, and 1 for memory and the soak",
     )
     add("--smoke", action="store_true", help="a tiny pass that shows only that everything runs")
-    add("--profile", action="store_true", help="one sample under cProfile; needs --subjects")
+    add("--profile", action="store_true", help="one sample under cProfile")
     add("--write-docs", action="store_true", help="rewrite docs/performance.md and its chart")
     args = parser.parse_args()
 
@@ -38,8 +38,10 @@ def _arguments() -> argparse.Namespace:
             parser.error(f"there is no {unknown[0]!r}; choose from {', '.join(known)}")
     if args.repeats is not None and args.repeats < 1:
         parser.error("--repeats must be at least 1")
-    if args.profile and not args.subjects:
-        parser.error("say whom to profile, as in: burst --subjects bareloop --profile")
+    if args.profile and not (args.measurements and args.subjects):
+        parser.error("say what to profile, as in: burst --subjects bareloop --profile")
+    if args.profile and "imports" in args.measurements:
+        parser.error("imports happen in another process; profile them with python -X importtime")
     if args.write_docs and (args.measurements or args.subjects or args.no_peers or args.smoke):
         parser.error("--write-docs needs a whole run, so that all the figures are of one run")
     if not args.subjects:
@@ -53,12 +55,14 @@ def _arguments() -> argparse.Namespace:
 def main() -> None:
     args = _arguments()
     sizes = SMOKE if args.smoke else FULL
-    repeats = 1 if args.smoke or args.profile else args.repeats
-    jobs = runner.plan(args.measurements or list(MEASUREMENTS), args.subjects, repeats)
+    names = args.measurements or list(MEASUREMENTS)
+    if args.smoke:
+        jobs = runner.plan_smoke(names, args.subjects)
+    else:
+        jobs = runner.plan(names, args.subjects, 1 if args.profile else args.repeats)
     if not jobs:
         raise runner.Failed("none of those subjects takes part in those measurements")
-    tenfold = any(job.measurement == "memory_tenfold" for job in jobs)
-    runner.allow_files(sizes.streams * (10 if tenfold else 1) + 200)
+    runner.allow_files(sizes.streams * (10 if "memory_tenfold" in names else 1) + 200)
     runner.SCRATCH.mkdir(parents=True, exist_ok=True)
     python = peers.install() if any(job.subject in PEERS for job in jobs) else None
 

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -28,8 +27,10 @@ class Failed(Exception):
 
 
 class Job(NamedTuple):
-    measurement: str
+    """The work of one process."""
+
     subject: str
+    measurements: Sequence[str]
 
 
 def plan(measurements: Sequence[str], subjects: Sequence[str], repeats: int | None) -> list[Job]:
@@ -40,8 +41,17 @@ def plan(measurements: Sequence[str], subjects: Sequence[str], repeats: int | No
         usual = MEASUREMENTS[name].repeats
         for repeat in range(repeats if repeats and usual > 1 else usual):
             due = [each for each in chosen if each not in PEERS or repeat < PEER_REPEATS]
-            jobs += [Job(name, each) for each in due[:: -1 if repeat % 2 else 1]]
+            jobs += [Job(each, [name]) for each in due[:: -1 if repeat % 2 else 1]]
     return jobs
+
+
+def plan_smoke(measurements: Sequence[str], subjects: Sequence[str]) -> list[Job]:
+    """One process for each subject, since starting them is most of what a smoke pass costs."""
+    jobs = [
+        Job(each, [name for name in measurements if each in MEASUREMENTS[name].subjects])
+        for each in subjects
+    ]
+    return [job for job in jobs if job.measurements]
 
 
 def _environment() -> dict[str, str]:
@@ -83,36 +93,33 @@ def allow_files(count: int) -> None:
         raise Failed(f"this needs {count:,} open files; raise `ulimit -Hn` from {hard:,}") from None
 
 
-def run(jobs: Sequence[Job], peers_python: Path | None, *, smoke: bool, profile: bool) -> Samples:
-    def take(job: Job) -> dict[str, float]:
-        python = peers_python if job.subject in PEERS else sys.executable
-        command = [str(python), "-m", "benchmarks.worker", job.measurement, job.subject, url]
-        if smoke:
-            command.append("--smoke")
-        if profile:
-            command += ["--profile", str(SCRATCH / f"{job.measurement}-{job.subject}.prof")]
-        try:
-            output = subprocess.check_output(
-                command, cwd=ROOT, env=_environment(), timeout=_PATIENCE
-            )
-        except subprocess.SubprocessError as error:
-            raise Failed(f"{job.measurement} failed for {job.subject}: {error}") from None
-        return dict(json.loads(output.splitlines()[-1]))
+def _take(job: Job, python: Path | str, options: Sequence[str]) -> dict[str, dict[str, float]]:
+    command = [str(python), "-m", "benchmarks.worker", job.subject, *job.measurements, *options]
+    try:
+        output = subprocess.check_output(command, cwd=ROOT, env=_environment(), timeout=_PATIENCE)
+    except subprocess.SubprocessError as error:
+        raise Failed(f"{job.subject} failed, so there are no figures: {error}") from None
+    return dict(json.loads(output.splitlines()[-1]))
 
+
+def run(jobs: Sequence[Job], peers_python: Path | None, *, smoke: bool, profile: bool) -> Samples:
     samples: Samples = {}
     start = time.monotonic()
-    # A smoke pass's times mean nothing, so its jobs may disturb each other.
-    with open_server() as url, ThreadPoolExecutor(2) as pool:
-        results = pool.map(take, jobs) if smoke else map(take, jobs)
-        for number, (job, figures) in enumerate(zip(jobs, results, strict=True), 1):
-            minutes, seconds = divmod(int(time.monotonic() - start), 60)
-            name, value = next(iter(figures.items()))
-            print(
-                f"[{number:3}/{len(jobs)} {minutes:2}:{seconds:02}] {job.measurement:14} "
-                f"{job.subject:25} {value:9.2f} {name}",
-                file=sys.stderr,
-            )
-            for name, value in figures.items():
-                of_subject = samples.setdefault(job.measurement, {}).setdefault(job.subject, {})
-                of_subject.setdefault(name, []).append(value)
+    with open_server() as url:
+        for number, job in enumerate(jobs, 1):
+            options = ["--url", url, *["--smoke"] * smoke]
+            if profile:
+                options += ["--profile", str(SCRATCH / f"{job.measurements[0]}-{job.subject}.prof")]
+            python = peers_python if peers_python and job.subject in PEERS else sys.executable
+            for measurement, figures in _take(job, python, options).items():
+                kept = samples.setdefault(measurement, {}).setdefault(job.subject, {})
+                for name, value in figures.items():
+                    kept.setdefault(name, []).append(value)
+                minutes, seconds = divmod(int(time.monotonic() - start), 60)
+                name, value = next(iter(figures.items()))
+                print(
+                    f"[{number:3}/{len(jobs)} {minutes:2}:{seconds:02}] "
+                    f"{measurement:14} {job.subject:25} {value:9.2f} {name}",
+                    file=sys.stderr,
+                )
     return samples
