@@ -82,7 +82,7 @@ class HttpClient:
             )
         url, body = self._url(self._wire.path(request)), self._wire.encode(request)
         accept = _STREAMED if request.stream else _WHOLE
-        headers = {**accept, **self._wire.headers, **self._credentials.headers(key)}
+        headers = accept | self._wire.headers(self._credentials.headers(key))
         for _ in range(_MAX_REDIRECTS + 1):
             response = await self._connections.post(url, headers, body)
             if not 300 <= response.status < 400:

@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 import jsonschema
 import pytest
+from anthropic.types.beta import BetaThinkingConfigParam
 from attrs import frozen
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from bareloop import (
     BareLoop,
@@ -326,6 +327,32 @@ async def test_a_thinking_budget_gives_way_where_it_would_be_refused():
     assert "thinking" not in await body_for("anthropic", tool_choice="required", **options)
     assert "thinking" not in await body_for("anthropic", *ROUND, **options)
     assert "thinking" in await body_for("anthropic", *ROUND, HI, **options)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "asked"),
+    [
+        ("claude-fable-5-1", {}, True),
+        ("claude-opus-5-5", {"reasoning": "high"}, True),
+        ("claude-haiku-5-5", {"reasoning": False}, False),
+        ("claude-opus-5-5", {"extra_body": {"thinking": {"type": "adaptive"}}}, False),
+        ("claude-opus-5", {"reasoning": "high"}, False),
+        ("look-alike", {"reasoning": "high"}, False),
+    ],
+)
+async def test_claude_may_drop_reasoning_whose_past_has_changed(model, settings, asked):
+    async with (
+        open_fault_server("ok") as server,
+        server.client(f"anthropic:{model}", headers={"Anthropic-Beta": "a"}, **settings) as client,
+    ):
+        await send(client)
+    [request] = server.requests
+    thinking = request.json["thinking"]
+    TypeAdapter(BetaThinkingConfigParam).validate_python(thinking)
+    assert (thinking.get("block_binding") == {"prefix_mismatch_behavior": "drop_block"}) == asked
+    assert (
+        request.headers["anthropic-beta"] == "a" + ",thinking-binding-controls-2026-08-01" * asked
+    )
 
 
 async def test_extra_body_is_laid_over_the_request():

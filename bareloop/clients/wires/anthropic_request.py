@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
 
 from attrs import evolve
 
@@ -38,16 +37,23 @@ _USER = b'{"role":"user","content":['
 _ASSISTANT = b'{"role":"assistant","content":['
 _MARKER = {"type": "ephemeral"}
 _MARKED_END = b',"cache_control":%s}' % to_bytes(_MARKER)
+_BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _LEAST_BUDGET = 1024
 _VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d))?(?!\d)")
 
 
 class AnthropicWire(Wire):
-    headers: ClassVar[dict[str, str]] = {**Wire.headers, "anthropic-version": "2023-06-01"}
     _decoder = AnthropicDecoder
 
     def path(self, request: Request) -> str:
         return "/v1/messages"
+
+    def headers(self, given: Mapping[str, str]) -> dict[str, str]:
+        headers = {"anthropic-version": "2023-06-01", **super().headers(given)}
+        if self._drops_stale:
+            betas = given.get("anthropic-beta"), _BINDING_BETA
+            headers["anthropic-beta"] = ",".join(filter(None, betas))
+        return headers
 
     def _configure(self) -> None:
         settings = self.settings
@@ -56,6 +62,10 @@ class AnthropicWire(Wire):
         self._max_tokens = settings.max_tokens or (16384 if self._version >= 3.7 else 4096)
         # Bedrock and Vertex refuse the top-level marker. Where it is removed, a block stands in.
         self._marks_block = settings.cache and self._extra.get("cache_control", _MARKER) is None
+        # From 5.1, reasoning is bound to all that came before it. After a compaction, or a change
+        # of tools or system prompt, every request is refused unless the server may drop it.
+        is_bound = bool(found) and self._version >= 5.1 and settings.effort != "none"
+        self._drops_stale = is_bound and "thinking" not in self._extra
         self._budget = 0
         # Claude 4.6 takes a budget or an effort, and later ones only an effort.
         takes_budget = self._version <= 4.6 or not found
@@ -99,6 +109,9 @@ class AnthropicWire(Wire):
             output["effort"] = "low" if effort == "minimal" else effort
         elif effort and self._may_think(request):
             fields["thinking"] = {"type": "enabled", "budget_tokens": self._budget}
+        if self._drops_stale:
+            thinking = fields.setdefault("thinking", {"type": "adaptive"})
+            thinking["block_binding"] = {"prefix_mismatch_behavior": "drop_block"}
         if effort in (None, "none"):
             fields["temperature"] = self.settings.temperature
 

@@ -71,8 +71,6 @@ class _Memo(Generic[T]):
 
 
 class Wire(ABC):
-    #: What the protocol needs, but for the key.
-    headers: ClassVar[dict[str, str]] = {"content-type": "application/json"}
     _decoder: ClassVar[type[Decoder]]
     _history_field: ClassVar[str] = "messages"
 
@@ -102,6 +100,10 @@ class Wire(ABC):
     @abstractmethod
     def path(self, request: Request) -> str:
         """What follows the base URL. It starts with a slash, and may have a query."""
+
+    def headers(self, given: Mapping[str, str]) -> dict[str, str]:
+        """The key and the user's headers, whose names are in lower case, with the protocol's."""
+        return {"content-type": "application/json", **given}
 
     def decoder(self, request: Request, *, max_depth: int = MAX_JSON_DEPTH) -> Decoder:
         id_stem = f"call_{len(request.messages)}"
