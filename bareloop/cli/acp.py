@@ -39,6 +39,7 @@ def main(argv: list[str]) -> int:
     logging.getLogger("bareloop").addHandler(handler)
     setup = Setup(args)
     interrupts = Interrupts()
+    served = threading.Event()
 
     def make_loop(context: AcpContext) -> BareLoop:
         return setup.make_loop(
@@ -49,8 +50,9 @@ def main(argv: list[str]) -> int:
         )
 
     def give_up() -> None:
-        interrupts.stop(1)
-        interrupts.force()
+        if not served.is_set():  # What is left to close after that has deadlines of its own.
+            interrupts.stop(1)
+            interrupts.force()
 
     def start_countdown() -> None:
         timer = threading.Timer(EXIT_DEADLINE, give_up)
@@ -60,8 +62,12 @@ def main(argv: list[str]) -> int:
     async def serve(store: "Store | None") -> None:
         server = Server(make_loop, store)
         server.on_end = start_countdown
-        await server.serve(stdio.stream())
+        try:
+            await server.serve(stdio.stream())
+        finally:
+            served.set()
 
+    interrupts.on_exit = lambda: os.write(2, b"bareloop: left without waiting for a tool\n")
     interrupts.on_stop = start_countdown  # A signal must work even while a tool blocks trio.
     return interrupts.run(_open(setup, args), serve)
 

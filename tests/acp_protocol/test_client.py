@@ -66,6 +66,7 @@ def odd(tmp_path):
     @asynccontextmanager
     async def odd(*habits, **options):
         command = [sys.executable, "-SI", Path(__file__).with_name("odd_agent.py"), tmp_path]
+        options.setdefault("cancel_timeout", 60)
         try:
             async with open_acp_agent([*command, *habits], **options) as session:
                 yield session
@@ -248,6 +249,19 @@ async def test_late_updates_stay_out_of_the_next_turn(odd):
     assert not any(isinstance(event, ToolFinished) for event in output.events)
 
 
+async def test_a_missed_cancel_is_sent_again(odd, tmp_path, mock_clock):
+    mock_clock.rate = 1
+    script = steps("Half", RECEIVE, ["mark", "missed"], RECEIVE, ["end", "cancelled"])
+    async with odd(cancel_timeout=600) as session:
+        with pytest.raises(TurnCancelled):
+            async with session.turn_stream(script) as events:
+                await read_until(events, TextDelta)
+                events.cancel()
+                await until((tmp_path / "missed").exists)
+                mock_clock.jump(300)
+        assert (await session.turn(steps("Fine", END))).text == "Fine"
+
+
 async def test_an_agent_that_ignores_a_cancel_is_killed(odd, tmp_path):
     async with odd("stubborn", cancel_timeout=0.05) as session:
         with pytest.raises(TurnCancelled):
@@ -318,7 +332,7 @@ async def test_an_endless_turn(odd, monkeypatch):
 async def test_a_slow_reader_slows_the_agent(odd, tmp_path, cancel):
     seen = []
     async with (
-        odd(on_event=seen.append, cancel_timeout=60) as session,
+        odd(on_event=seen.append) as session,
         session.turn_stream(steps(["flood", 2000], END)) as events,
     ):
         await until(lambda: len(seen) >= 256)

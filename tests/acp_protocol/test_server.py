@@ -310,7 +310,7 @@ async def test_the_editors_mcp_servers(tmp_path):
 
 async def test_an_editor_that_does_not_read_slows_the_model_and_can_still_cancel(tmp_path):
     client = Flood(0)
-    client.pieces = ["x" * 10_000] * 5000
+    client.pieces = ["x" * 10_000] * 1000
     async with open_editor(client, tmp_path, pair=trio.testing.lockstep_stream_pair()) as editor:
         session = await editor.new()
         await editor.start(session, "Go")
@@ -319,8 +319,7 @@ async def test_an_editor_that_does_not_read_slows_the_model_and_can_still_cancel
         await editor.cancel(session)
         await trio.testing.wait_all_tasks_blocked()
         assert editor.loops[0].history[-1].partial
-        await editor.stream.receive_stream.aclose()
-        editor.read = lambda: trio.lowlevel.checkpoint()
+        assert (await editor.answer(editor.last_id))["stopReason"] == "cancelled"
 
 
 async def test_a_cancel_of_the_server_is_bounded_if_nobody_reads(tmp_path, autojump_clock):

@@ -106,13 +106,14 @@ class Exchange:
         self._settling = True
         self._pause.cancel()
         agent, cut_short = self._agent, not self._answered.is_set()
-        if cut_short:
-            agent.peer.notify("session/cancel", {"sessionId": self._params["sessionId"]})
-        for request in self._asked:
-            request.answer(CANCELLED)
-        with trio.move_on_after(self._cancel_timeout) as patience:
-            await self._agent.unless_gone(self._answered.wait)
-        if patience.cancelled_caught and not self._answered.is_set():
+        for _ in range(2):  # An agent may miss a cancel that comes right behind its prompt.
+            if not self._answered.is_set():
+                agent.peer.notify("session/cancel", {"sessionId": self._params["sessionId"]})
+            while self._asked:
+                self._asked.pop(0).answer(CANCELLED)
+            with trio.move_on_after(self._cancel_timeout / 2):
+                await agent.unless_gone(self._answered.wait)
+        if not self._answered.is_set():
             agent.stop(f"was stopped for ignoring a cancel for {self._cancel_timeout:g} s")
             await agent.gone.wait()
         agent.listener = None

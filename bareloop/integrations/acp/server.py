@@ -184,7 +184,9 @@ class Server:
             if self._store is not None:
                 journal = await stack.enter_async_context(self._store.open(session.id))
             tasks = await stack.enter_async_context(open_plain_nursery())
-            tools = await _start_servers(as_list(request.params.get("mcpServers")), session, tasks)
+            listed = as_list(request.params.get("mcpServers"))
+            servers = [{"cwd": cwd, **as_object(each)} for each in listed]
+            tools = await _start_servers(servers, session, tasks)
             context = AcpContext(cwd=cwd, tools=tools, journal=journal, approve=session.approve)
             loop = self._make_loop(context)
             if not isinstance(loop, BareLoop):
@@ -230,7 +232,7 @@ async def _answer_when(event: trio.Event, request: Request) -> None:
 
 
 async def _start_servers(
-    servers: list[object], session: Conversation, tasks: trio.Nursery
+    servers: list[Json], session: Conversation, tasks: trio.Nursery
 ) -> tuple[Tool, ...]:
     """An editor passes every server that it knows, so a broken one only costs its own tools."""
     found: list[list[Tool]] = [[] for _ in servers]
@@ -252,7 +254,7 @@ async def _start_servers(
 
     async with open_plain_nursery() as starting:
         for index, server in enumerate(servers):
-            starting.start_soon(tasks.start, hold, index, as_object(server))
+            starting.start_soon(tasks.start, hold, index, server)
     return tuple({each.name: each for tools in found for each in tools}.values())
 
 
