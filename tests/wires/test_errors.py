@@ -153,6 +153,16 @@ async def test_x_should_retry(status, hint):
     assert (await error_of(Status(status, {"x-should-retry": hint}))).retryable == (hint == "true")
 
 
+@pytest.mark.parametrize("padding", [0, 105])
+async def test_the_sample_of_a_malformed_reply_shows_no_part_of_the_key(padding):
+    key = "sk-0123456789abcdefghijklmnop"
+    body = Raw(f'{{"x":"{" " * padding}{key}"}}')
+    async with open_fault_server(body) as server, server.client(api_key=key) as client:
+        with pytest.raises(ApiError, match="malformed") as caught:
+            await BareLoop(client).turn("hi")
+    assert key[:5] not in str(caught.value) and key[-5:] not in str(caught.value)
+
+
 async def test_a_message_is_short_and_safe_to_print():
     error = await error_of(Status(400, body=said("\x1b[2J\ud83d " + "word " * 5000)))
     assert str(error).isprintable()

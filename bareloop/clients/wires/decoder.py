@@ -2,14 +2,13 @@
 
 import json
 import re
-import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from bareloop.clients.wires.accumulator import Accumulator
 from bareloop.clients.wires.data import Json
-from bareloop.clients.wires.errors import error_in_reply, is_error
+from bareloop.clients.wires.errors import error_in_reply, is_error, tidy
 from bareloop.errors import ApiError, ApiErrorKind
 from bareloop.protocols import Delta, Reply
 from bareloop.text import parse_json
@@ -142,7 +141,7 @@ def _malformed(cause: Exception, text: str | None = None) -> ApiError:
             kind=ApiErrorKind.MALFORMED,
             retryable=False,
         )
-    sample = "" if text is None else f", in {reprlib.repr(text)}"
+    sample = "" if text is None else f", in {tidy(text, 120)!r}"
     return ApiError(
         f"the server's reply is malformed ({problem[:200]}{sample}); try again, "
         "and check that base_url leads to a server that speaks this wire",

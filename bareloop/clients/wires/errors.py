@@ -120,7 +120,7 @@ def is_error(body: object) -> bool:
 
 def failure(kind: Kind, code: str, message: str) -> ApiError:
     """An error that the server gave as the reason for ending a reply."""
-    return ApiError(f"{_tidy(message)} ({_ADVICE[kind]})", kind=kind, code=code)
+    return ApiError(f"{tidy(message)} ({_ADVICE[kind]})", kind=kind, code=code)
 
 
 def _error(body: object, status: int | None) -> ApiError:
@@ -130,9 +130,9 @@ def _error(body: object, status: int | None) -> ApiError:
         layer.get(name) for layer in layers for name in ("code", "type", "status", "status_code")
     ]
     fields += [each.get("reason") for each in details]
-    codes = [_tidy(each)[:100] for each in fields if isinstance(each, str) and each != "error"]
+    codes = [tidy(each, 100) for each in fields if isinstance(each, str) and each != "error"]
     numbers = [int(n) for n in map(str, fields) if re.fullmatch(r"[45][0-9][0-9]", n)]
-    message = _tidy(_message(layers) if layers else "" if body is None else str(body))
+    message = tidy(_message(layers) if layers else "" if body is None else str(body))
 
     names = [code.lower() for code in codes]
     kind = _kind(status or next(iter(numbers), None) or _implied(names), names, message)
@@ -146,7 +146,7 @@ def _error(body: object, status: int | None) -> ApiError:
         f"{said}: {message or code or 'no reason given'} ({_ADVICE[kind]})",
         kind=kind,
         code=code,
-        request_id=next((_tidy(each) for each in request_ids if isinstance(each, str)), None),
+        request_id=next((tidy(each) for each in request_ids if isinstance(each, str)), None),
         retry_after=next((delay for delay in delays if delay is not None), None),
     )
 
@@ -212,11 +212,11 @@ def _message(layers: list[dict[str, Any]]) -> str:
     return ": ".join(dict.fromkeys(texts)) or (str(layers[-1]) if layers[-1] else "")
 
 
-def _tidy(text: str) -> str:
+def tidy(text: str, limit: int = _MAX_MESSAGE) -> str:
     """Short, and without control characters."""
-    if len(text := text.strip()) > _MAX_MESSAGE:
+    if len(text := text.strip()) > limit:
         # Not inside a word, which could be a key that the client then fails to recognise.
-        text = text[:_MAX_MESSAGE].rstrip(_IN_A_KEY) + " ..."
+        text = text[:limit].rstrip(_IN_A_KEY) + " ..."
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", valid_unicode(text))
 
 
