@@ -18,7 +18,7 @@ from there back to a valid history, after a cancel and after a crash alike.
 import itertools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from attrs import evolve
 
@@ -114,7 +114,7 @@ class History:
     def without_last_turn(self) -> tuple[Message, ...]:
         return tuple(self.messages[: last_prompt(self.messages)])
 
-    def fresh_id(self, call_id: str, taken: Iterable[str] = ()) -> str:
+    def fresh_id(self, call_id: str, taken: Container[str]) -> str:
         """`call_id`, or a variant if it is blank or in use: some servers count from 0 each time."""
         stem = valid_unicode(call_id).strip()
         variants = (f"{stem or 'call'}_{n}" for n in itertools.count(len(self._ids)))

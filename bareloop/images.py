@@ -13,7 +13,8 @@ def image_problem(image: Image) -> str | None:
     if image.url is not None:
         if image.data:
             return "it has both data and a url; give one"
-        if not image.url.startswith(("https://", "http://")) or not image.url.isprintable():
+        url = image.url if isinstance(image.url, str) else ""
+        if not url.startswith(("https://", "http://")) or not url.isprintable():
             return "its url is not an http(s) address; pass a file's bytes as Image(data)"
         return None
     if not isinstance(image.data, bytes) or image.media_type is None:

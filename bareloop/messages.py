@@ -9,12 +9,20 @@ from enum import StrEnum
 from typing import Any
 
 from attrs import field, frozen
+from attrs.converters import optional
 
 
 class Role(StrEnum):
     USER = "user"
     ASSISTANT = "assistant"
     TOOL = "tool"
+
+    @classmethod
+    def _missing_(cls, value: object) -> None:
+        raise ValueError(
+            f"a role is 'user', 'assistant' or 'tool', not {value!r}; "
+            "a system prompt goes in BareLoop(system=...)"
+        )
 
 
 class Source(StrEnum):
@@ -129,11 +137,13 @@ class Message:
     role: Role = field(converter=Role)
     parts: tuple[Part, ...] = field(converter=_parts)
     partial: bool = field(default=False, kw_only=True)
-    source: Source | None = field(default=None, kw_only=True)
+    source: Source | None = field(default=None, kw_only=True, converter=optional(Source))
     origin: str | None = field(default=None, kw_only=True, repr=False)
     # Bookkeeping that the loop adds. It takes no part in comparisons.
     turn_id: str | None = field(default=None, kw_only=True, repr=False, eq=False)
-    stop_reason: StopReason | None = field(default=None, kw_only=True, repr=False, eq=False)
+    stop_reason: StopReason | None = field(
+        default=None, kw_only=True, repr=False, eq=False, converter=optional(StopReason)
+    )
 
     @property
     def text(self) -> str:

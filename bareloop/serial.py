@@ -6,6 +6,7 @@ Journals store this form, so a tag or field name never changes and a new field n
 import base64
 import functools
 from collections.abc import Mapping
+from enum import StrEnum
 from typing import Any
 
 import cattrs
@@ -110,9 +111,11 @@ def _error_from_dict(data: Mapping[str, Any]) -> BaseException:
     return (LoopError if cls is BaseException else cls)(data["message"], **fields)
 
 
-def _string(value: object, _: type) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"expected a string, got {type(value).__name__}")
+def _exactly(value: object, cls: Any) -> Any:
+    if not isinstance(value, cls):
+        raise TypeError(
+            f"expected {getattr(cls, '__name__', 'a part')}, got {type(value).__name__}"
+        )
     return value
 
 
@@ -132,9 +135,12 @@ def _converter() -> cattrs.Converter:
     )
     for union in (messages.Part, messages.Text | messages.Image):
         converter.register_structure_hook(
-            union, lambda data, _: _structure(data, _TYPES[data["type"]])
+            union, lambda data, cls: _exactly(_structure(data, _TYPES[data["type"]]), cls)
         )
-    converter.register_structure_hook(str, _string)
+    for scalar in (str, bool):  # By default, cattrs would make True of "false".
+        converter.register_structure_hook(scalar, _exactly)
+    converter.register_structure_hook(StrEnum, lambda value, cls: cls(value))
+    converter.register_unstructure_hook(StrEnum, str)
     converter.register_unstructure_hook(bytes, lambda data: base64.b64encode(data).decode())
     converter.register_structure_hook(bytes, lambda text, _: base64.b64decode(text, validate=True))
     converter.register_unstructure_hook(BaseException, _error_to_dict)

@@ -3,11 +3,14 @@
 import importlib.util
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, Generic, TypeVar
 
 import trio
 
 from bareloop.errors import ConfigError
+
+T = TypeVar("T")
 
 
 def require_trio() -> None:
@@ -39,8 +42,29 @@ def require_number(
         raise ConfigError(f"{name} must be {kind} of at least {least:g}{also}, not {value!r}")
 
 
+def require_attribute(name: str, value: object, attribute: str, example: str) -> None:
+    if isinstance(value, type) or not hasattr(value, attribute):
+        given = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+        raise ConfigError(f"{name} should be {example}, not {given}")
+
+
 def seconds(timeout: float | None) -> float:
     return math.inf if timeout is None else timeout
+
+
+class Protected(Generic[T]):
+    """A context manager that Ctrl-C cannot leave half entered or half left."""
+
+    def __init__(self, manager: AbstractAsyncContextManager[T]) -> None:
+        self._manager = manager
+
+    @trio.lowlevel.enable_ki_protection
+    async def __aenter__(self) -> T:
+        return await self._manager.__aenter__()
+
+    @trio.lowlevel.enable_ki_protection
+    async def __aexit__(self, *exc_info: Any) -> bool | None:
+        return await self._manager.__aexit__(*exc_info)
 
 
 @asynccontextmanager

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from attrs import field, frozen
 
 from bareloop.compaction.cut import cut
-from bareloop.compaction.estimate import BYTES_PER_TOKEN
+from bareloop.compaction.estimate import BYTES_PER_TOKEN, estimate_tokens
 from bareloop.errors import ApiError, ApiErrorKind
+from bareloop.history import last_prompt
 from bareloop.messages import Image, Message, Role, Source, StopReason, Text, ToolCall, ToolResult
 from bareloop.protocols import ApiClient, Ask, Request
-from bareloop.support import require_number
+from bareloop.support import require_attribute, require_number
 from bareloop.text import shorten, valid_unicode
 
 _INSTRUCTIONS = (
@@ -50,23 +51,26 @@ class Summarizer:
     client: ApiClient | None = None
     instructions: str = field(default=_INSTRUCTIONS, repr=False)
 
+    def __attrs_post_init__(self) -> None:
+        if self.client is not None:
+            require_attribute("client", self.client, "send", "the result of open_client")
+
     async def compact(self, messages: Sequence[Message], budget: int, ask: Ask) -> list[Message]:
-        allowance = min(max(budget // 4, 50), _MAX_SUMMARY_TOKENS)
+        room = budget - estimate_tokens([messages[last_prompt(messages) or 0]])
+        allowance = min(max(room // 4, 50), _MAX_SUMMARY_TOKENS)
         parts = cut(messages, budget - allowance, keep_first=self.keep_first)
         if all(message.source is Source.SUMMARY or message in parts.head for message in parts.old):
             # Nothing new to sum up, so spend no request.
             kept = [message for message in parts.old if message.source is Source.SUMMARY]
             return [*parts.head, *kept, *parts.tail]
-        summary = await self._summarize(parts.old, budget, allowance, ask)
+        summary = await self._summarize(parts.old, allowance, ask)
         note = Message(Role.USER, _HEADING + summary, source=Source.SUMMARY)
         return [*parts.head, note, *parts.tail]
 
-    async def _summarize(
-        self, old: Sequence[Message], budget: int, allowance: int, ask: Ask
-    ) -> str:
+    async def _summarize(self, old: Sequence[Message], allowance: int, ask: Ask) -> str:
         """In pieces if need be, each with the summary so far, so that every request fits."""
         record = "\n".join(line for message in old for line in _lines(message)).encode()
-        size = max(budget * BYTES_PER_TOKEN * 4 // 3, _LEAST_PIECE_BYTES)
+        size = max(self.context_window * BYTES_PER_TOKEN * 2 // 3, _LEAST_PIECE_BYTES)
         summary, done = "", 0
         while done < len(record):
             end = _piece_end(record, done, size)

@@ -28,7 +28,7 @@ def cut(messages: Sequence[Message], budget: int, *, keep_first: bool) -> Cut:
     # The first prompt and the steering are kept as well, while they leave room for the work.
     wanted = [0] if keep_first and _is_prompt(messages[0]) else []
     wanted += [n for n in range(len(sizes) - 1, prompt, -1) if messages[n].source is Source.STEER]
-    spare = budget // 3
+    spare = (budget - sizes[prompt]) // 3
     for index in wanted:
         if index not in pinned and sizes[index] <= spare:
             pinned.add(index)
@@ -38,9 +38,11 @@ def cut(messages: Sequence[Message], budget: int, *, keep_first: bool) -> Cut:
     # go whole, so that no answer is left without its question.
     room = budget - sum(sizes[index] for index in pinned)
     start = len(messages)
+    replies = (n for n in range(start - 1, prompt, -1) if messages[n].role is Role.ASSISTANT)
+    newest = next(replies, start - 1)
     for index in reversed(range(len(messages))):
         room -= 0 if index in pinned else sizes[index]
-        if room < 0 and start < len(messages):
+        if room < 0 and start <= newest:
             break
         if messages[index].role is not Role.TOOL and (
             index >= prompt or index == 0 or _is_prompt(messages[index])
@@ -63,11 +65,12 @@ def _is_prompt(message: Message) -> bool:
 
 def _with_shorter_results(tail: list[Message], excess: int) -> list[Message]:
     """The last resort, when the newest round is too large by itself."""
-    last = tail[-1]
-    if last.role is not Role.TOOL:
-        return tail
-    share = (estimate_tokens([last]) - excess) // len(last.parts)
-    return [*tail[:-1], evolve(last, parts=[_within(each, share) for each in last.tool_results])]
+
+    def shorter(message: Message) -> Message:
+        share = (estimate_tokens([message]) - excess) // len(message.parts)
+        return evolve(message, parts=[_within(each, share) for each in message.tool_results])
+
+    return [shorter(message) if message.role is Role.TOOL else message for message in tail]
 
 
 def _within(result: ToolResult, tokens: int) -> ToolResult:

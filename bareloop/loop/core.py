@@ -20,7 +20,7 @@ from bareloop.messages import Message
 from bareloop.output import TurnOutput
 from bareloop.protocols import ApiClient, Compactor, Journal, RoundHandler
 from bareloop.records import Snapshot
-from bareloop.support import require_trio
+from bareloop.support import Protected, require_attribute, require_trio
 from bareloop.text import valid_unicode
 from bareloop.tools.context import Approve
 from bareloop.tools.definition import Tool
@@ -50,8 +50,8 @@ class BareLoop:
         journal: Journal | None = None,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
-        _require(client, "client", "send", "the result of `async with open_client(...)`")
-        _require(limits, "limits", "rounds", "Limits(...)")
+        require_attribute("client", client, "send", "the result of `async with open_client(...)`")
+        require_attribute("limits", limits, "rounds", "Limits(...)")
         for value, name, method, example in (
             (stream_handler, "stream_handler", "run", "StreamHandler()"),
             (compactor, "compactor", "compact", "Summarizer(context_window=...)"),
@@ -60,7 +60,7 @@ class BareLoop:
             (on_event, "on_event", "__call__", "a function"),
         ):
             if value is not None:
-                _require(value, name, method, example)
+                require_attribute(name, value, method, example)
         if inspect.iscoroutinefunction(on_event):
             raise ConfigError("on_event must be a sync function; to await, read turn_stream()")
         self.client = client
@@ -128,11 +128,11 @@ class BareLoop:
         turn_id: str | None = None,
     ) -> AbstractAsyncContextManager[EventStream[T]]:
         """Like `turn`, but in a child task whose events the block reads. Leaving it cancels."""
-        return self._stream(lambda: self._begin(prompt, timeout, output_type, tool_choice, turn_id))
+        return Protected(self._stream(prompt, timeout, output_type, tool_choice, turn_id))
 
     @asynccontextmanager
-    async def _stream(self, begin: Callable[[], Rounds]) -> AsyncIterator[EventStream[Any]]:
-        rounds = begin()
+    async def _stream(self, *options: Any) -> AsyncIterator[EventStream[Any]]:
+        rounds = self._begin(*options)
         async with rounds.turn.stream(rounds.play, rounds.settle) as events:
             yield events
 
@@ -162,6 +162,7 @@ class BareLoop:
         running = self._running
         return running is not None and running.steer(text)
 
+    @trio.lowlevel.enable_ki_protection
     async def rewind(self) -> None:
         """Drop the last turn, from its prompt on."""
         require_trio()
@@ -203,9 +204,3 @@ class BareLoop:
             f"tool_choice={name!r} cannot be met: give 'auto' or 'none', or 'required' or a name "
             f"for the loop's tools, which are {[each.name for each in self.tools]}"
         )
-
-
-def _require(value: object, name: str, attribute: str, example: str) -> None:
-    if isinstance(value, type) or not hasattr(value, attribute):
-        given = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
-        raise ConfigError(f"{name} should be {example}, not {given}")

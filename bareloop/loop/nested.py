@@ -5,8 +5,11 @@ from typing import Annotated, Unpack
 
 import trio
 
-from bareloop.events import Event
+from bareloop.events import Event, TurnEnded
 from bareloop.loop.session import Session
+from bareloop.loop.turn import notify
+from bareloop.messages import StopReason
+from bareloop.support import require_attribute
 from bareloop.tools.context import ToolContext
 from bareloop.tools.definition import Tool, ToolOptions, tool
 
@@ -25,19 +28,29 @@ def agent_tool(
     A cancel reaches the inner turn, whose usage counts toward the outer turn however it ends.
     `on_event` sees each inner event, with the context of the call that it belongs to.
     """
+    if not isinstance(session, Session):
+        require_attribute("session", session, "__call__", "a Session or a function that makes one")
     one_at_a_time = trio.Lock()
 
     async def delegate(inner: Session, prompt: str, context: ToolContext) -> str:
+        def watch(event: Event) -> None:
+            if on_event is not None:
+                on_event(context, event)
+
         events = None
         try:
             async with inner.turn_stream(prompt) as events:
                 async for event in events:
-                    if on_event is not None:
-                        on_event(context, event)
+                    if not isinstance(event, TurnEnded):
+                        notify(watch, event)
         finally:
             if events is not None:
                 context.add_usage(events.output.usage)
-        return events.output.text
+                notify(watch, events.output.events[-1])  # TurnEnded, which a cancel leaves unread.
+        text, reason = events.output.text, events.output.stop_reason
+        if reason in (StopReason.END_TURN, StopReason.STOP_SEQUENCE):
+            return text
+        return f"{text}\n[The agent's answer may be incomplete: it ended in {reason}.]"
 
     async def call(
         prompt: Annotated[str, "The whole task. The agent sees nothing of this conversation."],

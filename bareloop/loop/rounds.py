@@ -75,10 +75,12 @@ class Rounds:
         # Even with no prompt to store, this tells other processes that the turn has begun.
         await self._recorder.save(even_nothing=self._shared is not None)
         while True:
-            await turn.wait_for_reader()
             await turn.proceed()
+            if self.finishing and turn.round:
+                return StopReason.STOPPED
             self._meter.before_round(turn.round + 1, turn.usage)
             turn.round += 1
+            turn.value = None
             tools = self._loop.tools._by_name
 
             message, reason = await self._reply(tools)
@@ -89,12 +91,11 @@ class Rounds:
                 more = reason is StopReason.PAUSE or not self._accept(message, reason)
 
             await turn.proceed()
-            if self.finishing:
-                return StopReason.STOPPED if more or not self._close_inbox() else reason
             if not more and self._close_inbox():
                 return reason
             if reason is not StopReason.PAUSE:  # A paused reply must be the last thing sent.
                 await self._close_round()
+            await turn.wait_for_reader()
 
     async def settle(self, reason: StopReason) -> None:
         try:
@@ -115,12 +116,15 @@ class Rounds:
     async def _reply(self, tools: Mapping[str, Tool]) -> tuple[Message, StopReason]:
         loop = self._loop
         # A forced call holds for one round, or the model could never give its answer.
-        lapsed = self.turn.round > 1 and self._tool_choice != "none"
+        choice, specs = self._tool_choice, tuple([tool.spec for tool in tools.values()])
+        possible = specs if choice == "required" else choice in specs
+        if choice != "none" and (self.turn.round > 1 or not possible):
+            choice = "auto"
         request = Request(
             tuple(self._history.messages),
             system=loop.system,
-            tools=tuple([tool.spec for tool in tools.values()]),
-            tool_choice="auto" if lapsed else self._tool_choice,
+            tools=specs,
+            tool_choice=choice,
             output_schema=self._output_schema,
             stream=loop.stream,
         )
@@ -181,7 +185,6 @@ class Rounds:
 
     def _accept(self, message: Message, reason: StopReason) -> bool:
         """Whether a final reply will do. If not, the model is told why."""
-        self.turn.value = None
         if self._output_type is None or reason in _CUT:
             return True
         try:

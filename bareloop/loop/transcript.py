@@ -23,6 +23,7 @@ class Transcript:
         self._run: _Piece | None = None  # The first of the latest run of like deltas.
         self._pieces: list[str] = []
         self._live_text: list[str] = []
+        self._previewed: tuple[list[str], int, str] = [], 0, ""  # Pieces, how many, their text.
         self._replied_in = -1
         self.last_reply = ""
 
@@ -62,9 +63,18 @@ class Transcript:
         """The text since the last completed message, less what was discarded."""
         return valid_unicode("".join(self._live_text))
 
-    def current_text(self, round: int) -> str:
-        """The text of this round's reply, whether it is still coming or complete."""
-        return self.live_text or (self.last_reply if self._replied_in == round else "")
+    def preview(self, round: int, limit: int) -> str:
+        """The start of this round's reply, whether still coming or complete. For any thread."""
+        pieces, count, text = self._previewed
+        if pieces is not self._live_text:
+            pieces, count, text = self._live_text, 0, ""
+        if len(text) < limit:
+            new = pieces[count:]
+            text += "".join(new)
+            self._previewed = pieces, count + len(new), text
+        if not text and self._replied_in == round:
+            text = self.last_reply
+        return valid_unicode(text[:limit])
 
     @property
     def events(self) -> tuple[Event, ...]:

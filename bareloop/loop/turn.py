@@ -3,6 +3,9 @@
 A turn has one ending, and the first to be recorded wins. Recording one sets `stopping` at once
 and cancels the turn's scope. When the work has unwound, `settle` runs under a shield, `TurnEnded`
 is published, and only then does anyone learn of the ending.
+
+Ctrl-C is held back until a checkpoint, where it unwinds like a cancel. The exception is users'
+code (a client, a tool, `approve`, `on_event`), which may block and so runs unprotected.
 """
 
 import contextlib
@@ -10,6 +13,7 @@ import logging
 import os
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, Self, TypeVar
 
 import trio
@@ -34,7 +38,7 @@ from bareloop.events import (
 from bareloop.loop.transcript import Transcript
 from bareloop.messages import Message, StopReason, Usage
 from bareloop.output import TurnOutput
-from bareloop.support import open_plain_nursery, require_number, require_trio, seconds
+from bareloop.support import Protected, open_plain_nursery, require_number, require_trio, seconds
 
 logger = logging.getLogger("bareloop")
 
@@ -144,12 +148,10 @@ class Turn:
             if not unread:
                 self._readers.unpark_all()
             unread.append(event)
-            self.backed_up = len(unread) >= BUFFERED_EVENTS
+            if len(unread) >= BUFFERED_EVENTS:
+                self.backed_up = True
         if self._on_event is not None:
-            try:
-                self._on_event(event)
-            except Exception:
-                logger.exception("on_event raised on %s", type(event).__name__)
+            notify(self._on_event, event)
 
     async def wait_for_reader(self) -> None:
         while self.backed_up:
@@ -168,9 +170,12 @@ class Turn:
         await self._drive(play, settle)
         return await self._conclude()
 
-    @contextlib.asynccontextmanager
-    async def stream(self, play: Play, settle: Settle) -> AsyncIterator["EventStream[Any]"]:
+    def stream(self, play: Play, settle: Settle) -> AbstractAsyncContextManager["EventStream[Any]"]:
         """Run the turn in a child task, for as long as the block lasts."""
+        return Protected(self._stream(play, settle))
+
+    @contextlib.asynccontextmanager
+    async def _stream(self, play: Play, settle: Settle) -> AsyncIterator["EventStream[Any]"]:
         self._unread = deque()
         events = EventStream[Any](self)
         async with open_plain_nursery() as nursery:
@@ -178,7 +183,8 @@ class Turn:
             try:
                 yield events
             finally:
-                self._stop(StopReason.CANCELLED)
+                if self._record(StopReason.CANCELLED):
+                    self._scope.cancel()
         if not events._concluded:
             await self._conclude()
 
@@ -187,7 +193,7 @@ class Turn:
         try:
             self.publish(TurnStarted())
             with self._scope:
-                self._record(await _unprotected(play))
+                self._record(await play())
             if not self.stopping:
                 message = f"the turn took over {self._timeout:g} s; raise its timeout to allow more"
                 self._record(StopReason.LIMIT, LimitExceeded(message, limit=LimitKind.TIME))
@@ -241,8 +247,11 @@ class Turn:
 
 
 @trio.lowlevel.disable_ki_protection
-async def _unprotected(play: Play) -> StopReason:
-    return await play()
+def notify(on_event: Callable[[Event], object], event: Event) -> None:
+    try:
+        on_event(event)
+    except Exception:
+        logger.exception("on_event raised on %s", type(event).__name__)
 
 
 def _stop_reason(error: Exception) -> StopReason:
@@ -310,8 +319,8 @@ class EventStream(Generic[T_co]):
 
     def snapshot(self) -> str:
         """The current reply's text so far, for a preview: at most 256 KiB. Safe from any thread."""
-        text = self._turn._transcript.current_text(self._turn.round)
-        data = text[: SNAPSHOT_BYTES + 1].encode()
+        text = self._turn._transcript.preview(self._turn.round, SNAPSHOT_BYTES + 1)
+        data = text.encode()
         if len(data) <= SNAPSHOT_BYTES:
             return text
         kept = data[: SNAPSHOT_BYTES - len(_SNAPSHOT_MARKER)]

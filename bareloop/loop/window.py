@@ -3,15 +3,17 @@
 import json
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from bareloop.compaction.estimate import estimate_text, estimate_tokens
-from bareloop.history import History, check
+from bareloop.errors import ConfigError
+from bareloop.history import History, check, last_prompt
 from bareloop.messages import Message, Usage
 from bareloop.protocols import Ask, Compactor, Request, ToolSpec
 
 logger = logging.getLogger("bareloop")
 
+# Shares of the room that the system prompt and the tools leave in the window.
 _FULL = 0.85  # The rest is room for the reply, and for error in the estimate.
 _TARGET = 0.5  # Well under, because each compaction throws the provider's prompt cache away.
 
@@ -66,7 +68,8 @@ class Window:
             )
 
     def is_full(self, compactor: Compactor) -> bool:
-        return self.tokens > _FULL * min(compactor.context_window, self._learned)
+        room = min(compactor.context_window, self._learned) - self._overhead
+        return self.tokens - self._overhead > _FULL * room
 
     async def shorter(
         self, compactor: Compactor, ask: Ask, *, overflowed: bool
@@ -74,11 +77,15 @@ class Window:
         """A shorter history, or None if the compactor can do no more."""
         tokens = self.tokens
         window = min(compactor.context_window, self._learned, tokens if overflowed else math.inf)
-        budget = _TARGET * window * self._estimate() / tokens - self._overhead
+        room = window * self._estimate() / tokens - self._overhead
         messages = tuple(self._history.messages)
-        shorter = tuple(await compactor.compact(messages, max(int(budget), 1), ask))
+        prompt = estimate_tokens([messages[last_prompt(messages) or 0]])  # It cannot shrink.
+        budget = prompt + _TARGET * (room - prompt)
+        given = await compactor.compact(messages, max(int(budget), 1), ask)
+        if not isinstance(given, Iterable) or not (shorter := tuple(given)):
+            raise ConfigError("the compactor returned no messages; return at least the prompt")
         check(shorter, "the compactor's history")
-        if not shorter or estimate_tokens(shorter) >= self._tokens:
+        if estimate_tokens(shorter) >= self._tokens:
             return None
         if overflowed:
             self._learned = window

@@ -1,7 +1,7 @@
 """One request to the model, under the clock. Every attempt goes through here, handler or not."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import trio
 from attrs import evolve
@@ -10,6 +10,9 @@ from bareloop.errors import ApiError, ApiErrorKind, Phase
 from bareloop.events import ToolCallDelta, ToolCallStarted
 from bareloop.messages import Usage
 from bareloop.protocols import ApiClient, Delta, Progress, Reply, Request, TurnLink
+
+#: Gives a call the id that it will have in the history, given those taken in this reply.
+FreshId = Callable[[str, Container[str]], str]
 
 # Moving a deadline costs ten clock readings, so in a burst it moves once a millisecond.
 _CLOCK_STEP = 0.001
@@ -22,14 +25,16 @@ class Attempt:
         self,
         turn: TurnLink,
         *,
-        fresh_id: Callable[[str], str] | None,
+        fresh_id: FreshId | None,
         first_event_timeout: float,
         chunk_timeout: float,
         timeout: float,
     ) -> None:
-        """`fresh_id` gives a call the id it will have in the history. None hides all deltas."""
+        """Without `fresh_id`, no deltas are shown."""
         self._turn = turn
         self._fresh_id = fresh_id
+        self._ids: dict[str, str] = {}  # By the client's id, which may be blank or repeated.
+        self._taken: list[str] = []
         self._first_event_timeout = first_event_timeout
         self._chunk_timeout = chunk_timeout
         self._timeout = timeout
@@ -47,7 +52,7 @@ class Attempt:
         request = evolve(request, timed_out=self._timed_out)
         try:
             with self._scope:
-                reply = await client.send(request, self._emit)
+                reply = await self._send(client, request)
                 self._usage = reply.usage
                 return reply
             raise self._timeout_error()
@@ -58,6 +63,11 @@ class Attempt:
         finally:
             self._turn.usage += self._usage
 
+    @trio.lowlevel.disable_ki_protection
+    async def _send(self, client: ApiClient, request: Request) -> Reply:
+        return await client.send(request, self._emit)
+
+    @trio.lowlevel.enable_ki_protection
     async def _emit(self, delta: Delta) -> None:
         turn = self._turn
         if turn.stopping:
@@ -70,7 +80,10 @@ class Attempt:
             output = isinstance(delta, ToolCallStarted) or bool(delta.text)
             if output and self._fresh_id:
                 if isinstance(delta, (ToolCallStarted, ToolCallDelta)):
-                    call_id = self._fresh_id(delta.call_id)
+                    if isinstance(delta, ToolCallStarted):
+                        self._ids[delta.call_id] = self._fresh_id(delta.call_id, self._taken)
+                        self._taken.append(self._ids[delta.call_id])
+                    call_id = self._ids.get(delta.call_id, delta.call_id)
                     delta = delta if call_id == delta.call_id else evolve(delta, call_id=call_id)
                 self.shown = True
                 turn.publish(delta)

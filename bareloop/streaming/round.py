@@ -1,6 +1,5 @@
 """The attempts of one round: what the reader has seen of them, and what must be taken back."""
 
-from collections.abc import Callable
 from typing import Literal
 
 import trio
@@ -16,7 +15,7 @@ from bareloop.events import (
 )
 from bareloop.messages import Message, Reasoning, Text, ToolCall
 from bareloop.protocols import ApiClient, Reply, Request, RoundHandler, TurnLink
-from bareloop.streaming.attempt import Attempt
+from bareloop.streaming.attempt import Attempt, FreshId
 from bareloop.support import seconds
 
 
@@ -28,7 +27,7 @@ class Attempts:
         turn: TurnLink,
         client: ApiClient,
         request: Request,
-        fresh_id: Callable[[str], str] | None = None,
+        fresh_id: FreshId | None = None,
     ) -> None:
         self.request = request
         #: Whether the deltas last shown belong to an attempt that has not failed.

@@ -53,6 +53,7 @@ class Call:
     async def _shielded(self) -> None:
         shield = trio.CancelScope(shield=True)
 
+        @trio.lowlevel.enable_ki_protection
         async def start_grace_on_cancel() -> None:
             try:
                 await trio.sleep_forever()
@@ -76,24 +77,37 @@ class Call:
             except Exception as exc:
                 logger.info("the tool %s raised", tool.name, exc_info=True)
                 self._result = ToolResult(self._id, _describe(exc), Outcome.ERROR)
+            except BaseExceptionGroup as group:
+                # A nursery of the tool's failed while it was being cancelled.
+                errors, rest = group.split(Exception)
+                if errors:
+                    logger.warning("the tool %s raised as it stopped", tool.name, exc_info=errors)
+                raise rest or group from None
         if clock.cancelled_caught or (clock.cancel_called and not tool.is_async):
             text = f"The call timed out after {tool.timeout:g} s."
             if self._result:
                 text += f" It could not be stopped, and ended later with:\n{self._result.text}"
             self._result = ToolResult(self._id, text, Outcome.ERROR)
 
+    @trio.lowlevel.disable_ki_protection
     async def _invoke(self) -> object:
         if self._tool.is_async:
             value = self._begin()
         else:
             (value,) = await trio.to_thread.run_sync(
-                lambda: (self._begin(),),  # Boxed, since trio refuses a coroutine from a thread.
+                self._in_thread,
                 abandon_on_cancel=self._tool.on_cancel != "wait",
                 limiter=_thread_limiter(),
                 thread_name=f"bareloop tool {self._tool.name}",
             )
         # Also for an async function behind a sync wrapper.
         return await value if inspect.isawaitable(value) else value
+
+    def _in_thread(self) -> tuple[object]:
+        try:
+            return (self._begin(),)  # Boxed, since trio refuses a coroutine from a thread.
+        except SystemExit as stop:  # From argparse, say. In a thread it does not end the program.
+            raise RuntimeError(f"the tool called sys.exit({stop.code!r})") from stop
 
     def _begin(self) -> object:
         # Set first, check second: a thread abandoned right here is then either seen to have
@@ -112,20 +126,25 @@ class _NotStarted(Exception):
 def _describe(error: BaseException) -> str:
     if isinstance(error, BaseExceptionGroup):
         return "\n".join(map(_describe, error.exceptions))
-    return f"{type(error).__name__}: {error}"
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:
+        return type(error).__name__
 
 
 def _as_result(call_id: str, value: object) -> ToolResult:
     if isinstance(value, ToolResult):
-        return ToolResult(call_id, value.parts, value.outcome)
+        return ToolResult(call_id, map(_as_part, value.parts), value.outcome)
     items = value if isinstance(value, list | tuple) else [value]
     if any(isinstance(item, Text | Image) for item in items):
         return ToolResult(call_id, map(_as_part, items))
     return ToolResult(call_id, [] if value is None else [_as_part(value)])
 
 
-def _as_part(value: object) -> str | Text | Image:
-    if isinstance(value, str | Text | Image):
+def _as_part(value: object) -> str | Image:
+    if isinstance(value, Text):
+        value = value.text
+    if isinstance(value, str | Image):
         return value
     if isinstance(value, bytes):
         return value.decode(errors="replace")

@@ -150,13 +150,15 @@ def tool(
 ) -> Tool | Callable[[Callable[..., Any]], Tool]:
     """Make a `Tool` of a typed function or method. Its hints and docstring give the schema."""
     # A postponed annotation may name a class that is local to the caller.
-    scope = dict(sys._getframe(1).f_locals)
+    caller = sys._getframe(1)
+    place, local_names = f"{caller.f_code.co_qualname}.", dict(caller.f_locals)
 
     def make(function: Callable[..., Any]) -> Tool:
         if not callable(function):
             raise ConfigError(f"@tool goes on a function, not {function!r}; options go by keyword")
         inner = function.func if isinstance(function, functools.partial) else function
         label = name or getattr(inner, "__name__", type(inner).__name__)
+        scope = local_names if getattr(inner, "__qualname__", "").startswith(place) else {}
         summary, notes = parse_docstring(inspect.getdoc(inner) or "")
         parameters = list(inspect.signature(function).parameters.values())
         if needs_instance := bool(parameters) and parameters[0].name == "self":

@@ -1,5 +1,6 @@
 """Running the calls of one round: checked and approved in order, then together."""
 
+import inspect
 import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
@@ -64,11 +65,17 @@ class Dispatch:
             text = f"Invalid arguments for {tool.name}: {exc}\nYou sent: {shorten(given, 1000)}"
             return ToolResult(call.id, text, Outcome.ERROR)
         # Only True lets a call through, so a callback that forgets to answer denies.
-        if self.approve is not None and (answer := await self.approve(call)) is not True:
+        if (answer := await self._approval(call)) is not True:
             reason = (answer if isinstance(answer, Deny) else Deny()).reason
             return ToolResult(call.id, f"Denied: {reason}", Outcome.DENIED)
         return Call(tool, function, context)
 
+    @trio.lowlevel.disable_ki_protection
+    async def _approval(self, call: ToolCall) -> object:
+        answer = self.approve is None or self.approve(call)
+        return await answer if inspect.isawaitable(answer) else answer
+
+    @trio.lowlevel.enable_ki_protection
     async def _run(self, call: Call, slots: trio.Semaphore) -> None:
         await self.turn.proceed()
         try:

@@ -4,6 +4,7 @@ By default cattrs coerces: "false" would be True, 1.9 would be 1, and "abc" thre
 model is better told of its mistake, so these hooks take only what the schema allows.
 """
 
+import contextvars
 import datetime
 import decimal
 import enum
@@ -27,6 +28,10 @@ _FROM_TEXT: dict[type, Callable[[str], object]] = {
     datetime.date: datetime.date.fromisoformat,
     datetime.datetime: datetime.datetime.fromisoformat,
 }
+
+# What each union has made of each value in this parse. Every member of a recursive union parses
+# the same children, which would take exponential time.
+_tried = contextvars.ContextVar[dict[tuple[int, int], object]]("tried")
 
 
 class Mismatch(ValueError):
@@ -97,6 +102,21 @@ def _choice(data: object, hint: Any) -> Any:
 
 
 def _union(data: object, hint: Any) -> Any:
+    tried = _tried.get({})
+    key = id(data), id(hint)
+    if key not in tried:
+        token = _tried.set(tried)
+        try:
+            tried[key] = _first_fit(data, hint)
+        finally:
+            _tried.reset(token)
+    if isinstance(value := tried[key], Mismatch):
+        raise value.with_traceback(None)
+    return value
+
+
+def _first_fit(data: object, hint: Any) -> object:
+    """The value, or the `Mismatch`."""
     problems = []
     for option in get_args(hint):
         try:
@@ -105,8 +125,8 @@ def _union(data: object, hint: Any) -> Any:
             if option is not type(None):
                 problems.append(exc)
     if len(problems) == 1:
-        raise problems[0]
-    raise Mismatch("; or ".join(str(problem)[:200] for problem in problems))
+        return problems[0]
+    return Mismatch("; or ".join(str(problem)[:200] for problem in problems))
 
 
 def _array(data: Any, hint: Any) -> Any:

@@ -170,15 +170,16 @@ async def test_when_nothing_can_shrink_the_error_says_so(kind):
     assert (await loop.turn("short")).text == "ok"
 
 
-async def test_a_compactors_invalid_history_is_refused():
+@pytest.mark.parametrize("result", [chat(1)[1:], [], None])
+async def test_a_compactors_invalid_history_is_refused(result):
     class Careless:
         context_window = 100
 
         async def compact(self, messages, budget, ask):
-            return messages[1:]
+            return result
 
     loop = BareLoop(ScriptedClient(), history=chat(3), compactor=Careless())
-    with pytest.raises(ConfigError, match="the compactor's history"):
+    with pytest.raises(ConfigError, match="the compactor"):
         await loop.turn("now")
     assert len(loop.history) == 7
 
@@ -189,3 +190,34 @@ async def test_a_server_that_cuts_the_prompt_is_noticed(caplog):
     assert not caplog.text
     await loop.turn("again")
     assert "cutting the prompt" in caplog.text
+
+
+@pytest.mark.parametrize("kind", [SlidingWindow, Summarizer])
+async def test_steering_does_not_push_out_the_newest_round(kind):
+    def on_event(event):
+        if isinstance(event, TextDelta) and event.round == 1:
+            loop.steer("be brief")
+
+    client = ScriptedClient(Say("Paying", *[Call("read", {"size": 9000})] * 4), "done")
+    loop = BareLoop(client, tools=[read], compactor=make(kind, 10_000), on_event=on_event)
+    assert compactions(await loop.turn("pay them"))
+    sent = client.requests[-1].messages
+    assert [m.role for m in sent] == ["user", "assistant", "tool", "user"]
+    assert estimate_tokens(sent) <= 5100
+
+
+async def test_a_long_system_prompt_leaves_a_workable_budget():
+    compactor = make(Summarizer, 12_800)
+    loop = BareLoop(
+        ScriptedClient("ok"), system="s" * 26_000, history=chat(30), compactor=compactor
+    )
+    await loop.turn("now")
+    assert len(compactor.client.requests) == 1
+    assert 1500 < estimate_tokens(loop.history) < 3200
+
+
+async def test_a_long_prompt_does_not_cost_a_result_that_fits():
+    client = ScriptedClient(*[Say(Call("read", {"size": 8000}))] * 3, "done")
+    loop = BareLoop(client, tools=[read], compactor=SlidingWindow(context_window=10_000))
+    assert compactions(await loop.turn("p" * 22_000))
+    assert [len(r.messages[-1].tool_results[0].text) for r in client.requests[1:]] == [8000] * 3

@@ -12,7 +12,9 @@ from bareloop import (
     Image,
     LimitExceeded,
     Limits,
+    Text,
     ToolContext,
+    ToolResult,
     TurnCancelled,
     Usage,
     tool,
@@ -199,3 +201,53 @@ async def test_a_cancel_inside_a_tools_own_nursery_stays_plain():
 
     with trio.CancelScope() as scope, pytest.raises(trio.Cancelled):
         await loop_for([fan_out]).turn("go")
+
+
+async def fan_out():
+    async def worker():
+        try:
+            await trio.sleep_forever()
+        finally:
+            raise OSError("close failed")
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(worker)
+        nursery.start_soon(trio.sleep_forever)
+
+
+async def test_a_tools_nursery_that_fails_as_it_is_cancelled(autojump_clock, caplog):
+    output = await loop_for([tool(fan_out, timeout=1)]).turn("go")
+    assert "timed out" in output.tool_results[0].text
+    with pytest.raises(LimitExceeded):
+        await loop_for([tool(fan_out)]).turn("go", timeout=1)
+    with trio.move_on_after(1) as scope:
+        await loop_for([tool(fan_out)]).turn("go")
+    assert scope.cancelled_caught
+    assert caplog.text.count("OSError: close failed") == 3
+
+
+class Unspeakable(Exception):
+    def __str__(self):
+        raise TypeError
+
+
+@pytest.mark.parametrize(
+    ("value", "outcome", "text"),
+    [
+        (Text(5), "ok", "5"),
+        (ToolResult("", [{"a": 1}]), "ok", '{"a": 1}'),
+        (Image(url=5), "ok", "left out"),
+        (Unspeakable(), "error", "Unspeakable"),
+        (SystemExit(2), "error", "sys.exit(2)"),
+    ],
+    ids=range(5),
+)
+async def test_odd_results_do_not_end_the_turn(value, outcome, text):
+    @tool
+    def odd():
+        if isinstance(value, BaseException):
+            raise value
+        return value
+
+    [result] = (await loop_for([odd], approve=lambda _: True).turn("go")).tool_results
+    assert result.outcome == outcome and text in result.text

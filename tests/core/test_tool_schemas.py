@@ -180,3 +180,32 @@ def generator():
 def test_bad_tools(function, options, cause):
     with pytest.raises(ConfigError, match=cause):
         tool(function, **options)
+
+
+@attrs.frozen
+class Add:
+    left: Add | Multiply | int
+    op: Literal["add"]
+
+
+@attrs.frozen
+class Multiply:
+    left: Add | Multiply | int
+    op: Literal["multiply"]
+
+
+def calculate(term: Add | Multiply):
+    return type(term).__name__
+
+
+@pytest.mark.parametrize(("leaf", "outcome"), [(1, "ok"), ("one", "error")])
+async def test_a_deep_recursive_union_does_not_take_exponential_time(leaf, outcome):
+    term = functools.reduce(lambda left, _: {"left": left, "op": "multiply"}, range(60), leaf)
+    client = ScriptedClient(Say(Call("calculate", {"term": term})), "done")
+    output = await BareLoop(client, tools=[calculate]).turn("go")
+    assert output.tool_results[0].outcome == outcome
+
+
+def test_the_callers_variables_do_not_shadow_a_functions_own_hints():
+    Add = Multiply = str  # noqa: F841
+    assert "$defs" in tool(calculate).spec.parameters

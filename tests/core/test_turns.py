@@ -25,6 +25,7 @@ from bareloop import (
     StreamHandler,
     TextDelta,
     ToolCall,
+    ToolCallStarted,
     ToolResult,
     TurnCancelled,
     Usage,
@@ -85,13 +86,20 @@ async def test_events_messages_and_errors_round_trip(autojump_clock):
     with pytest.raises(ApiError) as caught:
         await loop.turn(["Look:", Image(b"GIF89a\x01\x00\x01\x00")])
     for value in (*seen, *loop.history):
-        assert from_dict(json.loads(json.dumps(to_dict(value)))) == value
+        copy = from_dict(json.loads(json.dumps(to_dict(value))))
+        assert copy == value
+        assert getattr(copy, "stop_reason", None) is getattr(value, "stop_reason", None)
     for copy in (from_dict(to_dict(seen[-1])).error, pickle.loads(pickle.dumps(caught.value))):
         assert (copy.kind, copy.phase, len(copy.earlier)) == (caught.value.kind, "fallback", 4)
 
 
 @pytest.mark.parametrize(
-    "data", [None, {}, {"type": []}, {"type": "text_delta"}, {"type": "text_delta", "text": 1}]
+    "data",
+    [
+        *(None, {}, {"type": []}, {"type": "text_delta"}, {"type": "text_delta", "text": 1}),
+        {"type": "message", "role": "user", "parts": [], "partial": "false"},
+        {"type": "message", "role": "user", "parts": [{"type": "usage"}]},
+    ],
 )
 def test_from_dict_refuses_junk(data):
     with pytest.raises(ConfigError):
@@ -383,3 +391,77 @@ def test_bad_settings():
 def test_use_outside_trio_says_so():
     with pytest.raises(ConfigError, match="runs on trio"):
         asyncio.run(BareLoop(ScriptedClient()).turn("hi"))
+
+
+async def test_a_saved_reply_that_was_cut_off_can_be_continued():
+    loop = BareLoop(ScriptedClient(Say("Once", stop_reason="max_tokens")))
+    await loop.turn("Tell a story.")
+    saved = json.loads(json.dumps([to_dict(message) for message in loop.history]))
+    loop = BareLoop(ScriptedClient("upon a time"), history=map(from_dict, saved))
+    assert (await loop.turn(None)).text == "upon a time"
+
+
+async def test_finish_round_holds_while_the_turn_waits_for_its_reader():
+    client = ScriptedClient(Say(*["x"] * 250, Call("ping", {}), Call("ping", {})))
+    loop = BareLoop(client, tools=[ping])
+    async with loop.turn_stream("go") as events:
+        await trio.testing.wait_all_tasks_blocked()
+        loop.finish_round()
+        assert (await events.collect()).stop_reason == "stopped"
+    assert len(client.requests) == 1
+
+
+async def test_a_value_does_not_outlast_its_round():
+    class Answer(TypedDict):
+        n: int
+
+    def on_event(event):
+        if isinstance(event, TextDelta):
+            loop.steer("again") if event.round == 1 else loop.finish_round()
+
+    client = ScriptedClient('{"n": 1}', Say("Wait", Call("ping", {})))
+    loop = BareLoop(client, tools=[ping], on_event=on_event)
+    output = await loop.turn("go", output_type=Answer)
+    assert (output.text, output.value) == ("Wait", None)
+
+
+async def test_a_client_that_emits_from_two_tasks_to_a_slow_reader(autojump_clock):
+    class Twofold:
+        async def send(self, request, emit):
+            async def talk(pause):
+                for _ in range(400):
+                    await emit(TextDelta("x"))
+                    await trio.sleep(pause)
+
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(talk, 0)
+                nursery.start_soon(talk, 0.03)
+            return Reply(Message("assistant", "x" * 800))
+
+    async with BareLoop(Twofold()).turn_stream("go") as events:
+        async for _ in events:
+            await trio.sleep(0.01)
+    assert events.output.stop_reason == "end_turn"
+
+
+async def test_streamed_calls_with_blank_ids_are_shown_as_the_history_has_them():
+    class Blank:
+        async def send(self, request, emit):
+            if len(request.messages) > 1:
+                return Reply(Message("assistant", "done"))
+            for _ in range(2):
+                await emit(ToolCallStarted("", "ping"))
+            return Reply(Message("assistant", [ToolCall("", "ping")] * 2))
+
+    output = await BareLoop(Blank(), tools=[ping]).turn("go")
+    shown = [event.call_id for event in output.events if isinstance(event, ToolCallStarted)]
+    assert shown == [call.id for call in output.tool_calls]
+
+
+async def test_an_inner_agents_cut_answer_is_marked_and_its_watcher_can_do_no_harm(caplog):
+    inner = BareLoop(ScriptedClient(Say("It was", stop_reason="max_tokens")))
+    ask = agent_tool(inner, name="ask", description="Ask.", on_event=lambda *_: 1 / 0)
+    client = ScriptedClient(Say(Call("ask", {"prompt": "When?"})), "done")
+    [result] = (await BareLoop(client, tools=[ask]).turn("go")).tool_results
+    assert result.text.startswith("It was") and "max_tokens" in result.text
+    assert "on_event raised on TurnEnded" in caplog.text
