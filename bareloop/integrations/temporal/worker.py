@@ -84,6 +84,8 @@ async def serve(
             max_concurrent_activities=settings.max_turns,
             max_cached_workflows=max(1000, 2 * settings.max_turns),
             graceful_shutdown_timeout=timedelta(seconds=settings.grace),
+            # Each open poll of a frozen worker swallows a turn, for a whole `takeover_after`.
+            max_concurrent_activity_task_polls=1,
             # Attempts pace their own heartbeats.
             max_heartbeat_throttle_interval=timedelta(milliseconds=10),
             # How long a workflow's next step waits for the worker that ran its last.
