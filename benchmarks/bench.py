@@ -80,8 +80,8 @@ class Bench:
     subject: Subject
     url: str
     sizes: Sizes
-    #: Called after each warm-up.
-    on_warm: Callable[[], object] = lambda: None
+    #: Called when a workload has set itself up. A profile covers what follows the last call.
+    ready: Callable[[], object] = lambda: None
 
     @asynccontextmanager
     async def open(self, tools: int = 1) -> AsyncIterator[Agent]:
@@ -94,7 +94,7 @@ class Bench:
         async with module.open_agent(base_url, functions, *options) as agent.turn:
             for _ in range(2):
                 await agent.run(Order(deltas=200, rounds=3 * (subject.wire == "openai-chat")))
-            self.on_warm()
+            self.ready()
             yield agent
 
     async def release(self) -> None:

@@ -66,6 +66,7 @@ async def cancel_all(bench: Bench) -> Figures:
             readers = await start_in_waves(
                 bench.sizes.streams, _STALLED.deltas, lambda r: nursery.start_soon(stall, r)
             )
+            bench.ready()
             start = time.process_time()
             for reader in readers:
                 reader.cancel()

@@ -86,6 +86,7 @@ async def soak(bench: Bench) -> Figures:
                 journal=journal,
             )
             for tenth in range(1, 11):
+                bench.ready()
                 start, yardstick = time.process_time(), 0.0
                 for number in range((tenth - 1) * count, tenth * count):
                     await _turn(loop, _CYCLE[number % len(_CYCLE)], number, seen)
@@ -98,6 +99,5 @@ async def soak(bench: Bench) -> Figures:
                     figures[f"files in tenth {tenth}"] = open_files()
                 if count >= 100:
                     print(f"  soak: {tenth * count:,} turns", file=sys.stderr)
-                bench.on_warm()
     expect("any compaction", seen["compactions"] > 0, True)
     return figures | seen

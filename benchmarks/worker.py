@@ -26,8 +26,14 @@ def main() -> None:
 
     bench = Bench(SUBJECTS[args.subject], args.url, SMOKE if args.smoke else FULL)
     profile = cProfile.Profile()
+
+    def restart_profile() -> None:
+        profile.disable()
+        profile.clear()  # type: ignore[attr-defined]
+        profile.enable()
+
     if args.profile:
-        bench.on_warm = profile.enable
+        bench.ready = restart_profile
     backend = "asyncio" if args.subject in PEERS else "trio"
     figures = {}
     for name in args.measurements:
