@@ -151,8 +151,8 @@ class Chat:
         if call.name in self._always:
             return True
         editor = self._editor
-        editor.say("question", shown := spell_out(call))
-        editor.ask(asked := Question(question(call, shown, *editor.size)))
+        shown = spell_out(call)
+        editor.ask(asked := Question(question(call, shown, *editor.size), shown))
         try:
             await self._until(lambda: asked in self._answers)
         finally:
@@ -202,6 +202,9 @@ class Chat:
         if self._stopping:
             return f"stopping, waiting for {tools}" if tools else "stopping"
         return f"running {tools}" if tools else self._narrator.activity
+
+    def hints(self) -> list[str]:
+        return ["Ctrl-C twice leaves"] if self._stopping else ["Esc stops", "typing steers"]
 
     def pending(self) -> list[str]:
         return self._steering + self._queued

@@ -47,8 +47,9 @@ _STYLE = {
 class Question:
     """One object per question, so that an answer can never be taken for another's."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, details: str) -> None:
         self.text = text
+        self.details = details
 
 
 class Listener(Protocol):
@@ -56,6 +57,9 @@ class Listener(Protocol):
 
     def activity(self) -> str | None:
         """What the running turn is doing, if there is one."""
+
+    def hints(self) -> list[str]:
+        """What the user can do about it."""
 
     def pending(self) -> list[str]:
         """What has been sent and is not yet in the transcript."""
@@ -135,7 +139,12 @@ class Editor:
         self._post(lambda: self._rows.add(kind, visible(text) + "\n"))
 
     def ask(self, question: Question | None) -> None:
-        self._post(lambda: setattr(self, "_question", question))
+        def show() -> None:  # One job, so that details on the screen can always be answered.
+            self._question = question
+            if question:
+                self._rows.add("question", visible(question.details) + "\n")
+
+        self._post(show)
 
     def offer(self, text: str) -> None:
         """Put text at the prompt, to be edited."""
@@ -198,7 +207,7 @@ class Editor:
         if self._busy_since is not None:
             spinner = _SPINNER[int(now * 10) % len(_SPINNER)]
             parts = [f"{spinner} {self._listener.activity() or ''} {now - self._busy_since:.0f}s"]
-            parts += [] if self._leaving else ["Esc stops", "typing steers"]
+            parts += [] if self._leaving else self._listener.hints()
         if self._leaving:
             parts.append("Ctrl-C again leaves")
         while len(parts) > 1 and len(" · ".join(parts)) > room and not self._leaving:

@@ -162,7 +162,8 @@ def question(call: ToolCall, shown: str, columns: int, rows: int) -> str:
 def capture_strays(screen: Screen) -> Iterator[None]:
     """Put what tools print and libraries log on the screen: escaped, and out of the answer."""
     handler = _Logs(screen)
-    logging.getLogger().addHandler(handler)
+    if not logging.getLogger().handlers:  # Or else a tools file has said where logs go.
+        logging.getLogger().addHandler(handler)
     prints = _Prints(screen)
     stream = io.TextIOWrapper(prints, "utf-8", "backslashreplace", write_through=True)
     try:

@@ -3,18 +3,15 @@
 import argparse
 import json
 import os
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from bareloop import ConfigError, Message, Record, Role, Snapshot, open_store, to_dict
+from bareloop import ConfigError, Message, Record, Role, Snapshot, Store, open_store, to_dict
 from bareloop.cli.console import Console
 from bareloop.cli.interrupts import Interrupts
 from bareloop.cli.screen import Kind, Narrator
 from bareloop.cli.setup import Parser, add_store_argument, store_location
 from bareloop.cli.text import literal
 from bareloop.records import CallFinished, MessageAdded
-
-if TYPE_CHECKING:
-    from bareloop.stores.store import Store
 
 _USAGE = """\
 bareloop sessions [list]       ids, the latest first
@@ -39,7 +36,7 @@ def main(argv: list[str]) -> int:
         raise ConfigError(f"there is no store at {location}")  # Opening it would create one.
     interrupts = Interrupts()
 
-    async def work(store: "Store") -> None:
+    async def work(store: Store) -> None:
         console = Console(interrupts.stop)
         async with console.flushing():
             if action == "list":
@@ -50,7 +47,7 @@ def main(argv: list[str]) -> int:
     return interrupts.run(open_store(location), work)
 
 
-async def _list(store: "Store", console: Console) -> None:
+async def _list(store: Store, console: Console) -> None:
     conversations = await store.list()
     if not conversations:
         console.say("note", "no sessions yet; start one with: bareloop --session ID")
@@ -60,7 +57,7 @@ async def _list(store: "Store", console: Console) -> None:
         console.print(f"{name:{width}}  {updated:%Y-%m-%d %H:%M}  {each.records:5} records")
 
 
-async def _act(store: "Store", console: Console, action: str, session_id: str) -> None:
+async def _act(store: Store, console: Console, action: str, session_id: str) -> None:
     if all(each.session_id != session_id for each in await store.list()):
         raise ConfigError(f"there is no session {session_id!r}; `bareloop sessions` lists them")
     if action == "delete":

@@ -81,6 +81,7 @@ def add_store_argument(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--store",
         metavar="PATH_OR_URL",
+        type=_filled,
         help="a SQLite file or postgresql:// URL; default: $BARELOOP_STORE, "
         "or else a file in your data folder",
     )
@@ -96,10 +97,14 @@ def _effort(text: str) -> str | int:
     return int(text) if text.isdecimal() else text
 
 
-def _path(text: str) -> Path:
-    if not text:  # An unset shell variable must not stand for the current folder.
+def _filled(text: str) -> str:
+    if not text:  # An unset shell variable must not stand for the current folder or usual store.
         raise argparse.ArgumentTypeError("the path is empty")
-    return Path(text).expanduser()
+    return text
+
+
+def _path(text: str) -> Path:
+    return Path(_filled(text)).expanduser()
 
 
 def data_folder() -> Path:

@@ -4,7 +4,9 @@ import contextlib
 import sys
 import traceback
 import types
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from bareloop import ConfigError, Tool
 from bareloop.cli.text import describe
@@ -37,7 +39,7 @@ def _run(path: Path, source: bytes) -> types.ModuleType:
     sys.modules[module.__name__] = module
     sys.path.append(str(path.absolute().parent))
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with _lend_streams():
             exec(compile(source, filename, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
@@ -48,3 +50,27 @@ def _run(path: Path, source: bytes) -> types.ModuleType:
         where = f"{path}, line {lines[-1]}" if lines and lines[-1] else path
         raise ConfigError(f"{where}: {problem}") from error
     return module
+
+
+class _Stderr:
+    """Whatever `sys.stderr` is when it is used, unless `pinned` to a stream."""
+
+    def __init__(self) -> None:
+        self.pinned: Any = sys.stderr
+
+    def __getattr__(self, name: str) -> Any:
+        stream = self.pinned or sys.stderr
+        return getattr(sys.__stderr__ if stream is self else stream, name)
+
+    def isatty(self) -> bool:
+        return False  # Colours would only be spelled out.
+
+
+@contextlib.contextmanager
+def _lend_streams() -> Iterator[None]:
+    """A file may keep a stream, as `logging.basicConfig` does. It must not be the terminal."""
+    stream: Any = sys.stderr and _Stderr()
+    with contextlib.redirect_stdout(stream), contextlib.redirect_stderr(stream):
+        yield
+    if stream:
+        stream.pinned = None

@@ -1,9 +1,11 @@
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
 
+from bareloop.cli import main
 from bareloop.testing import fault_server_in_thread
 from tests.cli.terminal import PATIENCE, Terminal
 
@@ -109,3 +111,24 @@ def cli(tmp_path, server):
             process.kill()
     for terminal in cli.terminals:
         terminal.close()
+
+
+@pytest.fixture
+def run_here(tmp_path, monkeypatch, capsys):
+    """Runs a command that ends before its turn begins, without the cost of a process."""
+
+    def run(*args):
+        try:
+            status = main(list(args))
+        except SystemExit as stop:
+            status = stop.code
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        return subprocess.CompletedProcess(args, status, *capsys.readouterr())
+
+    handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    monkeypatch.setattr(sys, "stdin", None)
+    return run

@@ -83,6 +83,7 @@ def test_text_too_late_to_steer_is_the_next_prompt(cli, server):
     chat.until((cli.folder / "began").exists)
     chat.type(ESC)
     chat.see("waiting for stuck")
+    chat.see("Ctrl-C twice leaves")
     chat.send("too late")
     chat.see("queued: too late")
     (cli.folder / "gate").touch()

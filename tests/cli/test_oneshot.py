@@ -8,8 +8,10 @@ import pytest
 import trio
 
 from bareloop import TurnEnded, from_dict
+from bareloop.cli.console import DISCARDED
 from bareloop.testing import Call, Cut, Say, Stall, Status
 from tests.cli.terminal import CTRL_C, PATIENCE, wait_for
+from tests.outside import ROOT
 
 
 def read_until(pipe, text):
@@ -72,19 +74,18 @@ def test_a_pipe_gets_escapes_and_a_file_gets_the_exact_text(cli, server):
     assert (cli.folder / "answer").read_bytes().decode() == "".join(reply.pieces)
 
 
-def test_a_retry_that_repeats_itself_is_written_once(cli, server):
-    server.add(Say("One ", "tw", then=Cut()), Say("On", then=Cut()), Say("O", "ne two."))
-    done = cli.run("hi")
-    assert (done.returncode, done.stdout) == (0, "One two.\n")
-    assert done.stderr.count("\n") == done.stderr.count("attempt discarded") == 2
-
-
-@pytest.mark.parametrize("second", [("One ", "three."), ("One",)])
-def test_a_retry_that_differs_is_set_apart(cli, server, second):
-    server.add(Say("One two", then=Cut()), Say(*second))
-    first, marker, answer = cli.run("hi").stdout.splitlines()
-    assert (first, answer) == ("One two", "".join(second))
-    assert "discarded" in marker
+def test_a_retry_is_written_once_or_set_apart(cli, server):
+    call = Call("weather", {"city": "Lima"})
+    server.add(Say("One ", "tw", then=Cut()), Say("On", then=Cut()), Say("O", "ne two.", call))
+    server.add(Say("Three four", then=Cut()), Say("Three ", "five", call))
+    server.add(Say("Six seven", then=Cut()), Say("Six"))
+    done = cli.run("--tools", "tools.py", "hi")
+    assert done.stdout.splitlines() == [
+        "One two.",
+        *("Three four", DISCARDED, "Three five"),
+        *("Six seven", DISCARDED, "Six"),
+    ]
+    assert done.stderr.count("retrying") == done.stderr.count("attempt discarded") == 4
 
 
 @pytest.mark.parametrize(("reason", "note"), [("max_tokens", "cut off"), ("refusal", "refused")])
@@ -110,46 +111,60 @@ def test_an_api_error_is_one_escaped_line(cli, server):
         (["--model", "nope:x", "hi"], "nope"),
         (["--store", "x.db", "hi"], "--session"),
         (["sessions", "list"], "before the options"),
-        (["--tools", "tools.py", "--tools", "tools.py", "hi"], "two tools"),
     ],
 )
-def test_bad_usage(cli, server, args, cause):
-    assert cause in one_line(cli.run(*args), 2)
+def test_bad_usage(run_here, server, args, cause):
+    done = run_here("--model", "openai-chat:test", "--base-url", server.base_url(), *args)
+    assert cause in one_line(done, 2)
     assert not server.requests
 
 
+def test_two_tools_with_one_name(cli):
+    assert "two tools" in one_line(cli.run("--tools", "tools.py", "--tools", "tools.py", "hi"), 2)
+
+
+def test_a_tools_files_own_logging_is_escaped_and_shown_once(cli, server):
+    (cli.folder / "logs.py").write_text(
+        "import bareloop, logging, sys\nlogging.basicConfig()\nkept = sys.stdout\n"
+        "@bareloop.tool\ndef logs():\n"
+        "    logging.warning('logged \\x1b[2J')\n    print('kept \\x1b[2J', file=kept)"
+    )
+    server.add(Call("logs"), "Done.")
+    done = cli.run("--tools", "logs.py", "hi")
+    assert done.stdout == "Done.\n"
+    assert "\x1b" not in done.stderr
+    assert done.stderr.count("logged") == done.stderr.count("kept") == 1
+
+
 def test_a_tool_that_exits_is_a_failure(cli, server):
-    (cli.folder / "quits.py").write_text("import bareloop\n@bareloop.tool\ndef quits(): exit(0)")
-    server.add(Call("quits"))
+    (cli.folder / "quits.py").write_text("from bareloop import *\n@tool\nasync def f(): exit(0)")
+    server.add(Call("f"))
     done = cli.run("--tools", "quits.py", "hi")
     assert done.returncode == 1
     assert "sys.exit(0)" in done.stderr
 
 
-def run_without(cli, module, *args):
-    """Run the command as if a module were not installed."""
-    code = f"import sys; sys.modules[{module!r}] = None; import bareloop.__main__"
-    cli.command = lambda args, model=True: [sys.executable, "-c", code, *args]
-    return cli.run(*args)
-
-
-def test_the_default_model_is_the_embedded_one_even_with_a_key(cli):
-    cli.env |= {"OPENAI_API_KEY": "dummy", "OPENAI_BASE_URL": cli.model[-1], "HF_HUB_OFFLINE": "1"}
-    assert "'local' extra" in one_line(run_without(cli, "mistralrs", "hi"), 2)
+def test_the_default_model_is_the_embedded_one_even_with_a_key(run_here, server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "dummy")
+    monkeypatch.setenv("OPENAI_BASE_URL", server.base_url())
+    monkeypatch.setitem(sys.modules, "mistralrs", None)
+    assert "'local' extra" in one_line(run_here("hi"), 2)
 
 
 def test_only_the_chat_needs_the_extra(cli, server):
+    code = "import sys; sys.modules['prompt_toolkit'] = None; import bareloop.__main__"
+    cli.command = lambda args, model=True: [sys.executable, "-c", code, *cli.model, *args]
     server.add("Fine.")
-    assert run_without(cli, "prompt_toolkit", *cli.model, "hi").stdout == "Fine.\n"
-    terminal = cli.terminal(*cli.model)
+    terminal = cli.terminal()
+    assert cli.run("hi").stdout == "Fine.\n"
     assert terminal.exit_status() == 2
     assert "'cli' extra" in terminal.text
 
 
-def test_help_and_version(cli):
-    text = cli.run("--help").stdout
+def test_help_and_version(run_here):
+    text = run_here("--help").stdout
     assert all(word in text for word in ("sessions", "acp", "worker", "--workspace"))
-    assert cli.run("--version").stdout.startswith("bareloop 0.")
+    assert run_here("--version").stdout.startswith("bareloop 0.")
 
 
 def test_ctrl_c_cancels_the_stream_and_keeps_the_text(cli, server):
@@ -178,18 +193,6 @@ def test_ctrl_c_while_stdout_is_blocked(cli, server):
         wait_for(lambda: not select.select([], [pipe], [], 0)[1])
         process.send_signal(signal.SIGINT)
         assert cli.finish(process).returncode == 130
-
-
-def test_a_second_ctrl_c_leaves_a_stuck_tool(cli, server):
-    server.add(Call("stuck"), "Back.")
-    process = cli.start("--tools", "tools.py", "--session", "s", "hi")
-    wait_for((cli.folder / "began").exists)
-    process.send_signal(signal.SIGINT)
-    read_until(process.stderr, b"Ctrl-C again")
-    process.send_signal(signal.SIGINT)
-    assert cli.finish(process).returncode == 130
-    assert cli.run("--session", "s", "more").stdout == "Back.\n"
-    assert "interrupted" in server.requests[1].messages[2].tool_results[0].text
 
 
 def test_a_closed_pipe_ends_it_quietly(cli, server):
@@ -270,20 +273,20 @@ def test_context_window_summarizes(cli, server):
     assert "compacted" in done.stderr
 
 
-def test_mcp_tools_are_offered_and_their_server_is_stopped(cli, server):
-    (cli.folder / "served.py").write_text(
-        "import os\nfrom mcp.server import MCPServer\napp = MCPServer('mine')\n"
-        "@app.tool()\ndef pid() -> str:\n    return str(os.getpid())\napp.run()\n"
-    )
-    config = {"mcpServers": {"mine": {"command": sys.executable, "args": ["served.py"]}}}
-    (cli.folder / "mcp.json").write_text(json.dumps(config))
-    server.add(Call("mine__pid"), Call("stuck"))
-    process = cli.start("--mcp", "mcp.json", "--tools", "tools.py", "hi")
+def test_a_second_ctrl_c_leaves_a_stuck_tool_and_stops_the_mcp_servers(cli, server):
+    args = [str(ROOT / "tests/mcp_tools/odd_server.py"), str(cli.folder)]
+    served = {"command": sys.executable, "args": args}
+    (cli.folder / "mcp.json").write_text(json.dumps({"mcpServers": {"mine": served}}))
+    server.add(Call("mine__env"), Call("stuck"), "Back.")
+    process = cli.start("--mcp", "mcp.json", "--tools", "tools.py", "--session", "s", "hi")
     wait_for((cli.folder / "began").exists)
-    pid = int(server.requests[1].messages[-1].tool_results[0].text)
+    assert server.requests[1].messages[-1].tool_results[0].outcome == "ok"
+    pid = int((cli.folder / "pids").read_text().split()[0])
     process.send_signal(signal.SIGINT)
     read_until(process.stderr, b"Ctrl-C again")
     process.send_signal(signal.SIGINT)
     assert cli.finish(process).returncode == 130
     with pytest.raises(ProcessLookupError):
         os.kill(pid, 0)
+    assert cli.run("--session", "s", "more").stdout == "Back.\n"
+    assert "interrupted" in server.requests[2].messages[4].tool_results[0].text

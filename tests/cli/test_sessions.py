@@ -41,6 +41,7 @@ def test_an_open_session_can_be_read_but_not_taken(cli, server):
     assert not cli.data.exists()
 
 
-def test_a_mistyped_store_is_not_created(cli):
-    assert "no store at typo.db" in sessions(cli, "--store", "typo.db").stderr
-    assert not (cli.folder / "typo.db").exists()
+def test_a_mistyped_store_is_neither_created_nor_taken_for_the_usual_one(run_here, tmp_path):
+    assert "no store at typo.db" in run_here("sessions", "--store", "typo.db").stderr
+    assert "--store: the path is empty" in run_here("sessions", "delete", "x", "--store", "").stderr
+    assert not list(tmp_path.iterdir())
