@@ -91,6 +91,20 @@ async def test_a_tool_added_in_mid_turn_and_a_nested_loops_tool_run_on_asyncio(b
     assert "whoami" in session.tools and len(session.tools) == 2
 
 
+@with_bridge
+async def test_an_approve_assigned_in_mid_turn_runs_on_asyncio(bridge):
+    async def approve(call):
+        return Deny(await whoami())
+
+    async def lock() -> None:
+        session.approve = approve
+
+    client = ScriptedClient(Call("lock"), Call("lock"), "done")
+    session = bridge.wrap(BareLoop(client, tools=[lock]))
+    user.set("ann")
+    assert me() in texts(await session.turn("go"))[1]
+
+
 @pytest.mark.parametrize("finishes", [False, True])
 @with_bridge
 async def test_a_cancel_reaches_the_tool_and_waits_for_it(bridge, finishes):

@@ -12,7 +12,7 @@ import trio
 from bareloop import BareLoop, ConfigError, Event, EventStream, Session, TurnOutput
 from bareloop.integrations.bridge.callers import Caller, caller_loop
 from bareloop.integrations.bridge.thread import Job, TrioThread
-from bareloop.integrations.bridge.tools import PlacedTools, place_all
+from bareloop.integrations.bridge.tools import PlacedTools, place, place_all
 
 BUFFERED_EVENTS = 256
 
@@ -159,6 +159,8 @@ class SessionBase:
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "approve" and value is not None:  # A turn may be running.
+            value = place(value)
         setattr(self._session, name, value)
 
     @property
