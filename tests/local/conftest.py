@@ -3,9 +3,12 @@ import pytest
 from tests.local import tiny
 
 
-@pytest.fixture(autouse=True)
-def one_engine_thread(monkeypatch):
-    monkeypatch.setenv("RAYON_NUM_THREADS", "1")
+@pytest.fixture(autouse=True, scope="module")
+def engine_environment():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAYON_NUM_THREADS", "1")
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Or each engine compiles anew.
+        yield
 
 
 @pytest.fixture(scope="session")

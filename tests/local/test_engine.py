@@ -1,5 +1,6 @@
 """Cancelling, sharing, and the life of the engine's process."""
 
+import math
 import os
 import signal
 import subprocess
@@ -12,13 +13,14 @@ import trio
 
 from bareloop import (
     ApiError,
+    AttemptDiscarded,
     BareLoop,
     ConfigError,
     StreamHandler,
     TextDelta,
     TurnCancelled,
 )
-from bareloop.integrations.local import open_local
+from bareloop.integrations.local import engine, open_local
 from tests.local import tiny
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="watches processes in /proc")
@@ -60,7 +62,8 @@ async def first_text(events):
             return event.text
 
 
-async def test_cancel_stops_generating(slow_model):
+async def test_cancel_stops_generating(slow_model, monkeypatch):
+    monkeypatch.setattr(engine, "_GRACE", math.inf)  # A busy machine may take any time to stop.
     async with open_local(slow_model, max_tokens=ENDLESS, temperature=0) as client:
         [pid] = engines(slow_model)
         threads = set(threading.enumerate())
@@ -73,19 +76,21 @@ async def test_cancel_stops_generating(slow_model):
         assert loop.history[-1].partial
         assert set(threading.enumerate()) <= threads
 
-        # It goes idle long before it could have finished, and is not killed for it.
+        # It goes idle long before it could have finished.
         began, before = cpu_ticks(pid), -1
         while (now := cpu_ticks(pid)) > before:
             assert now - began < 200
             before = now
             await trio.sleep(0.3)
+        await until(lambda: not client._engine._process._abandoned)  # Or it would be killed later.
         async with loop.turn_stream("Again") as events:
             assert await first_text(events)
         assert engines(slow_model) == [pid]
     assert engines(slow_model) == []
 
 
-async def test_a_cancelled_prompt_is_not_read_to_its_end(slow_model):
+async def test_a_cancelled_prompt_is_not_read_to_its_end(slow_model, monkeypatch):
+    monkeypatch.setattr(engine, "_GRACE", 0.1)
     async with open_local(slow_model, max_tokens=2, temperature=0) as client:
         [pid] = engines(slow_model)
         idle = cpu_ticks(pid)
@@ -109,20 +114,21 @@ async def test_loops_share_the_model(slow_model):
 
 
 async def test_a_dead_engine_is_an_error_and_is_replaced(slow_model):
-    async with open_local(slow_model, max_tokens=100, temperature=0) as client:
-
-        async def killed_mid_reply(loop):
-            [pid] = engines(slow_model)
-            async with loop.turn_stream("Go") as events:
-                await first_text(events)
-                os.kill(pid, signal.SIGKILL)
-                return await events.collect()
-
-        output = await killed_mid_reply(BareLoop(client, stream_handler=StreamHandler(backoff=0)))
-        assert len(output.text) == 100
+    async with open_local(slow_model, max_tokens=ENDLESS, temperature=0) as client:
+        loop = BareLoop(client, stream_handler=StreamHandler(retries=1, backoff=0, fallback=False))
+        killed = []
         with pytest.raises(ApiError, match="status -9") as caught:
-            await killed_mid_reply(BareLoop(client))
+            async with loop.turn_stream("Go") as events:
+                fresh = True
+                async for event in events:
+                    if isinstance(event, AttemptDiscarded):
+                        fresh = True
+                    elif fresh and isinstance(event, TextDelta):
+                        fresh = False
+                        killed += engines(slow_model)
+                        os.kill(killed[-1], signal.SIGKILL)
         assert caught.value.kind == "server"
+        assert len(set(killed)) == 2
 
 
 async def test_an_error_in_the_block_passes_bare_and_closes_the_client(tiny_model):

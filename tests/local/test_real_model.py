@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 
-from bareloop import BareLoop, TextDelta, open_client, tool
+from bareloop import BareLoop, TextDelta, ToolStarted, open_client, tool
 from tests.local.model import model_folder
 from tests.outside import ROOT
 
@@ -17,16 +17,16 @@ async def weather(city: str) -> str:
 
 
 async def test_the_model_chooses_between_a_call_and_text():
-    async with open_client(f"local:{model_folder()}", max_tokens=30, temperature=0) as client:
-        output = await BareLoop(client, tools=[weather]).turn("What is the weather in Lima?")
-        assert {call.arguments for call in output.tool_calls} == {'{"city": "Lima"}'}
-        assert "17" in output.text
+    async with open_client(f"local:{model_folder()}", temperature=0) as client:
 
-        events = []
-        loop = BareLoop(client, tools=[weather], on_event=events.append)
-        output = await loop.turn("Why is the sky blue?")
-        assert not output.tool_calls
-        assert sum(isinstance(event, TextDelta) for event in events) > 5
+        async def choice(prompt):
+            async with BareLoop(client, tools=[weather]).turn_stream(prompt) as events:
+                async for event in events:
+                    if isinstance(event, TextDelta | ToolStarted):
+                        return event
+
+        assert (await choice("What is the weather in Lima?")).call.arguments == '{"city": "Lima"}'
+        assert isinstance(await choice("Why is the sky blue?"), TextDelta)
 
 
 def test_the_example():

@@ -12,7 +12,7 @@ import huggingface_hub as hub
 from huggingface_hub.errors import HfHubHTTPError
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from bareloop.errors import ApiError, ApiErrorKind, ConfigError, LoopError
+from bareloop import ApiError, ApiErrorKind, ConfigError, LoopError
 
 DEFAULT = "Qwen/Qwen3-0.6B"
 FALLBACK = "HuggingFaceTB/SmolLM2-135M-Instruct"

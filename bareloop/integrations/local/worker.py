@@ -16,7 +16,7 @@ from typing import Any
 
 import mistralrs
 
-from bareloop.errors import ApiError, ApiErrorKind, LoopError
+from bareloop import ApiError, ApiErrorKind, LoopError
 from bareloop.integrations.local.models import find
 
 # No tokenizer averages this many characters a token on real text.
