@@ -29,7 +29,7 @@ def main() -> None:
 
     def restart_profile() -> None:
         profile.disable()
-        profile.clear()  # type: ignore[attr-defined]
+        profile.clear()
         profile.enable()
 
     if args.profile:
