@@ -59,6 +59,7 @@ from bareloop.protocols import (
     ApiClient,
     Ask,
     Compactor,
+    Delta,
     Emit,
     Journal,
     Progress,
@@ -68,7 +69,7 @@ from bareloop.protocols import (
     RoundHandler,
     ToolSpec,
 )
-from bareloop.records import Record, Snapshot
+from bareloop.records import CallFinished, CallStarted, MessageAdded, Record, Snapshot, SteerQueued
 from bareloop.serial import from_dict, to_dict
 from bareloop.stores.opening import open_store
 from bareloop.stores.store import Conversation, Store
@@ -83,10 +84,13 @@ __all__ = [
     "Ask",
     "AttemptDiscarded",
     "BareLoop",
+    "CallFinished",
+    "CallStarted",
     "Compacted",
     "Compactor",
     "ConfigError",
     "Conversation",
+    "Delta",
     "Deny",
     "Emit",
     "Event",
@@ -99,6 +103,7 @@ __all__ = [
     "Limits",
     "LoopError",
     "Message",
+    "MessageAdded",
     "MessageCompleted",
     "Opaque",
     "Outcome",
@@ -120,6 +125,7 @@ __all__ = [
     "SlidingWindow",
     "Snapshot",
     "Source",
+    "SteerQueued",
     "Steered",
     "StopReason",
     "Store",

@@ -4,7 +4,7 @@ Valid: a strict provider accepts it.
   - It starts with a user message, and no message is blank.
   - An assistant message with calls is followed by one tool message, which has one result for
     each call, in call order. Call ids are unique, and arguments are a JSON object.
-  - Text is valid Unicode, and images are ones that every provider takes.
+  - Text is valid Unicode, and images are within every provider's limits.
   - Provider data, reasoning included, goes back only to where it came from.
 
 True: it says what happened.

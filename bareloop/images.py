@@ -1,4 +1,4 @@
-"""Which images every provider takes. One that is refused would poison each later request."""
+"""Which images the providers take. One that is refused would poison each later request."""
 
 import struct
 
