@@ -67,7 +67,6 @@ def main(argv: list[str]) -> int:
         finally:
             served.set()
 
-    interrupts.on_exit = lambda: os.write(2, b"bareloop: left without waiting for a tool\n")
     interrupts.on_stop = start_countdown  # A signal must work even while a tool blocks trio.
     return interrupts.run(_open(setup, args), serve)
 

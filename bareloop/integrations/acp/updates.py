@@ -100,12 +100,12 @@ class Narrator:
 
     def _discard(self, event: AttemptDiscarded) -> None:
         """Nor can text be taken back, so the editor is told where the void part ends."""
-        why = "" if event.error is None else f" ({event.error})"
+        why = "" if event.error is None else f" The cause: {event.error}"
         if _TEXT in self._ids:
             kind, what = _TEXT, "The reply above broke off and is discarded"
         else:
             kind, what = _THOUGHT, "The request failed"
-        self._chunk(kind, Text(f"\n\n[{what}{why}. Trying again.]\n\n"), _meta=to_meta(event))
+        self._chunk(kind, Text(f"\n\n[{what}. Trying again.{why}]\n\n"), _meta=to_meta(event))
         self._end_message()
 
     def _say(self, kind: str, part: Text) -> None:
