@@ -74,13 +74,14 @@ from bareloop.serial import from_dict, to_dict
 from bareloop.stores.opening import open_store
 from bareloop.stores.store import Conversation, Store
 from bareloop.streaming.handler import StreamHandler
-from bareloop.tools.context import Deny, ToolContext
+from bareloop.tools.context import Approve, Deny, ToolContext
 from bareloop.tools.definition import Tool, tool
 
 __all__ = [
     "ApiClient",
     "ApiError",
     "ApiErrorKind",
+    "Approve",
     "Ask",
     "AttemptDiscarded",
     "BareLoop",

@@ -5,13 +5,23 @@ import json
 import os
 from typing import Literal
 
-from bareloop import ConfigError, Message, Record, Role, Snapshot, Store, open_store, to_dict
+from bareloop import (
+    CallFinished,
+    ConfigError,
+    Message,
+    MessageAdded,
+    Record,
+    Role,
+    Snapshot,
+    Store,
+    open_store,
+    to_dict,
+)
 from bareloop.cli.console import Console
 from bareloop.cli.interrupts import Interrupts
 from bareloop.cli.screen import Kind, Narrator
 from bareloop.cli.setup import Parser, add_store_argument, store_location
 from bareloop.cli.text import literal
-from bareloop.records import CallFinished, MessageAdded
 
 _USAGE = """\
 bareloop sessions [list]       ids, the latest first

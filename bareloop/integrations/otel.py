@@ -17,6 +17,7 @@ from bareloop import (
     ApiError,
     BareLoop,
     ConfigError,
+    Delta,
     Emit,
     Event,
     Message,
@@ -36,7 +37,6 @@ from bareloop import (
     TurnStarted,
     Usage,
 )
-from bareloop.protocols import Delta
 from bareloop.support import require_extra
 
 require_extra("otel", "opentelemetry", "opentelemetry.trace")

@@ -144,6 +144,8 @@ class Sqlite:
 
     def _open(self) -> sqlite3.Connection:
         path = os.path.realpath(self.where)  # Every name of the file must lead to one lock file.
+        if os.path.isdir(path):
+            raise store_error(f"{self.where} is a folder; name a file in it, such as agent.db")
         self._file = create_private(path)
         # SQLite would take a file of one byte for an empty one.
         if not stat.S_ISREG(self._file.st_mode) or 0 < self._file.st_size < _SMALLEST_DATABASE:

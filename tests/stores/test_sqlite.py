@@ -123,7 +123,7 @@ async def test_a_damaged_entry(path, harm):
 async def test_a_path_that_is_no_file(tmp_path):
     with refused("folder does not exist"):
         await fill(tmp_path / "missing" / "agent.db")
-    with refused("not a database"):
+    with refused("is a folder"):
         await fill(tmp_path)
 
 

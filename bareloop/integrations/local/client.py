@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from bareloop import (
+    Delta,
     Emit,
     Message,
     Progress,
@@ -24,7 +25,6 @@ from bareloop import (
 )
 from bareloop.integrations.local import prompt
 from bareloop.integrations.local.engine import Engine, Line
-from bareloop.protocols import Delta
 from bareloop.support import open_plain_nursery, require_extra, require_number, require_trio
 
 _MAX_TOKENS = 512
