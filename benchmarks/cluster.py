@@ -4,6 +4,9 @@ PostgreSQL, a Temporal dev server and the workers are real processes on loopback
 default settings. The client and the model, which answers at once, are in this one. Linux only.
 """
 
+# The servers come from the tests, which are not typed.
+# mypy: allow-untyped-calls
+
 import itertools
 import os
 import signal
@@ -24,10 +27,9 @@ from benchmarks.tables import number, table
 from tests.postgres import run_postgres, sql
 from tests.temporal_turns.servers import Workers, run_temporal
 
-CANCELS = 40
-TAKEOVERS = 2
-CONVERSATIONS, SECONDS = 16, 12
-OPEN_TURNS = 200
+CANCELS = 25
+CONVERSATIONS, SECONDS = 8, 10
+OPEN_TURNS = 60
 
 _PROMPT, _REPLY = "word " * 40, Say(*["word "] * 200)
 
@@ -49,8 +51,8 @@ class Bench:
         await self._keep(2)
         await self._throughput("two workers")
         await self._cancels()
-        await self._takeover("SIGKILL", signal.SIGKILL)
-        await self._takeover("SIGSTOP", signal.SIGSTOP)
+        await self._takeover(signal.SIGKILL)
+        await self._takeover(signal.SIGSTOP)
 
     async def _turn(self, name: str) -> None:
         await (await self._temporal.submit(name, _PROMPT)).output()
@@ -62,8 +64,10 @@ class Bench:
         return turn
 
     async def _one_at_a_time(self) -> None:
-        times = [await _timed(self._turn, next(self._names)) for _ in range(25)]
-        self._report("A turn, from `submit` to `output`, with nothing else running", times[5:])
+        times = [await _timed(self._turn, next(self._names)) for _ in range(13)]
+        self._report("A turn, from `submit` to `output`, with nothing else running", times[3:])
+        [(size,)] = sql(self._url, "SELECT sum(octet_length(data)) FROM bareloop_records")
+        self.rows.append(("Journal records for a turn", f"{size / len(times):,.0f} bytes"))
 
     async def _throughput(self, workers: str) -> None:
         count = 0
@@ -119,20 +123,18 @@ class Bench:
         self._report("Remote cancel, until the model sees its connection close", closed)
         self._report("Remote cancel, until `cancel` returns", returned)
 
-    async def _takeover(self, name: str, how: signal.Signals) -> None:
-        times = []
-        for _ in range(TAKEOVERS):
-            await self._keep(2)
-            turn = await self._stalled_turn()
-            await trio.sleep(1)  # Until its first heartbeat is in.
-            requests = self._model.requests
-            owner = self._workers.by_pid(int((requests[-1].system or "").split()[0]))
-            owner.process.send_signal(how)
-            times.append(await _timed(self._model.wait_for_requests, len(requests) + 1))
-            owner.kill()
-            await turn.output()
-        figure = " and ".join(f"{each:.1f} s" for each in times)
-        self.rows.append((f"Takeover, from {name} to the next worker's request", figure))
+    async def _takeover(self, how: signal.Signals) -> None:
+        await self._keep(2)
+        turn = await self._stalled_turn()
+        await trio.sleep(1)  # Until its first heartbeat is in.
+        requests = self._model.requests
+        owner = self._workers.by_pid(int((requests[-1].system or "").split()[0]))
+        owner.process.send_signal(how)
+        took = await _timed(self._model.wait_for_requests, len(requests) + 1)
+        await turn.output()
+        owner.kill()
+        what = f"Takeover, from {how.name} to the next worker's request, once"
+        self.rows.append((what, f"{took:.1f} s"))
 
     async def _keep(self, count: int) -> None:
         await trio.to_thread.run_sync(self._workers.keep, count)

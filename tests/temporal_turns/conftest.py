@@ -26,7 +26,7 @@ class Cluster:
         self.requests = collections.defaultdict(list)
 
     def answer(self, request):
-        name = ast.literal_eval(request.system.partition(" ")[2])
+        name = ast.literal_eval(request.system.partition(" ")[2]) if request.system else None
         self.requests[name].append(request)
         script = self.scripts[name]
         return script.popleft() if script else f"Re: {request.messages[-1].text[:50]}"
@@ -133,7 +133,7 @@ def brief(message):
 
 async def until(condition):
     """For what happens in another process."""
-    with trio.fail_after(90):
+    with trio.fail_after(60):
         while not condition():  # noqa: ASYNC110
             await trio.sleep(0.01)
 

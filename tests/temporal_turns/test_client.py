@@ -167,10 +167,8 @@ async def test_an_operator_may_cancel_or_terminate_a_turn(cluster, chats):
     assert await chat.history() == ["One", "Three", "Re: Three"]
 
 
-async def test_a_full_line_turns_a_prompt_away(cluster, chats, store):
+async def test_a_full_line_turns_a_prompt_away(cluster, chats):
     chat = chats(STALL)
-    async with store.open(chat.name):
-        pass
     line = f"bareloop/{chat.name}"
 
     async def fill(sdk):
@@ -208,15 +206,19 @@ async def test_a_mistake_in_the_factory_reaches_the_client(chats):
         await (await chats(name="no_journal").submit("Hello")).output()
 
 
-async def test_big_prompts_and_outputs(chats):
+async def test_big_prompts_and_outputs(chats, store):
     reply = "é" * 2_500_000
     chat = chats(reply)
     with pytest.raises(ConfigError, match="Temporal can carry 2,000,000"):
         await chat.submit("x" * 2_000_000)
     prompt = ["x" * 1_999_000, Image(url="http://127.0.0.1:1/never-fetched.png")]
-    assert (await (await chat.submit(prompt)).output()).text == reply
+    turn = await chat.submit(prompt)
+    assert (await turn.output()).text == reply
     [sent] = chat.requests[0].messages
     assert (sent.text, sent.parts[1].url) == (prompt[0], prompt[1].url)
+    await store.delete(chat.name)
+    with pytest.raises(ConfigError, match="only in its journal"):
+        await turn.output()
 
 
 async def test_any_string_names_a_conversation(temporal):

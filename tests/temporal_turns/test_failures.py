@@ -81,17 +81,15 @@ async def test_cancels_and_prompts_outlast_every_worker(cluster, chats):
 
 
 async def test_a_paused_owner_wakes_after_a_takeover(cluster, chats):
-    paused = trio.lowlevel.current_trio_token(), trio.Event()
-
     def pause_and_ask_for_a_tool(request):
         chat.worker.process.send_signal(signal.SIGSTOP)
-        paused[0].run_sync_soon(paused[1].set)
+        paused.append(chat.worker)
         return Call("charge")
 
-    chat = chats(pause_and_ask_for_a_tool, "No need to pay.")
+    chat, paused = chats(pause_and_ask_for_a_tool, "No need to pay."), []
     turn = await chat.submit("Pay")
-    await paused[1].wait()
-    sleeper = chat.worker
+    await until(lambda: paused)
+    [sleeper] = paused
     try:
         assert (await turn.output()).text == "No need to pay."
         assert chat.worker is not sleeper
@@ -159,3 +157,18 @@ async def test_sigterm_gives_up_a_reply_that_outlasts_the_grace(cluster, chats):
     assert await chat.history() == ["Talk", "A whole reply."]
     assert await trio.to_thread.run_sync(leaver.process.wait) == 0
     assert "Traceback" not in leaver.log
+
+
+async def test_a_second_signal_ends_a_worker_that_a_thread_holds_up(cluster, chats):
+    chat = chats(Call("stubborn"))
+    turn = await chat.submit("Work")
+    await until(lambda: chat.notes)
+    leaver = chat.worker
+    leaver.process.send_signal(signal.SIGINT)
+    await until(lambda: "handing over" in leaver.log)
+    leaver.process.send_signal(signal.SIGINT)
+    assert await trio.to_thread.run_sync(leaver.process.wait) == 130
+    cluster.workers.start()
+
+    await turn.output()
+    assert (await chat.history())[:3] == ["Work", "stubborn()", "interrupted"]

@@ -71,14 +71,13 @@ class Attempt:
 
     async def run(self) -> Ending:
         """Raises `ApplicationError` to have Temporal try again, on any worker."""
-        ending: Ending | ApplicationError = _retry("its worker was shutting down", at_once=True)
+        ending: Ending | ApplicationError = try_again("its worker was shutting down", at_once=True)
         async with open_plain_nursery() as nursery:
             nursery.start_soon(self._beat)
             with self._scope:
                 ending = await self._try() or ending
             nursery.cancel_scope.cancel()
         if isinstance(ending, ApplicationError):
-            logger.info("%s is left for another try: %s", self._name, ending.message)
             raise ending
         return ending
 
@@ -102,7 +101,7 @@ class Attempt:
             return error
         except LoopError as error:
             if isinstance(error, SessionError) and error.kind in ("owned", "store"):
-                return _retry(str(error))
+                return try_again(str(error))
             return payloads.encode_ending(error.output and self._counted(error.output), error)
         except Exception as error:  # The user's own code, which would only fail again.
             logger.exception("%s failed", self._name)
@@ -184,7 +183,7 @@ class Attempt:
             self.hand_over(at_once=True)  # Temporal wants it back, or else it has ended already.
 
 
-def _retry(why: str, *, at_once: bool = False) -> ApplicationError:
+def try_again(why: str, *, at_once: bool = False) -> ApplicationError:
     return ApplicationError(
         why,
         next_retry_delay=timedelta(milliseconds=1) if at_once else None,
@@ -213,7 +212,7 @@ async def _ask_for_orders() -> Orders:
     except WorkflowQueryRejectedError:
         orders = None
     except (RPCError, WorkflowQueryFailedError) as error:
-        raise _retry(f"its workflow did not answer: {error}") from None
+        raise try_again(f"its workflow did not answer: {error}") from None
     if orders is None:
-        raise _retry("it ended while this worker was paused")
+        raise try_again("it ended while this worker was paused")
     return orders

@@ -162,7 +162,13 @@ class SubmittedTurn:
         except WorkflowFailureError as failure:
             reason = f"its workflow was ended in Temporal ({failure.cause})"
             ending = payloads.encode_ending(None, TurnCancelled(reason))
-        text = past.last_text(await self.messages()) if ending["text"] is None else ending["text"]
+        if (text := ending["text"]) is None:
+            text = past.last_text(await self.messages())
+            if not text and ending["error"] is None:
+                raise ConfigError(
+                    f"the text of {self!r} is only in its journal, which this store lacks: "
+                    "it was deleted, or the workers use another database"
+                )
         return payloads.decode_ending(ending, text)
 
     def follow(self) -> AsyncIterator[TurnProgress]:

@@ -6,12 +6,13 @@ from datetime import timedelta
 
 from attrs import frozen
 from temporalio import activity
+from temporalio.exceptions import ApplicationError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from bareloop import ConfigError, Store, open_store
 from bareloop.integrations.bridge import open_bridge
 from bareloop.integrations.temporal import payloads
-from bareloop.integrations.temporal.attempt import Attempt, MakeLoop, logger
+from bareloop.integrations.temporal.attempt import Attempt, MakeLoop, logger, try_again
 from bareloop.integrations.temporal.connection import connect
 from bareloop.integrations.temporal.payloads import Ending, Job
 from bareloop.integrations.temporal.workflows import ConversationWorkflow, TurnWorkflow
@@ -73,7 +74,14 @@ async def serve(
 
         @activity.defn(name=payloads.RUN)
         async def run(job: Job) -> Ending:
-            return await bridge.run(attempts.run, job)
+            try:
+                return await bridge.run(attempts.run, job)
+            except asyncio.CancelledError:
+                error = try_again("Temporal took it back, or the grace ran out", at_once=True)
+            except ApplicationError as raised:
+                error = raised
+            logger.info("%s is left: %s", activity.info().workflow_id, error.message)
+            raise error
 
         worker = Worker(
             client,
@@ -89,7 +97,7 @@ async def serve(
             # Attempts pace their own heartbeats.
             max_heartbeat_throttle_interval=timedelta(milliseconds=10),
             # How long a workflow's next step waits for the worker that ran its last.
-            sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=settings.takeover_after / 3),
         )
         async with worker:
             logger.info("ready on the task queue %r, with %r", settings.task_queue, store)

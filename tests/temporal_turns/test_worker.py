@@ -1,0 +1,97 @@
+"""The `bareloop worker` command, the example in docs/temporal.md, and what Temporal has stored."""
+
+import asyncio
+import gzip
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from temporalio.client import Client, WorkflowHistory
+from temporalio.worker import Replayer
+
+from bareloop import ConfigError
+from bareloop.cli.worker import main
+from bareloop.integrations.temporal.workflows import ConversationWorkflow, TurnWorkflow
+from tests.outside import ROOT
+
+STORE = "--store=postgresql://127.0.0.1:1/unused"
+
+
+def test_the_manual(cluster, tmp_path):
+    page = (ROOT / "docs" / "temporal.md").read_text("utf-8")
+    agent, client = re.findall(r"```python\n(.*?)```", page, re.S)
+    model = f"'openai-chat:m', base_url={cluster.model.base_url('openai-chat')!r}, api_key='dummy'"
+    agent, found = re.subn('"anthropic:[^"]*"', model, agent)
+    assert found == 1
+    (tmp_path / "agent.py").write_text(agent)
+    client = client.replace("open_temporal(store)", "open_temporal(store, task_queue='manual')")
+
+    worker = cluster.workers.start("--task-queue=manual", factory="agent:factory", cwd=tmp_path)
+    try:
+        command = [sys.executable, "-W", "error", "-c", client]
+        done = subprocess.run(command, env=cluster.workers.env, capture_output=True, text=True)
+    finally:
+        worker.process.terminate()
+        status = worker.process.wait()
+    assert (done.returncode, done.stderr, status) == (0, "", 0)
+    assert done.stdout.endswith("Re: Where is my parcel?\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["agent:factory"], "needs a postgresql:// URL"),
+        (["agent:factory", "--store=agent.db"], "needs a postgresql:// URL"),
+        (["agent.py", STORE], "expected MODULE:FACTORY"),
+        (["no_such_module:factory", STORE], "No module named 'no_such_module'"),
+        (["json:absent", STORE], "has no attribute 'absent'"),
+        (["builtins:list", STORE], "make it an @asynccontextmanager"),
+        (["agent:factory", STORE, "--grace=nan"], "expected seconds"),
+        (["agent:factory", STORE, "--max-turns=0"], "whole number above 0"),
+    ],
+)
+def test_bad_arguments(arguments, words, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    with pytest.raises(ConfigError, match=words):
+        main(arguments)
+
+
+def test_version_1_histories_replay():
+    """They hold a tool round, an API retry, cancels, a termination and a continue-as-new."""
+    stored = json.loads(gzip.decompress(Path(__file__).with_name("version_1.json.gz").read_bytes()))
+
+    async def replay():
+        replayer = Replayer(workflows=[ConversationWorkflow, TurnWorkflow])
+        for name, history in stored:
+            await replayer.replay_workflow(WorkflowHistory.from_json(name, history))
+
+    assert len(stored) > 4
+    asyncio.run(replay())
+
+
+def test_a_version_1_client_is_understood(cluster):
+    name = "bareloop/old/1"
+    prompt = {"type": "message", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}
+    submission = {"session_id": "old", "turn_id": "1", "prompt": prompt, "takeover_after": 10}
+
+    async def submit():
+        sdk = await Client.connect(cluster.address)
+        turn = await sdk.start_workflow(
+            "bareloop.turn.v1", {**submission, "unknown": 1}, id=name, task_queue="bareloop"
+        )
+        await sdk.start_workflow(
+            "bareloop.conversation.v1",
+            {"turns": []},
+            id="bareloop/old",
+            task_queue="bareloop",
+            start_signal="join",
+            start_signal_args=[name],
+        )
+        return await turn.result()
+
+    ending = asyncio.run(submit())
+    assert (ending["text"], ending["stop_reason"], ending["error"]) == ("Re: Hi", "end_turn", None)
+    assert ending["usage"]["type"] == "usage"
