@@ -27,13 +27,16 @@ def _no_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
 
 
-_decode = json.JSONDecoder(parse_constant=_no_constant).decode
+_decoder = json.JSONDecoder(parse_constant=_no_constant)
 
 
 def parse_json(text: str, max_depth: int = MAX_JSON_DEPTH) -> Any:
     """Parse standard JSON of bounded depth. Anything else is a `ValueError`."""
     try:
-        value = _decode(text)
+        # This runs for every delta, and `decode` spends a fifth of its time on outer whitespace.
+        value, end = _decoder.raw_decode(text) if text[:1] == "{" else (None, -1)
+        if end != len(text):
+            value = _decoder.decode(text)
     except RecursionError:
         pass
     else:

@@ -28,14 +28,14 @@ class Transcript:
         self.last_reply = ""
 
     def add_piece(self, piece: _Piece) -> None:
-        run = self._run
-        if type(run) is not type(piece) or (
-            isinstance(run, ToolCallDelta) and run.call_id != piece.call_id  # type: ignore[union-attr]
+        run, kind = self._run, type(piece)
+        if type(run) is not kind or (
+            kind is ToolCallDelta and run.call_id != piece.call_id  # type: ignore[union-attr]
         ):
             self._end_run()
             self._run = piece
         self._pieces.append(piece.text)
-        if type(piece) is TextDelta:
+        if kind is TextDelta:
             self._live_text.append(piece.text)
 
     def add(self, event: Event) -> None:

@@ -7,14 +7,14 @@ import trio
 from attrs import evolve
 
 from bareloop.errors import ApiError, ApiErrorKind, Phase
-from bareloop.events import ToolCallDelta, ToolCallStarted
+from bareloop.events import ReasoningDelta, TextDelta, ToolCallDelta, ToolCallStarted
 from bareloop.messages import Usage
 from bareloop.protocols import ApiClient, Delta, Progress, Reply, Request, TurnLink
 
 #: Gives a call the id that it will have in the history, given those taken in this reply.
 FreshId = Callable[[str, Container[str]], str]
 
-# Moving a deadline costs ten clock readings, so in a burst it moves once a millisecond.
+# Moving a deadline costs ten clock readings, so it waits for this share of the chunk timeout.
 _CLOCK_STEP = 0.001
 # A client with a backlog may never block. Other tasks get their go after this many deltas.
 _FAIR_SHARE = 128
@@ -37,6 +37,7 @@ class Attempt:
         self._taken: list[str] = []
         self._first_event_timeout = first_event_timeout
         self._chunk_timeout = chunk_timeout
+        self._clock_step = chunk_timeout * _CLOCK_STEP
         self._timeout = timeout
         self._moved_at = -math.inf
         self._end = trio.current_time() + timeout
@@ -73,30 +74,38 @@ class Attempt:
         if turn.stopping:
             await turn.proceed()
 
-        if isinstance(delta, Progress):
-            self._note(delta)
+        if type(delta) is TextDelta or type(delta) is ReasoningDelta:
+            output = bool(delta.text)
+        elif isinstance(delta, Progress):
             output = delta.active
-        else:
+            self._note(delta)
+        elif isinstance(delta, ToolCallStarted | ToolCallDelta):
             output = isinstance(delta, ToolCallStarted) or bool(delta.text)
-            if output and self._fresh_id:
-                if isinstance(delta, (ToolCallStarted, ToolCallDelta)):
-                    if isinstance(delta, ToolCallStarted):
-                        self._ids[delta.call_id] = self._fresh_id(delta.call_id, self._taken)
-                        self._taken.append(self._ids[delta.call_id])
-                    call_id = self._ids.get(delta.call_id, delta.call_id)
-                    delta = delta if call_id == delta.call_id else evolve(delta, call_id=call_id)
-                self.shown = True
-                turn.publish(delta)
+            delta = self._identified(delta)
+        else:
+            raise TypeError(f"emit takes a Delta, not a {type(delta).__name__}")
 
-        if output and (now := trio.current_time()) - self._moved_at >= _CLOCK_STEP:
-            self._moved_at = now
-            self._scope.deadline = min(now + self._chunk_timeout, self._end)
+        if output:
+            if self._fresh_id and type(delta) is not Progress:
+                self.shown = True
+                turn.publish(delta)  # type: ignore[arg-type]
+            if (now := trio.current_time()) - self._moved_at >= self._clock_step:
+                self._moved_at = now
+                self._scope.deadline = min(now + self._chunk_timeout, self._end)
 
         self._emitted += 1
         if turn.backed_up:
             await self._pause()
         elif not self._emitted % _FAIR_SHARE:
             await trio.lowlevel.checkpoint()
+
+    def _identified(self, delta: ToolCallStarted | ToolCallDelta) -> Delta:
+        """A call's delta, with the id that the history will have."""
+        if self._fresh_id and isinstance(delta, ToolCallStarted):
+            self._ids[delta.call_id] = self._fresh_id(delta.call_id, self._taken)
+            self._taken.append(self._ids[delta.call_id])
+        call_id = self._ids.get(delta.call_id, delta.call_id)
+        return delta if call_id == delta.call_id else evolve(delta, call_id=call_id)
 
     async def _pause(self) -> None:
         """Wait for a slow reader with the clocks stopped: it is not the provider that is late."""
