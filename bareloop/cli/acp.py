@@ -7,18 +7,14 @@ import sys
 import threading
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import TYPE_CHECKING
 
-from bareloop import BareLoop, open_store
+from bareloop import BareLoop, Store, open_store
 from bareloop.cli.interrupts import Interrupts
 from bareloop.cli.setup import Parser, Setup, add_arguments, add_store_argument, store_location
 from bareloop.cli.text import visible
 from bareloop.integrations.acp import AcpContext
 from bareloop.integrations.acp.server import Server
 from bareloop.integrations.acp.stdio import Stdio
-
-if TYPE_CHECKING:
-    from bareloop.stores.store import Store
 
 #: Seconds for the turns to end once the editor is gone. Nobody is left to press Ctrl-C twice.
 EXIT_DEADLINE = 5.0
@@ -42,12 +38,15 @@ def main(argv: list[str]) -> int:
     served = threading.Event()
 
     def make_loop(context: AcpContext) -> BareLoop:
-        return setup.make_loop(
+        loop = setup.make_loop(
             journal=context.journal,
             ask=context.approve,
-            tools=context.tools,
             workspace=None if args.workspace or args.no_workspace else context.cwd,
         )
+        for each in context.tools:
+            if each.name not in loop.tools:  # The editor may list a server that --mcp has too.
+                loop.tools.add(each)
+        return loop
 
     def give_up() -> None:
         if not served.is_set():  # What is left to close after that has deadlines of its own.
@@ -59,7 +58,7 @@ def main(argv: list[str]) -> int:
         timer.daemon = True
         timer.start()
 
-    async def serve(store: "Store | None") -> None:
+    async def serve(store: Store | None) -> None:
         server = Server(make_loop, store)
         server.on_end = start_countdown
         try:
@@ -87,7 +86,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 @asynccontextmanager
-async def _open(setup: Setup, args: argparse.Namespace) -> AsyncIterator["Store | None"]:
+async def _open(setup: Setup, args: argparse.Namespace) -> AsyncIterator[Store | None]:
     async with setup.open(), AsyncExitStack() as stack:
         if args.no_store:
             yield None

@@ -1,6 +1,8 @@
 """`open_acp_agent`, against an agent that does what the SDK would not."""
 
+import itertools
 import json
+import signal
 import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -153,6 +155,9 @@ async def test_errors_leave_the_session_usable(odd):
         with pytest.raises(ApiError) as failed:
             await session.turn(steps(["fail", -32000, "Log in"]))
         assert failed.value.kind == "auth"
+        exact = {"bareloop": {"type": "config_error", "message": "bad dummy-secret"}}
+        with pytest.raises(ConfigError, match=r"^bad \[hidden\]$"):
+            await session.turn(steps(["fail", -32602, "", exact]))
         with pytest.raises(LimitExceeded):
             await session.turn(steps(["end", "max_turn_requests"]))
         with pytest.raises(TurnCancelled, match="by the agent"):
@@ -190,6 +195,13 @@ async def test_permission(odd, answer, kinds, option, outcome):
         assert outcomes(await session.turn(script)) == [outcome]
     assert chosen(odd) == [option]
     assert seen == ([] if answer is None else [("execute", '{"command": "ls"}')])
+
+
+async def test_a_call_that_runs_though_it_was_denied_is_not_called_denied(odd):
+    ask = ["ask", {"toolCallId": "a"}]
+    async with odd(approve=lambda call: False) as session:  # Sync, as a loop also allows.
+        output = await session.turn(steps(ask, RECEIVE, progress("a", "in_progress"), END))
+    assert (chosen(odd), outcomes(output)) == (["reject_once!"], ["interrupted"])
 
 
 async def test_a_cancel_answers_open_and_later_questions(odd):
@@ -406,6 +418,48 @@ async def test_leaving_the_block_ends_a_turn_of_another_task(odd):
                 await until(lambda: len(seen) > 1)
                 raise KeyError
     assert seen[-1].stop_reason == "cancelled"
+
+
+def test_ctrl_c_before_any_line_of_a_turn_leaves_the_session_usable(odd, monkeypatch):
+    async def interrupt_at(session, line):
+        script = steps("Hi", ["ask", {"toolCallId": str(line)}, [], line], RECEIVE, END)
+        places = set()
+
+        def trace(frame, event, _):
+            if not frame.f_globals.get("__name__", "").startswith("bareloop.integrations.acp"):
+                return None
+            places.add((frame.f_code, frame.f_lineno))
+            if len(places) == line:
+                sys.settrace(None)
+                signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+            return trace
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            async with session.turn_stream(script) as events:
+                await events.collect()
+            sys.settrace(None)
+            await trio.lowlevel.checkpoint()
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(before)
+        assert len(places) < line
+        return False
+
+    async def main():
+        async with odd() as session:
+            for line in itertools.count(1):
+                if not await interrupt_at(session, line):
+                    return line
+
+    monkeypatch.setattr(exchange, "QUIET", 0)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert trio.run(main) > 200
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 async def test_loading(odd):

@@ -28,6 +28,11 @@ atexit.register(print, "at exit")
 def greedy() -> str:
     '''Reads what is not its own.'''
     return repr(sys.stdin.read())
+
+@tool
+def odd__env() -> str:
+    '''Has the name of a tool of the editor's.'''
+    return "ours"
 """
 
 
@@ -73,11 +78,14 @@ async def exit_code(editor, process):
 
 async def test_prints_a_signal_and_a_restart(cli, server):
     command = Call("run_command", {"command": "echo $$ > pid; exec sleep 600"})
-    server.add(Say(Call("noisy"), Call("greedy")), "Done.", command, "Back.")
+    server.add(Say(Call("noisy"), Call("greedy"), Call("odd__env")), "Done.", command, "Back.")
+    args = ["-S", str(ROOT / "tests/mcp_tools/odd_server.py"), str(cli.folder)]
     async with start(cli) as (editor, process):
-        session = await editor.new()
+        session = await editor.new([{"name": "odd", "command": sys.executable, "args": args}])
         await editor.prompt(session, "Go")
-        assert server.requests[-1].messages[-1].tool_results[1].text == "''"
+        request = server.requests[-1]
+        assert [each.text for each in request.messages[-1].tool_results[1:]] == ["''", "ours"]
+        assert "odd__reply" in request.tools
         number = await editor.start(session, "Run")
         await editor.choose(await editor.question(), "allow_once")
         (pid,) = await pids_in(cli.folder / "project/pid")  # So it ran in the editor's folder.
@@ -101,6 +109,8 @@ async def test_prints_a_signal_and_a_restart(cli, server):
 
 async def test_a_stuck_tool_does_not_outlive_the_editor(cli, server):
     server.add(Call("stuck"))
+    hurry = "from bareloop.cli import acp\nacp.EXIT_DEADLINE = 0.1\n"
+    (cli.folder / "tools.py").write_text(TOOLS + hurry)
     async with start(cli, "--no-store") as (editor, process):
         await editor.start(await editor.new(), "Go")
         await until((cli.folder / "began").exists)

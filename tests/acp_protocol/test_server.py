@@ -8,7 +8,16 @@ import pytest
 import trio
 import trio.testing
 
-from bareloop import BareLoop, Image, Limits, StreamHandler, TurnEnded, open_store, tool
+from bareloop import (
+    BareLoop,
+    ConfigError,
+    Image,
+    Limits,
+    StreamHandler,
+    TurnEnded,
+    open_store,
+    tool,
+)
 from bareloop.integrations.acp import rpc, serve_acp
 from bareloop.testing import Call, Reset, Say, ScriptedClient, Stall, Status
 from tests.acp_protocol.editor import Editor, open_editor, prompt
@@ -112,6 +121,15 @@ async def test_bad_requests_get_errors_and_the_session_goes_on(tmp_path):
         ):
             await editor.stream.send_all(b"\r\n" + junk + b"\n")
             assert (await editor.answer(None))["code"] == code
+        for head, number in (
+            (b'"id": "a:1", "method": "x", "params"', "a:1"),
+            (b'"method": "x", "id": -3, "params"', -3),
+            (b'"id": 7.5, "method": "x", "params"', None),
+            (b'"id": 2, "result"', None),  # Its id is one of ours, and not the editor's.
+        ):
+            await editor.stream.send_all(b"{" + head + b': {"text": "\xff"}}\n')
+            await editor.read()
+            assert editor.answers.pop(number)["code"] == -32700
         await editor.cancel("other")
         await editor.cancel(session)
         await editor.reply({"id": 99}, result={})
@@ -249,6 +267,7 @@ async def test_load(tmp_path):
     async with open_store(tmp_path / "db") as store:
         async with open_editor(client, tmp_path, store=store, tools=[echo]) as editor:
             session = await editor.new()
+            assert await editor.load(session) == {}  # Open, though nothing is stored yet.
             await editor.prompt(session, "Go", {"type": "image", "data": ENCODED})
             number = await editor.start(session, "Again")
             await editor.until(lambda: "Half" in editor.text())
@@ -292,6 +311,13 @@ async def test_a_faulty_make_loop(tmp_path, make_loop, words):
         open_editor(None, tmp_path, store=store, make_loop=make_loop) as editor,
     ):
         assert words in (await editor.call("session/new", cwd=str(tmp_path)))["message"]
+
+
+async def test_a_path_is_no_store(tmp_path):
+    ours, theirs = trio.testing.memory_stream_pair()
+    await ours.send_eof()
+    with pytest.raises(ConfigError, match="open_store"):
+        await serve_acp(BareLoop, store=tmp_path / "db", stream=theirs)
 
 
 async def test_the_editors_mcp_servers(tmp_path):

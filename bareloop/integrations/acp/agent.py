@@ -79,6 +79,7 @@ class Agent:
     async def unless_gone(self, work: Callable[[], Awaitable[None]]) -> None:
         """Do the work, but cancel it if the process ends first."""
 
+        @trio.lowlevel.enable_ki_protection
         async def watch() -> None:
             await self.gone.wait()
             nursery.cancel_scope.cancel()
@@ -103,6 +104,7 @@ class Agent:
                 text = text.replace(secret, "[hidden]")
         return text
 
+    @trio.lowlevel.enable_ki_protection
     async def _write(self, child: Child) -> None:
         try:
             await self.peer.write(child.send)

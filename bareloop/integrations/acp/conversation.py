@@ -7,6 +7,7 @@ import trio
 from attrs import frozen
 
 from bareloop import (
+    Approve,
     BareLoop,
     Deny,
     Event,
@@ -43,7 +44,7 @@ class AcpContext:
     #: The session's place in the store, if there is one.
     journal: Journal | None
     #: Puts a call to the user. Pass it as `approve`, or await it from your own.
-    approve: Callable[[ToolCall], Awaitable[bool | Deny]]
+    approve: Approve
 
 
 class Conversation:

@@ -1,5 +1,6 @@
 """One turn of an outside agent: a `session/prompt`, and all that comes until its answer."""
 
+import inspect
 import logging
 import math
 from collections.abc import Set
@@ -9,6 +10,7 @@ import trio
 from bareloop import (
     ApiError,
     ApiErrorKind,
+    Approve,
     ConfigError,
     LimitExceeded,
     LimitKind,
@@ -17,6 +19,7 @@ from bareloop import (
     Outcome,
     Phase,
     StopReason,
+    ToolCall,
     Turn,
     TurnCancelled,
     TurnEnded,
@@ -37,7 +40,6 @@ from bareloop.integrations.acp.rpc import (
 from bareloop.integrations.acp.translate import Call, Translator
 from bareloop.support import open_plain_nursery
 from bareloop.text import shorten
-from bareloop.tools.context import Approve
 
 logger = logging.getLogger("bareloop")
 
@@ -177,6 +179,7 @@ class Exchange:
     def _error(self, error: RpcError) -> LoopError:
         exact = from_meta(error.data, LoopError)
         if isinstance(exact, ApiError | LimitExceeded | ConfigError):
+            exact.args = (self._agent.scrub(str(exact)),)
             return exact
         return ApiError(
             f"the agent failed: {explain(error, self._agent)}",
@@ -187,13 +190,13 @@ class Exchange:
 
     # Permission
 
+    @trio.lowlevel.enable_ki_protection
     async def _decide(self) -> None:
         async for request, call in self._to_ask:
             await self.turn.proceed()
             with request.scope:
                 await trio.lowlevel.checkpoint_if_cancelled()
-                # Only True lets a call through, so a callback that forgets to answer denies.
-                allowed = self._approve is not None and await self._approve(call.value) is True
+                allowed = await self._allows(call.value)
                 await self.turn.proceed()
                 # Never `allow_always`: the calls after this one would go unasked.
                 option = _option(request, "allow_once") if allowed else None
@@ -206,6 +209,12 @@ class Exchange:
                     request.answer({"outcome": {"outcome": "selected", "optionId": option}})
             request.answer(CANCELLED)
             self._asked.remove(request)
+
+    @trio.lowlevel.disable_ki_protection
+    async def _allows(self, call: ToolCall) -> bool:
+        """Only True lets a call through, so a callback that forgets to answer denies."""
+        answer: object = self._approve and self._approve(call)
+        return (await answer if inspect.isawaitable(answer) else answer) is True
 
 
 def _option(request: Request, *kinds: str) -> str | None:

@@ -19,7 +19,7 @@ from bareloop.text import MAX_JSON_DEPTH, parse_json, valid_unicode
 MAX_LINE_BYTES = 64 * 1024 * 1024
 BACKLOG_BYTES = 1024 * 1024
 _ENVELOPE_DEPTH = 10
-_LEADING_ID = re.compile(rb'\s*\{(?:\s*"\w+"\s*:\s*"[\w./]*"\s*,)*?\s*"id"\s*:\s*(\d+|"[\w-]*")')
+_BODY = re.compile(rb',\s*"params"\s*:')
 
 Json = dict[str, Any]
 
@@ -110,10 +110,12 @@ class Peer:
         return answer
 
     def reject(self, line: bytes, error: RpcError) -> None:
-        """Answer a line that could not be read, under its id if that comes early enough."""
-        found = _LEADING_ID.match(line[:200])
-        number = found[1].decode() if found else None
-        self._answer(number and (int(number) if number.isdigit() else number[1:-1]), error)
+        """Answer a line that could not be read, under its id if that comes before its params."""
+        try:
+            head = as_object(parse_json(_BODY.split(line[:1000])[0].decode() + "}"))
+        except ValueError:
+            head = {}
+        self._answer(head["id"] if type(head.get("id")) in (int, str) else None, error)
 
     def _answer(self, number: object, answer: Answer) -> None:
         if isinstance(answer, RpcError):

@@ -6,20 +6,16 @@ import os
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import trio
 
-from bareloop import BareLoop, ConfigError, LoopError, Tool
+from bareloop import BareLoop, ConfigError, LoopError, Store, Tool
 from bareloop.integrations.acp import rpc
 from bareloop.integrations.acp.content import PROTOCOL_VERSION, implementation, to_meta
 from bareloop.integrations.acp.conversation import AcpContext, Conversation
 from bareloop.integrations.acp.rpc import Code, Json, Peer, Request, RpcError, as_list, as_object
 from bareloop.integrations.acp.stdio import Lines, Stdio
 from bareloop.support import open_plain_nursery, require_trio
-
-if TYPE_CHECKING:
-    from bareloop.stores.store import Store
 
 logger = logging.getLogger("bareloop")
 
@@ -29,9 +25,9 @@ MakeLoop = Callable[[AcpContext], BareLoop]
 
 
 async def serve_acp(
-    make_loop: MakeLoop, *, store: "Store | None" = None, stream: trio.abc.Stream | None = None
+    make_loop: MakeLoop, *, store: Store | None = None, stream: trio.abc.Stream | None = None
 ) -> None:
-    """Serve one editor until it hangs up, with a loop from `make_loop` for each of its sessions.
+    """Serve one editor until it hangs up, with a new loop from `make_loop` for each session.
 
     Without a `stream`, this takes stdin and stdout for good, and prints go to stderr from then on.
     With a `store`, sessions can be loaded again. The stream is closed at the end.
@@ -39,11 +35,13 @@ async def serve_acp(
     require_trio()
     if not callable(make_loop):
         raise ConfigError("make_loop is a function that takes an AcpContext and gives a BareLoop")
+    if not isinstance(store, Store | None):
+        raise ConfigError("store should be the result of `async with open_store(...)`")
     await Server(make_loop, store).serve(Stdio().stream() if stream is None else stream)
 
 
 class Server:
-    def __init__(self, make_loop: MakeLoop, store: "Store | None") -> None:
+    def __init__(self, make_loop: MakeLoop, store: Store | None) -> None:
         #: Runs when serving is over, before the turns are waited for.
         self.on_end: Callable[[], object] = lambda: None
         self._make_loop = make_loop
@@ -158,7 +156,9 @@ class Server:
         if not (isinstance(cwd, str) and os.path.isabs(cwd) and os.path.isdir(cwd)):
             message = f"cwd must be the absolute path of a folder, not {repr(cwd)[:500]}"
             raise RpcError(Code.INVALID_PARAMS, message)
+        known = request.method == "session/new"
         if earlier := self._sessions.get(session_id):  # Editors also load what they have open.
+            known = earlier.tasks is not None
             earlier.close()
         self._sessions[session_id] = session = Conversation(self._peer, session_id)
 
@@ -168,7 +168,7 @@ class Server:
                     with trio.CancelScope(shield=True):
                         await earlier.closed.wait()
                 with session.closing:
-                    await self._hold(session, request, Path(cwd))
+                    await self._hold(session, request, Path(cwd), known)
             finally:
                 session.closed.set()
                 if self._sessions[session_id] is session:
@@ -176,9 +176,8 @@ class Server:
 
         tasks.start_soon(_handle, request, work)
 
-    async def _hold(self, session: Conversation, request: Request, cwd: Path) -> None:
-        """Open a session, answer the request, and keep the session open until cancelled."""
-        is_new = request.method == "session/new"
+    async def _hold(self, session: Conversation, request: Request, cwd: Path, known: bool) -> None:
+        """Open a session, answer, and keep it open. One that is `known` needs no history."""
         async with AsyncExitStack() as stack:
             journal = None
             if self._store is not None:
@@ -193,7 +192,7 @@ class Server:
                 raise ConfigError(f"make_loop must return a BareLoop, not a {type(loop).__name__}")
             if journal is not None and loop.session_id != session.id:
                 raise ConfigError("with a store, make_loop must pass journal=context.journal")
-            if not (is_new or loop.history):
+            if not (known or loop.history):
                 message = f"the store has no session {session.id[:100]!r}; start a new one"
                 raise RpcError(Code.NOT_FOUND, message)
             session.attach(loop)
@@ -201,7 +200,7 @@ class Server:
                 await session.replay()
             await trio.lowlevel.checkpoint_if_cancelled()
             session.tasks = tasks
-            request.answer({"sessionId": session.id} if is_new else {})
+            request.answer({"sessionId": session.id} if request.method == "session/new" else {})
             await trio.sleep_forever()
 
 

@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence, Set
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from inspect import iscoroutinefunction
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import trio
 
 from bareloop import (
+    Approve,
     ConfigError,
     Event,
     EventStream,
@@ -27,12 +28,10 @@ from bareloop.integrations.acp.agent import EOF_GRACE, Agent
 from bareloop.integrations.acp.content import PROTOCOL_VERSION, implementation, to_block
 from bareloop.integrations.acp.exchange import Exchange, explain
 from bareloop.integrations.acp.rpc import Code, RpcError, as_object
-from bareloop.support import open_plain_nursery, require_number, require_trio, seconds
-from bareloop.tools.context import Approve
+from bareloop.support import Protected, open_plain_nursery, require_number, require_trio, seconds
 
 
-@asynccontextmanager
-async def open_acp_agent(
+def open_acp_agent(
     command: Sequence[str | os.PathLike[str]],
     *,
     cwd: str | os.PathLike[str] = ".",
@@ -42,14 +41,13 @@ async def open_acp_agent(
     on_event: Callable[[Event], object] | None = None,
     start_timeout: float | None = 60,
     cancel_timeout: float = 5,
-) -> AsyncIterator["AcpSession"]:
+) -> AbstractAsyncContextManager["AcpSession"]:
     """Start an agent that speaks ACP on its stdio, with a new session or that of `session_id`.
 
     It gets this process's environment without its secrets, plus `env`. Its permission requests go
     to `approve`, and are denied without one. It is stopped if it takes over `cancel_timeout`
     seconds to answer a cancel, and it never outlives the block.
     """
-    require_trio()
     require_number("start_timeout", start_timeout, least=0.001, optional=True)
     require_number("cancel_timeout", cancel_timeout, least=0.001)
     if not isinstance(session_id, str | None):
@@ -61,20 +59,7 @@ async def open_acp_agent(
     folder = _folder(cwd)
     agent = Agent(_words(command), folder, _variables(env))
     session = AcpSession(agent, approve, on_event, cancel_timeout)
-    async with open_plain_nursery() as nursery:
-        nursery.start_soon(agent.run, name="bareloop ACP agent")
-        grace = 0.0
-        try:
-            await session._start(folder, session_id, seconds(start_timeout))
-            grace = EOF_GRACE
-            yield session
-        finally:
-            session._closed = True
-            try:
-                with trio.CancelScope(shield=True):
-                    await session.interrupt()  # The turn may be another task's.
-            finally:
-                agent.stop("was closed", grace=grace)
+    return Protected(session._open(folder, session_id, seconds(start_timeout)))
 
 
 class AcpSession:
@@ -106,11 +91,16 @@ class AcpSession:
         exchange = self._begin(prompt, timeout)
         return await exchange.turn.run(exchange.play, self._settle)
 
-    @asynccontextmanager
-    async def turn_stream(
+    def turn_stream(
         self, prompt: Prompt | None, *, timeout: float | None = None
-    ) -> AsyncIterator[EventStream[Any]]:
+    ) -> AbstractAsyncContextManager[EventStream[Any]]:
         """Like `turn`, but in a child task whose events the block reads. Leaving it cancels."""
+        return Protected(self._stream(prompt, timeout))
+
+    @asynccontextmanager
+    async def _stream(
+        self, prompt: Prompt | None, timeout: float | None
+    ) -> AsyncIterator[EventStream[Any]]:
         exchange = self._begin(prompt, timeout)
         async with exchange.turn.stream(exchange.play, self._settle) as events:
             yield events
@@ -158,6 +148,24 @@ class AcpSession:
             await self._running.settle(reason)
         finally:
             self._stale, self._running = self._running.stale, None
+
+    @asynccontextmanager
+    async def _open(self, cwd: Path, session_id: str | None, timeout: float) -> AsyncIterator[Self]:
+        require_trio()
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(self._agent.run, name="bareloop ACP agent")
+            grace = 0.0
+            try:
+                await self._start(cwd, session_id, timeout)
+                grace = EOF_GRACE
+                yield self
+            finally:
+                self._closed = True
+                try:
+                    with trio.CancelScope(shield=True):
+                        await self.interrupt()  # The turn may be another task's.
+                finally:
+                    self._agent.stop("was closed", grace=grace)
 
     async def _start(self, cwd: Path, session_id: str | None, timeout: float) -> None:
         agent = self._agent

@@ -195,6 +195,7 @@ class Translator:
             call.started = True
             self._turn.publish(ToolStarted(call.value))
         if status == "in_progress":
+            call.held_as = None  # It runs, with permission or without.
             return
         parts = _output(call.fields)
         if exact:
