@@ -15,7 +15,6 @@ The one state in between is an open round, whose calls are still being answered.
 from there back to a valid history, after a cancel and after a crash alike.
 """
 
-import itertools
 import json
 import re
 from collections.abc import Container, Iterable, Sequence
@@ -52,6 +51,7 @@ MAX_RESULT_IMAGES = 20
 
 Prompt = str | Sequence[str | Text | Image]
 
+_strict_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 _ALLOWED: dict[Role, tuple[type, ...]] = {
     Role.USER: (Text, Image),
     Role.ASSISTANT: (Text, Reasoning, Image, Opaque, ToolCall),
@@ -116,10 +116,11 @@ class History:
 
     def fresh_id(self, call_id: str, taken: Container[str]) -> str:
         """`call_id`, or a variant if it is blank or in use: some servers count from 0 each time."""
-        stem = valid_unicode(call_id).strip()
-        variants = (f"{stem or 'call'}_{n}" for n in itertools.count(len(self._ids)))
-        options = itertools.chain([stem], variants)
-        return next(id for id in options if id and id not in self._ids and id not in taken)
+        stem = fresh = valid_unicode(call_id).strip()
+        n = len(self._ids)
+        while not fresh or fresh in self._ids or fresh in taken:
+            fresh, n = f"{stem or 'call'}_{n}", n + 1
+        return fresh
 
     def identify(self, reply: Message) -> Message:
         """The reply as the reader gets it: with valid text and usable call ids."""
@@ -127,12 +128,13 @@ class History:
         taken: set[str] = set()
         for part in reply.parts:
             if isinstance(part, ToolCall):
-                part = evolve(part, id=self.fresh_id(part.id, taken))
+                if (fresh := self.fresh_id(part.id, taken)) != part.id:
+                    part = evolve(part, id=fresh)
                 taken.add(part.id)
             elif isinstance(part, Text | Reasoning) and not part.text.isascii():
                 part = evolve(part, text=valid_unicode(part.text))
             parts.append(part)
-        return evolve(reply, role=Role.ASSISTANT, parts=parts)
+        return _as_reply(reply, parts)
 
 
 def last_prompt(messages: Sequence[Message]) -> int | None:
@@ -174,7 +176,13 @@ def storable(reply: Message) -> Message | None:
         for part in _without_blanks(reply.parts)
         if not isinstance(part, ToolResult)
     ]
-    return evolve(reply, parts=parts) if _says_something(parts) else None
+    return _as_reply(reply, parts) if _says_something(parts) else None
+
+
+def _as_reply(message: Message, parts: Sequence[Part]) -> Message:
+    if message.role is Role.ASSISTANT and message.parts == tuple(parts):
+        return message
+    return evolve(message, role=Role.ASSISTANT, parts=parts)
 
 
 def _storable_call(call: ToolCall) -> ToolCall:
@@ -206,7 +214,7 @@ def parse_arguments(text: str) -> dict[str, object]:
     if not isinstance(arguments, dict):
         raise ValueError("they are not a JSON object")
     try:
-        json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
+        _strict_json(arguments).encode()
     except UnicodeEncodeError:
         raise ValueError("they hold a lone surrogate, which is not valid Unicode") from None
     return arguments

@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import NoReturn, Self
@@ -169,10 +169,9 @@ class Setup:
         journal: Journal | None = None,
         ask: Ask | None = None,
         on_event: Callable[[Event], object] | None = None,
-        tools: Iterable[Tool] = (),
         workspace: Path | None = None,
     ) -> BareLoop:
-        """A new conversation, inside `open`. `tools` add to the flags'; `workspace` replaces it.
+        """A new conversation, inside `open`. `workspace` replaces the flag's.
 
         `ask` gets the workspace calls that --allow does not cover. Without it they are denied.
         """
@@ -191,7 +190,7 @@ class Setup:
         return BareLoop(
             self._client,
             system=args.system,
-            tools=[*self._tools, *files, *self._served, *tools],
+            tools=[*self._tools, *files, *self._served],
             stream_handler=StreamHandler(),
             stream=not args.no_stream,
             limits=Limits(rounds=args.max_rounds) if args.max_rounds else Limits(),

@@ -47,7 +47,7 @@ class Connections(Protocol):
 class Response:
     def __init__(self, response: httpx.Response, connection: "_Connection | None" = None) -> None:
         self.status = response.status_code
-        self.headers = response.headers
+        self.headers = dict(response.headers.items())  # In lower case, and quicker to search.
         self._response = response
         self._connection = connection
         # A borrowed client's hook or mock transport may have read and decoded the body already.
@@ -63,6 +63,9 @@ class Response:
     async def aclose(self, *, drain: bool) -> None:
         """Only a body that is read to its end leaves the connection fit for another request."""
         ended = False
+        if not drain and self._connection and getattr(self._raw, "ag_frame", True) is None:
+            self._connection.release(keep=False)  # The generators have unwound, as after a cancel.
+            return
         try:
             scope = trio.CancelScope(relative_deadline=DRAIN_TIMEOUT * drain, shield=not drain)
             with scope, suppress(Exception):

@@ -74,6 +74,7 @@ class HttpClient:
             self._credentials.scrub(error, key)
             raise
 
+    @trio.lowlevel.enable_ki_protection
     async def _post(self, request: Request, key: str) -> Response:
         if self._connections.closed:
             raise ConfigError(
@@ -110,6 +111,7 @@ class HttpClient:
             self._urls[path] = base.copy_with(raw_path=route + b"?" + query if query else route)
         return self._urls[path]
 
+    @trio.lowlevel.enable_ki_protection
     async def _receive(self, request: Request, response: Response, emit: Emit) -> Reply:
         drain = False
         try:

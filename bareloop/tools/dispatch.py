@@ -41,7 +41,10 @@ class Dispatch:
                     if isinstance(cleared, ToolResult):
                         await self._finish(cleared)
                     else:
-                        await slots.acquire()
+                        try:
+                            slots.acquire_nowait()
+                        except trio.WouldBlock:
+                            await slots.acquire()
                         nursery.start_soon(self._run, cleared, slots, name=f"tool {call.name}")
 
     async def refuse(self, calls: Sequence[ToolCall], why: str, outcome: Outcome) -> None:

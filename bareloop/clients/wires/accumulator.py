@@ -11,7 +11,7 @@ A value of the wrong type raises, and the decoder reports that as a malformed re
 import json
 from typing import Any
 
-from attrs import define, evolve, field
+from attrs import define, field
 
 from bareloop.clients.wires.data import Json, dumps, string
 from bareloop.events import ReasoningDelta, TextDelta, ToolCallDelta, ToolCallStarted
@@ -161,7 +161,7 @@ class Accumulator:
     def _part(self, block: Block) -> Part | None:
         native = _storable(block.native) if block.native else None
         if block.kind is ToolCall:
-            return (call := self._finished_call(block)) and evolve(call, native=native)
+            return self._finished_call(block, native)
         if block.kind is Opaque:
             return Opaque(native) if native else None
         if block.kind is Image:
@@ -173,7 +173,7 @@ class Accumulator:
             return None
         return Text(text, native=native) if block.kind is Text else Reasoning(text, native=native)
 
-    def _finished_call(self, block: Block) -> ToolCall | None:
+    def _finished_call(self, block: Block, native: Json | None) -> ToolCall | None:
         cut = self.stop_reason in CUT
         if not block.name:
             if cut:
@@ -186,7 +186,7 @@ class Accumulator:
             rest = "{}"
         if rest:
             self._add_arguments(block, rest)
-        return ToolCall(block.id, block.name, "".join(block.pieces))
+        return ToolCall(block.id, block.name, "".join(block.pieces), native=native)
 
 
 def _may_be_null(arguments: str) -> bool:

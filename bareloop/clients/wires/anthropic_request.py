@@ -3,12 +3,12 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 
 from attrs import evolve
 
 from bareloop.clients.wires.anthropic_reply import AnthropicDecoder
 from bareloop.clients.wires.base import (
-    Encoded,
     Wire,
     declaration,
     instructed,
@@ -17,6 +17,7 @@ from bareloop.clients.wires.base import (
     without_loose_ends,
 )
 from bareloop.clients.wires.data import Json, base64_of, present, to_bytes
+from bareloop.clients.wires.memory import Encoded, LastRequest
 from bareloop.clients.wires.schemas import anthropic_schema
 from bareloop.errors import ConfigError
 from bareloop.history import parse_arguments
@@ -164,15 +165,14 @@ class AnthropicWire(Wire):
             blocks.append({**block, "is_error": True} if failed else block)
         return values(*blocks, opening=_USER)
 
-    def _history(self, request: Request) -> list[Encoded]:
+    def _history(self, request: Request, last: LastRequest) -> list[Encoded]:
         """With the rules that depend on more than one message."""
-        history = super()._history(request)
-        if self._marks_block and history and (last := history[-1]).opening is _USER:
-            history[-1] = last._replace(data=last.data[:-1] + _MARKED_END)
+        history = super()._history(request, last)
+        if self._marks_block and history and (end := history[-1]).opening is _USER:
+            history[-1] = end._replace(data=end.data[:-1] + _MARKED_END)
         unpaired: set[str] = set()
-        for each in history:
-            if each.unpaired:
-                unpaired ^= each.unpaired
+        for each in filter(None, map(attrgetter("unpaired"), history)):
+            unpaired ^= each
         if not unpaired and not (history and history[-1].opening is _ASSISTANT):
             return history
 
@@ -187,7 +187,7 @@ class AnthropicWire(Wire):
                 waiting = live and (is_prefill or message.tool_calls)
                 parts = [
                     part
-                    for part in self._replayed(message)
+                    for part in self._replayed(message, history[index].calls)
                     if _link(part) not in loose or (waiting and _is_server_call(part))
                 ]
                 parts = list(without_loose_ends(parts))

@@ -1,16 +1,16 @@
 """What the four wires share in writing a request.
 
-A message or tool is encoded once and remembered for as long as it lives, so a late round costs
-little more than a join, and its bytes begin with those of the round before.
+A message or tool is encoded once and remembered for as long as it lives, so a round's bytes begin
+with those of the round before.
 """
 
 import hashlib
 import itertools
 import re
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from operator import attrgetter
+from typing import ClassVar
 from urllib.parse import urlsplit
 
 from attrs import evolve
@@ -19,14 +19,13 @@ from bareloop.clients.presets import Preset
 from bareloop.clients.wires.data import Json, dumps, overlay, to_bytes
 from bareloop.clients.wires.decoder import Decoder
 from bareloop.clients.wires.errors import error_from_response
+from bareloop.clients.wires.memory import Encoded, LastRequest, Memo
 from bareloop.clients.wires.settings import Settings
 from bareloop.errors import ApiError, ConfigError
 from bareloop.history import replay
 from bareloop.messages import Message, Part, Reasoning, Role, StopReason, Text, ToolCall
 from bareloop.protocols import Request, ToolSpec
 from bareloop.text import MAX_JSON_DEPTH
-
-T = TypeVar("T")
 
 #: What Gemini takes in place of a signature, on a call that another model made.
 SKIP_SIGNATURE = "skip_thought_signature_validator"
@@ -35,39 +34,6 @@ _GO_ON = Message(Role.USER, "Go on.")
 _STAND_IN = ToolSpec("no_tools", "No tool is available now.", {"type": "object", "properties": {}})
 # These change from one round to the next, so they go after the history.
 _LATE_FIELDS = ("tool_choice", "toolConfig", "stream", "stream_options")
-
-
-class Encoded(NamedTuple):
-    """A message on the wire: JSON values with commas between them, or nothing."""
-
-    data: bytes
-    #: If the values are blocks, the start of the message that holds them. Neighbours share it.
-    opening: bytes = b""
-    #: The ids of server-side calls and results whose other half is not in this message.
-    unpaired: frozenset[str] = frozenset()
-
-
-class _Entry(NamedTuple):
-    encoded: Encoded
-    answers: tuple[ToolCall, ...]  # The calls before it, on which a tool message depends.
-    calls: tuple[ToolCall, ...]
-    ids: tuple[str, ...]
-
-
-class _Memo(Generic[T]):
-    """Values by the identity of an object, each forgotten when its object dies."""
-
-    def __init__(self) -> None:
-        self.values: dict[int, T] = {}
-        self._watches: dict[int, weakref.KeyedRef[int, object]] = {}
-
-    def put(self, owner: object, value: T) -> T:
-        self._watches[id(owner)] = weakref.KeyedRef(owner, self._forget, id(owner))
-        self.values[id(owner)] = value
-        return value
-
-    def _forget(self, watch: "weakref.KeyedRef[int, object]") -> None:
-        del self._watches[watch.key], self.values[watch.key]
 
 
 class Wire(ABC):
@@ -83,10 +49,9 @@ class Wire(ABC):
         self.origin = f"{provider}:{model}"
         if base_url and _place(base_url) != _place(preset.base_url or ""):
             self.origin += f"@{_digest(_place(base_url))}"  # Hashed: a path may hold a secret.
-        self._messages: _Memo[_Entry] = _Memo()
-        # By a conversation's first message: its latest request, and the call ids in that.
-        self._latest: _Memo[tuple[list[_Entry], set[str]]] = _Memo()
-        self._specs: _Memo[bytes] = _Memo()
+        self._messages: Memo[Encoded] = Memo()
+        self._specs: Memo[bytes] = Memo()
+        self._conversations: Memo[LastRequest] = Memo()
         self._extra = dict(settings.extra_body)
         extra_tools = self._extra.pop("tools", None) or []
         if not isinstance(extra_tools, list):
@@ -124,7 +89,8 @@ class Wire(ABC):
         if tools := [*self._tools(request.tools), *self._extra_tools]:
             pieces += b'"tools":[', b",".join(tools), b"],"
         pieces.append(b'"%s":[' % self._history_field.encode())
-        _join(self._history(request), pieces)
+        last = self._last_request(request.messages)
+        pieces += last.join(self._history(request, last))
         pieces.append(b"]," + to_bytes(late)[1:] if late else b"]}")
         return b"".join(pieces)
 
@@ -164,38 +130,41 @@ class Wire(ABC):
         known, put = self._specs.values, self._specs.put
         return [known.get(id(spec)) or put(spec, to_bytes(self._tool(spec))) for spec in specs]
 
-    def _history(self, request: Request) -> list[Encoded]:
-        if not (messages := self._arranged(request.messages)):
-            return []
-        known, first = self._messages.values, messages[0]
-        entries, taken = self._latest.values.get(id(first)) or self._latest.put(first, ([], set()))
-        if entries != list(map(known.get, map(id, messages[: len(entries)]))):
-            entries.clear()
-            taken.clear()
-        for message in messages[len(entries) :]:
-            entry, calls = known.get(id(message)), entries[-1].calls if entries else ()
-            if entry is None or entry.answers != calls or not taken.isdisjoint(entry.ids):
-                entry = self._messages.put(message, self._entry(message, calls, taken))
-            entries.append(entry)
-            taken.update(entry.ids)
-        return [entry.encoded for entry in entries]
+    def _last_request(self, messages: Sequence[Message]) -> LastRequest:
+        if not messages:
+            return LastRequest()
+        known, first = self._conversations, messages[0]
+        return known.values.get(id(first)) or known.put(first, LastRequest())
+
+    def _history(self, request: Request, last: LastRequest) -> list[Encoded]:
+        return last.encode(self._arranged(request.messages), self._remembered)
 
     def _arranged(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Only its origin can go on from a paused reply. Any other must be asked to."""
         pause = StopReason.PAUSE
+        if pause not in map(attrgetter("stop_reason"), messages):
+            return messages
         for index in reversed([n for n, m in enumerate(messages, 1) if m.stop_reason is pause]):
             answered = index < len(messages) and messages[index].role is not Role.ASSISTANT
             if messages[index - 1].origin != self.origin and not answered:
                 messages = [*messages[:index], _GO_ON, *messages[index:]]
         return messages
 
-    def _entry(self, message: Message, answers: tuple[ToolCall, ...], taken: set[str]) -> _Entry:
+    def _remembered(
+        self, message: Message, answers: tuple[ToolCall, ...], taken: set[str]
+    ) -> Encoded:
+        known = self._messages.values.get(id(message))
+        if known and known.answers == answers and taken.isdisjoint(c.id for c in known.calls):
+            return known
+        return self._messages.put(message, self._message(message, answers, taken))
+
+    def _message(self, message: Message, answers: tuple[ToolCall, ...], taken: set[str]) -> Encoded:
         if message.role is Role.TOOL:
             if len(message.tool_results) != len(answers):
                 raise ConfigError("a tool message must answer each call of the message before it")
-            return _Entry(self._results(message, answers), answers, (), ())
+            return self._results(message, answers)._replace(answers=answers)
         if message.role is Role.USER:
-            return _Entry(self._user(message.parts), answers, (), ())
+            return self._user(message.parts)
         own = message.origin == self.origin
         calls: dict[str, ToolCall] = {}
         for part in replay(message, self.origin):
@@ -203,15 +172,13 @@ class Wire(ABC):
                 hashes = (_digest(f"{n}:{part.id}") for n in itertools.count())
                 options = itertools.chain([part.id] if self._takes_id(part.id, own) else [], hashes)
                 call_id = next(each for each in options if each not in taken and each not in calls)
-                calls[call_id] = evolve(part, id=call_id)
+                calls[call_id] = part if call_id == part.id else evolve(part, id=call_id)
         encoded = self._assistant(self._replayed(message, calls.values()), own)
-        return _Entry(encoded, answers, tuple(calls.values()), tuple(calls))
+        return encoded._replace(calls=tuple(calls.values()))
 
-    def _replayed(
-        self, message: Message, calls: Iterable[ToolCall] | None = None
-    ) -> Sequence[Part]:
-        """What may be sent of an assistant message, with its calls as they were last encoded."""
-        renamed = iter(self._messages.values[id(message)].calls if calls is None else calls)
+    def _replayed(self, message: Message, calls: Iterable[ToolCall]) -> Sequence[Part]:
+        """What may be sent of an assistant message, with `calls` in place of its own."""
+        renamed = iter(calls)
         parts = replay(message, self.origin)
         return without_loose_ends([next(renamed) if isinstance(p, ToolCall) else p for p in parts])
 
@@ -251,20 +218,6 @@ def instructed(request: Request) -> str:
         + dumps(request.output_schema)
     )
     return f"{request.system}\n\n{instruction}" if request.system else instruction
-
-
-def _join(history: list[Encoded], pieces: list[bytes]) -> None:
-    opened, comma = b"", b""
-    for data, opening, _ in history:
-        if not data:
-            continue
-        if opening == opened:
-            pieces += comma, data
-        else:
-            pieces += b"]}," if opened else comma, opening, data
-        opened, comma = opening, b","
-    if opened:
-        pieces.append(b"]}")
 
 
 def _place(base_url: str) -> str:

@@ -7,7 +7,6 @@ from attrs import evolve
 
 from bareloop.clients.wires.base import (
     SKIP_SIGNATURE,
-    Encoded,
     Wire,
     declaration,
     instructed,
@@ -16,6 +15,7 @@ from bareloop.clients.wires.base import (
 )
 from bareloop.clients.wires.chat_reply import ChatDecoder
 from bareloop.clients.wires.data import Json, present, url_of
+from bareloop.clients.wires.memory import Encoded, LastRequest
 from bareloop.clients.wires.schemas import openai_format
 from bareloop.messages import Image, Message, Part, Reasoning, Role, Text, ToolCall
 from bareloop.protocols import Request, ToolSpec
@@ -96,8 +96,8 @@ class ChatWire(Wire):
         messages = super()._arranged(messages)
         return _alternating(messages) if self.preset.alternates else messages
 
-    def _history(self, request: Request) -> list[Encoded]:
-        history = super()._history(request)
+    def _history(self, request: Request, last: LastRequest) -> list[Encoded]:
+        history = super()._history(request, last)
         if self.preset.mistral_rules:
             history = _bridged(history)
         if request.system:

@@ -9,7 +9,6 @@ from attrs import evolve
 
 from bareloop.clients.wires.base import (
     SKIP_SIGNATURE,
-    Encoded,
     Wire,
     declaration,
     instructed,
@@ -17,6 +16,7 @@ from bareloop.clients.wires.base import (
 )
 from bareloop.clients.wires.data import Json, base64_of, overlay, present
 from bareloop.clients.wires.gemini_reply import GeminiDecoder
+from bareloop.clients.wires.memory import Encoded
 from bareloop.history import parse_arguments
 from bareloop.messages import Image, Message, Opaque, Outcome, Part, Reasoning, Text, ToolCall
 from bareloop.protocols import Request, ToolSpec

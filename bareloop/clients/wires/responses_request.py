@@ -3,8 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from bareloop.clients.wires.base import Encoded, Wire, declaration, values
+from bareloop.clients.wires.base import Wire, declaration, values
 from bareloop.clients.wires.data import Json, present, url_of
+from bareloop.clients.wires.memory import Encoded
 from bareloop.clients.wires.responses_reply import ResponsesDecoder
 from bareloop.clients.wires.schemas import openai_format
 from bareloop.messages import Image, Message, Opaque, Part, Reasoning, Text, ToolCall
