@@ -2,7 +2,7 @@
 
 import importlib.util
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Generic, TypeVar
 
@@ -53,13 +53,14 @@ def seconds(timeout: float | None) -> float:
 
 
 class Protected(Generic[T]):
-    """A context manager that Ctrl-C cannot leave half entered or half left."""
+    """Makes a context manager on entry, and keeps Ctrl-C out of its entry and its exit."""
 
-    def __init__(self, manager: AbstractAsyncContextManager[T]) -> None:
-        self._manager = manager
+    def __init__(self, make: Callable[[], AbstractAsyncContextManager[T]]) -> None:
+        self._make = make
 
     @trio.lowlevel.enable_ki_protection
     async def __aenter__(self) -> T:
+        self._manager = self._make()
         return await self._manager.__aenter__()
 
     @trio.lowlevel.enable_ki_protection

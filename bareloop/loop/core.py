@@ -2,8 +2,8 @@
 
 import inspect
 import os
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
 import trio
@@ -128,13 +128,12 @@ class BareLoop:
         turn_id: str | None = None,
     ) -> AbstractAsyncContextManager[EventStream[T]]:
         """Like `turn`, but in a child task whose events the block reads. Leaving it cancels."""
-        return Protected(self._stream(prompt, timeout, output_type, tool_choice, turn_id))
 
-    @asynccontextmanager
-    async def _stream(self, *options: Any) -> AsyncIterator[EventStream[Any]]:
-        rounds = self._begin(*options)
-        async with rounds.turn.stream(rounds.play, rounds.settle) as events:
-            yield events
+        def begin() -> AbstractAsyncContextManager[EventStream[T]]:
+            rounds = self._begin(prompt, timeout, output_type, tool_choice, turn_id)
+            return rounds.turn.stream(rounds.play, rounds.settle)
+
+        return Protected(begin)
 
     def cancel(self, reason: str | None = None) -> bool:
         """Stop the running turn, which raises `TurnCancelled`. Returns whether this call did.

@@ -172,7 +172,7 @@ class Turn:
 
     def stream(self, play: Play, settle: Settle) -> AbstractAsyncContextManager["EventStream[Any]"]:
         """Run the turn in a child task, for as long as the block lasts."""
-        return Protected(self._stream(play, settle))
+        return Protected(lambda: self._stream(play, settle))
 
     @contextlib.asynccontextmanager
     async def _stream(self, play: Play, settle: Settle) -> AsyncIterator["EventStream[Any]"]:
@@ -182,6 +182,10 @@ class Turn:
             nursery.start_soon(self._drive, play, settle, name="bareloop turn")
             try:
                 yield events
+            except TurnCancelled as error:
+                if not (events._concluded and error is self._ending[None][1]):
+                    raise
+                events._concluded = False  # It is raised below, which spares it a nursery's group.
             finally:
                 if self._record(StopReason.CANCELLED):
                     self._scope.cancel()

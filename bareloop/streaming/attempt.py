@@ -17,7 +17,7 @@ FreshId = Callable[[str, Container[str]], str]
 # Moving a deadline costs ten clock readings, so it waits for this share of the chunk timeout.
 _CLOCK_STEP = 0.001
 # A client with a backlog may never block. Other tasks get their go after this many deltas.
-_FAIR_SHARE = 128
+_FAIR_SHARE = 64
 
 
 class Attempt:

@@ -90,7 +90,10 @@ class Wire(ABC):
             pieces += b'"tools":[', b",".join(tools), b"],"
         pieces.append(b'"%s":[' % self._history_field.encode())
         last = self._last_request(request.messages)
-        pieces += last.join(self._history(request, last))
+        history = last.join(self._history(request, last))
+        if system := self._system_message(request):
+            pieces += system, b"," if history else b""
+        pieces += history
         pieces.append(b"]," + to_bytes(late)[1:] if late else b"]}")
         return b"".join(pieces)
 
@@ -123,6 +126,10 @@ class Wire(ABC):
 
     def _adapt(self, request: Request) -> Request:
         return request
+
+    def _system_message(self, request: Request) -> bytes:
+        """For a wire whose system prompt opens the history, and is not one of the fields."""
+        return b""
 
     # Tools and history
 

@@ -98,14 +98,15 @@ class ChatWire(Wire):
 
     def _history(self, request: Request, last: LastRequest) -> list[Encoded]:
         history = super()._history(request, last)
-        if self.preset.mistral_rules:
-            history = _bridged(history)
-        if request.system:
-            content: object = request.system
-            if self._is_claude and self.preset.cache_markers and self.settings.cache:
-                content = [{**_text(request.system), "cache_control": {"type": "ephemeral"}}]
-            history.insert(0, values({"role": "system", "content": content}))
-        return history
+        return _bridged(history) if self.preset.mistral_rules else history
+
+    def _system_message(self, request: Request) -> bytes:
+        if not request.system:
+            return b""
+        content: object = request.system
+        if self._is_claude and self.preset.cache_markers and self.settings.cache:
+            content = [{**_text(request.system), "cache_control": {"type": "ephemeral"}}]
+        return values({"role": "system", "content": content}).data
 
     def _user(self, parts: Sequence[Part]) -> Encoded:
         return values(_user(parts))

@@ -59,7 +59,7 @@ def open_acp_agent(
     folder = _folder(cwd)
     agent = Agent(_words(command), folder, _variables(env))
     session = AcpSession(agent, approve, on_event, cancel_timeout)
-    return Protected(session._open(folder, session_id, seconds(start_timeout)))
+    return Protected(lambda: session._open(folder, session_id, seconds(start_timeout)))
 
 
 class AcpSession:
@@ -95,15 +95,12 @@ class AcpSession:
         self, prompt: Prompt | None, *, timeout: float | None = None
     ) -> AbstractAsyncContextManager[EventStream[Any]]:
         """Like `turn`, but in a child task whose events the block reads. Leaving it cancels."""
-        return Protected(self._stream(prompt, timeout))
 
-    @asynccontextmanager
-    async def _stream(
-        self, prompt: Prompt | None, timeout: float | None
-    ) -> AsyncIterator[EventStream[Any]]:
-        exchange = self._begin(prompt, timeout)
-        async with exchange.turn.stream(exchange.play, self._settle) as events:
-            yield events
+        def begin() -> AbstractAsyncContextManager[EventStream[Any]]:
+            exchange = self._begin(prompt, timeout)
+            return exchange.turn.stream(exchange.play, self._settle)
+
+        return Protected(begin)
 
     def cancel(self, reason: str | None = None) -> bool:
         """Whether this call stopped a turn. Safe from any task, thread or signal handler."""
