@@ -10,6 +10,7 @@ from bareloop import (
     ApiError,
     ConfigError,
     Image,
+    LimitExceeded,
     LoopError,
     SessionError,
     TurnCancelled,
@@ -73,11 +74,19 @@ async def test_order_holds_across_continue_as_new(cluster, chats):
     first = await chat.submit("Pay")
     name = f"bareloop/{chat.name}"
     run = await with_sdk(cluster, lambda sdk: sdk.get_workflow_handle(name).describe())
-    turns = [await chat.submit(f"secret {n}") for n in range(20)]
+    turns = [await chat.submit(f"secret {n}") for n in range(2)]
+
+    async def lengthen_its_history(sdk):
+        line = sdk.get_workflow_handle(name)
+        while (await line.describe()).run_id == run.run_id:
+            await asyncio.gather(*(line.signal("leave", "nobody") for _ in range(25)))
+
+    await with_sdk(cluster, lengthen_its_history)
+    turns += [await chat.submit(f"secret {n}") for n in range(2, 4)]
     chat.release()
     await turns[-1].output()
 
-    said = [text for n in range(20) for text in (f"secret {n}", f"Re: secret {n}")]
+    said = [text for n in range(4) for text in (f"secret {n}", f"Re: secret {n}")]
     assert await chat.history() == ["Pay", "charge()", "ok", "Paid.", *said]
     assert (await first.output()).text == "Paid."
     history = await with_sdk(
@@ -99,6 +108,28 @@ async def test_the_same_id_gives_the_same_turn(chats, temporal):
     with pytest.raises(ConfigError, match="another prompt"):
         await chat.submit("Pay more", turn_id="order 7/é")
     assert await chat.history() == ["Pay", "charge()", "ok", "Paid."]
+
+
+async def test_a_half_submitted_turn_runs(cluster, chats, store, temporal, monkeypatch):
+    start_workflow = Client.start_workflow
+
+    async def die_before_joining(sdk, workflow, *args, **options):
+        if workflow == "bareloop.conversation.v1":
+            raise ConnectionError
+        return await start_workflow(sdk, workflow, *args, **options)
+
+    idle, busy = chats(), chats(CHARGE, "Paid.")
+    await busy.submit("Pay")
+    monkeypatch.setattr(Client, "start_workflow", die_before_joining)
+    async with open_temporal(store, address=cluster.address, takeover_after=1) as doomed:
+        for chat in (busy, idle):
+            with pytest.raises(ConnectionError):
+                await doomed.submit(chat.name, "Hello", turn_id="half")
+    assert (await temporal.find(idle.name, "half").output()).text == "Re: Hello"
+    assert len(busy.requests) <= 1
+    busy.release()
+    await temporal.find(busy.name, "half").output()
+    assert await busy.history() == ["Pay", "charge()", "ok", "Paid.", "Hello", "Re: Hello"]
 
 
 async def test_a_cancel_from_a_third_process_hits_only_its_own_turn(chats):
@@ -197,6 +228,14 @@ async def test_a_fatal_api_error_is_not_retried_and_a_passing_one_is(chats):
     assert await passing.history() == ["Pay", "charge()", "ok", "Paid."]
     assert len(fatal.requests) == 1
     assert (await (await fatal.submit("Again")).output()).text == "Re: Again"
+
+
+async def test_a_timeout_ends_a_turn(chats):
+    chat = chats(STALL)
+    with pytest.raises(ConfigError, match="timeout must be a number"):
+        await chat.submit("Talk", timeout="soon")
+    with pytest.raises(LimitExceeded, match=r"took over 0\.05 s"):
+        await (await chat.submit("Talk", timeout=0.05)).output()
 
 
 async def test_a_mistake_in_the_factory_reaches_the_client(chats):

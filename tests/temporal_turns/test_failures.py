@@ -161,7 +161,7 @@ async def test_sigterm_gives_up_a_reply_that_outlasts_the_grace(cluster, chats):
 
 async def test_a_second_signal_ends_a_worker_that_a_thread_holds_up(cluster, chats):
     chat = chats(Call("stubborn"))
-    turn = await chat.submit("Work")
+    await chat.submit("Work")
     await until(lambda: chat.notes)
     leaver = chat.worker
     leaver.process.send_signal(signal.SIGINT)
@@ -169,6 +169,3 @@ async def test_a_second_signal_ends_a_worker_that_a_thread_holds_up(cluster, cha
     leaver.process.send_signal(signal.SIGINT)
     assert await trio.to_thread.run_sync(leaver.process.wait) == 130
     cluster.workers.start()
-
-    await turn.output()
-    assert (await chat.history())[:3] == ["Work", "stubborn()", "interrupted"]

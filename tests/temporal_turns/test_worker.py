@@ -60,7 +60,7 @@ def test_bad_arguments(arguments, words, monkeypatch):
 
 
 def test_version_1_histories_replay():
-    """They hold a tool round, an API retry, cancels, a termination and a continue-as-new."""
+    """They hold an API retry, cancels, a termination, a half submission and a continue-as-new."""
     stored = json.loads(gzip.decompress(Path(__file__).with_name("version_1.json.gz").read_bytes()))
 
     async def replay():
@@ -75,7 +75,8 @@ def test_version_1_histories_replay():
 def test_a_version_1_client_is_understood(cluster):
     name = "bareloop/old/1"
     prompt = {"type": "message", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}
-    submission = {"session_id": "old", "turn_id": "1", "prompt": prompt, "takeover_after": 10}
+    submission = {"session_id": "old", "turn_id": "1", "prompt": prompt}
+    submission |= {"timeout": None, "takeover_after": 10}
 
     async def submit():
         sdk = await Client.connect(cluster.address)

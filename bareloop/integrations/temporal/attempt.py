@@ -137,14 +137,17 @@ class Attempt:
                 "submit the prompt again, with a new turn_id",
                 kind=SessionErrorKind.BUSY,
             )
+        given = orders["submission"]
         if own:  # Even if it is cancelled, for the loop answers the calls that were left open.
-            return await self._play(gate, None)
+            return await self._play(gate, None, given["timeout"])
         if gate.early is not None:
             raise gate.early
-        prompt: Message = from_dict(orders["prompt"])
-        return await self._play(gate, prompt.parts)  # type: ignore[arg-type]
+        prompt: Message = from_dict(given["prompt"])
+        return await self._play(gate, prompt.parts, given["timeout"])  # type: ignore[arg-type]
 
-    async def _play(self, gate: Gate, prompt: Prompt | None) -> TurnOutput[Any]:
+    async def _play(
+        self, gate: Gate, prompt: Prompt | None, timeout: float | None
+    ) -> TurnOutput[Any]:
         made = self._make_loop(gate)
         loop = await made if inspect.isawaitable(made) else made
         if not isinstance(loop, BareLoop) or loop.session_id != gate.session_id:
@@ -153,7 +156,7 @@ class Attempt:
                 "and returns BareLoop(..., journal=journal)"
             )
         self._loop = loop
-        async with loop.turn_stream(prompt, turn_id=gate.turn_id) as self._events:
+        async with loop.turn_stream(prompt, timeout=timeout, turn_id=gate.turn_id) as self._events:
             async for event in self._events:
                 if isinstance(event, ToolStarted):
                     self._tools[event.call.id] = event.call.name

@@ -83,14 +83,24 @@ class TemporalClient:
         self._takeover_after = takeover_after
 
     async def submit(
-        self, session_id: str, prompt: Prompt, *, turn_id: str | None = None
+        self,
+        session_id: str,
+        prompt: Prompt,
+        *,
+        turn_id: str | None = None,
+        timeout: float | None = None,
     ) -> "SubmittedTurn":
-        """Put a turn in its conversation's line, durably. To repeat a `turn_id` adds nothing."""
+        """Put a turn in its conversation's line, durably. To repeat a `turn_id` adds nothing.
+
+        `timeout` is the loop's: it leaves out the wait in line, and starts afresh at a resumption.
+        """
+        require_number("timeout", timeout, optional=True)
         turn = self.find(session_id, os.urandom(12).hex() if turn_id is None else turn_id)
         submission = Submission(
             session_id=session_id,
             turn_id=turn.turn_id,
             prompt=payloads.encode_prompt(user_message(prompt, turn.turn_id)),
+            timeout=timeout,
             takeover_after=self._takeover_after,
         )
         await turn._call(self._start, submission)

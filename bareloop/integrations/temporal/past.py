@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from bareloop import Journal, Message, Record, Role, Snapshot, StopReason, Store
+from bareloop import Journal, Message, MessageAdded, Record, Role, Snapshot, StopReason, Store
 from bareloop.history import History
-from bareloop.records import MessageAdded
 
 _REFUSED = (StopReason.REFUSAL, StopReason.CONTENT_FILTER)
 

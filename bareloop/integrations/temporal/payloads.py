@@ -52,6 +52,7 @@ class Submission(TypedDict):
     session_id: str
     turn_id: str
     prompt: dict[str, Any]
+    timeout: float | None
     takeover_after: float
 
 
@@ -68,7 +69,7 @@ class Job(TypedDict):
 
 
 class Orders(TypedDict):
-    prompt: dict[str, Any]
+    submission: Submission
     cancel: Cancel | None
 
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 from attrs import frozen
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
-from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from bareloop import ConfigError, Store, open_store
 from bareloop.integrations.bridge import open_bridge
@@ -88,12 +88,11 @@ async def serve(
             task_queue=settings.task_queue,
             workflows=[ConversationWorkflow, TurnWorkflow],
             activities=[run],
-            workflow_runner=UnsandboxedWorkflowRunner(),
             max_concurrent_activities=settings.max_turns,
             max_cached_workflows=max(1000, 2 * settings.max_turns),
             graceful_shutdown_timeout=timedelta(seconds=settings.grace),
             # Each open poll of a frozen worker swallows a turn, for a whole `takeover_after`.
-            max_concurrent_activity_task_polls=1,
+            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
             # Attempts pace their own heartbeats.
             max_heartbeat_throttle_interval=timedelta(milliseconds=10),
             # How long a workflow's next step waits for the worker that ran its last.

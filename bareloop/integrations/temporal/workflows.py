@@ -1,7 +1,7 @@
 """Two small workflows. Neither holds any history.
 
 A turn's workflow holds its prompt, whether it was cancelled, and at last its ending. Its id makes
-a submission idempotent. A conversation's workflow holds only the order of its unfinished turns,
+a submission idempotent. A conversation's workflow holds only the order of the turns in its line,
 and ends when there are none.
 
 Running workflows are replayed by this code, so every step and constant here is part of version 1.
@@ -13,7 +13,12 @@ from datetime import timedelta
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, FailureError, is_cancelled_exception
+from temporalio.exceptions import (
+    ActivityError,
+    FailureError,
+    WorkflowAlreadyStartedError,
+    is_cancelled_exception,
+)
 
 from bareloop import SessionError, SessionErrorKind, TurnCancelled, from_dict, to_dict
 from bareloop.integrations.temporal import payloads
@@ -81,13 +86,15 @@ class TurnWorkflow:
     @workflow.init
     def __init__(self, submission: Submission) -> None:
         self._submission = submission
+        self._name = workflow.info().workflow_id
+        self._conversation = payloads.conversation_workflow(submission["session_id"])
         self._go = self._ended = False
         self._cancel: Cancel | None = None
 
     @workflow.run
     async def run(self, submission: Submission) -> Ending:
         try:
-            await workflow.wait_condition(lambda: self._go or self._cancel is not None)
+            await self._wait_in_line()
             if self._cancel is None:
                 ending = await self._run_with_retries()
             else:
@@ -95,12 +102,37 @@ class TurnWorkflow:
         except (ActivityError, asyncio.CancelledError) as error:
             ending = payloads.encode_ending(None, _explain(error))
 
-        self._ended = self._go = True
-        conversation = payloads.conversation_workflow(submission["session_id"])
-        while self._go:  # A repeated submission may put this turn in line again meanwhile.
+        # A turn that was never called just ends, and its conversation finds it gone. To leave
+        # unasked could cross with the call, which stalls both workflows for seconds.
+        self._ended = True
+        while self._go:  # It may be put in line and called again meanwhile.
             self._go = False
-            await _signal(conversation, payloads.LEAVE, workflow.info().workflow_id)
+            await _signal(self._conversation, payloads.LEAVE, self._name)
         return ending
+
+    async def _wait_in_line(self) -> None:
+        def is_called() -> bool:
+            return self._go or self._cancel is not None
+
+        try:
+            await workflow.wait_condition(is_called, timeout=self._submission["takeover_after"])
+        except TimeoutError:
+            await self._join()  # Its client may have died before it could. Twice does no harm.
+            await workflow.wait_condition(is_called)
+
+    async def _join(self) -> None:
+        """Signal-with-start, which a workflow does not have."""
+        while not await _signal(self._conversation, payloads.JOIN, self._name):
+            with contextlib.suppress(WorkflowAlreadyStartedError):
+                await workflow.start_child_workflow(
+                    payloads.CONVERSATION,
+                    Line(turns=[self._name]),
+                    id=self._conversation,
+                    task_timeout=workflow.info().task_timeout,
+                    cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
+                    parent_close_policy=workflow.ParentClosePolicy.ABANDON,
+                )
+                return
 
     async def _run_with_retries(self) -> Ending:
         ending = await self._run(0)
@@ -141,7 +173,7 @@ class TurnWorkflow:
     def orders(self) -> Orders | None:
         if self._ended:
             return None
-        return Orders(prompt=self._submission["prompt"], cancel=self._cancel)
+        return Orders(submission=self._submission, cancel=self._cancel)
 
 
 def _is_long() -> bool:
