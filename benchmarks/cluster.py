@@ -46,8 +46,8 @@ class Bench:
     async def run(self) -> None:
         await self._keep(1)
         await self._one_at_a_time()
+        await self._open_turns()  # Early, or they would fit in memory that other turns have freed.
         await self._throughput("one worker")
-        await self._open_turns()
         await self._keep(2)
         await self._throughput("two workers")
         await self._cancels()
