@@ -64,7 +64,7 @@ for extra, arguments in {
     "local": ["Hi"],
     "mcp": [*model, "--mcp", "mcp.json", "Hi"],
     "postgres": ["sessions", "list", "--store", "postgresql://127.0.0.1:1/none"],
-    "temporal": ["worker", "module:factory"],
+    "temporal": ["worker", "module:factory", "--store", "postgresql://127.0.0.1:1/none"],
 }.items():
     done = command(*arguments)
     assert done.returncode and f"pip install '.[{extra}]'" in done.stderr, done
