@@ -41,8 +41,12 @@ def add(a: int, b: int) -> int:
 
 
 async def turn(url):
-    async with bareloop.open_client("openai-chat:m", base_url=url, api_key="dummy") as client:
-        return await bareloop.BareLoop(client, tools=[add]).turn("1 + 2?")
+    async with (
+        bareloop.open_client("openai-chat:m", base_url=url, api_key="dummy") as client,
+        bareloop.open_store(Path(sys.prefix, "check.db")) as store,
+        store.open("check") as journal,
+    ):
+        return await bareloop.BareLoop(client, tools=[add], journal=journal).turn("1 + 2?")
 
 
 def command(*arguments):

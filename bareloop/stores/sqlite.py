@@ -150,7 +150,9 @@ class Sqlite:
         # SQLite would take a file of one byte for an empty one.
         if not stat.S_ISREG(self._file.st_mode) or 0 < self._file.st_size < _SMALLEST_DATABASE:
             raise self._not_a_database()
-        db = sqlite3.connect(path, BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
+        db = sqlite3.connect(
+            path, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
+        )
         try:
             db.text_factory = partial(bytes.decode, errors="replace")  # Checksums find the damage.
             for setting in _SETTINGS:

@@ -16,6 +16,10 @@ class Adapter:
     def __init__(self, inner, run, names):
         self._inner, self._run, self._names = inner, run, names
 
+    @property
+    def session_id(self):  # From Python 3.12, a protocol check does not see __getattr__.
+        return self._inner.session_id
+
     def __getattr__(self, name):
         return getattr(self._inner, name)
 
