@@ -43,9 +43,16 @@ class StreamHandler:
         total = seconds(self.total_timeout)
         faults = throttles = 0
         delay = 0.0
+        # A reply that is not streamed shows nothing until it is whole, just like the fallback.
+        first = self.first_event_timeout if round.request.stream else self.fallback_timeout
         while True:
             try:
-                return await self._attempt(round, delay, total - round.elapsed - delay)
+                return await round.attempt(
+                    delay=delay,
+                    first_event_timeout=first,
+                    chunk_timeout=self.chunk_timeout,
+                    timeout=total - round.elapsed - delay,
+                )
             except ApiError as error:
                 hint = error.retry_after or 0
                 if not error.retryable or hint > self.max_retry_after:
@@ -70,16 +77,6 @@ class StreamHandler:
             first_event_timeout=None,
             chunk_timeout=None,
             timeout=self.fallback_timeout,
-        )
-
-    async def _attempt(self, round: Round, delay: float, time_left: float) -> Reply:
-        # A reply that is not streamed shows nothing until it is whole, just like the fallback.
-        first = self.first_event_timeout if round.request.stream else self.fallback_timeout
-        return await round.attempt(
-            delay=delay,
-            first_event_timeout=first,
-            chunk_timeout=self.chunk_timeout,
-            timeout=time_left,
         )
 
     def _backoff(self, failures: int) -> float:

@@ -1,5 +1,6 @@
 """The attempts of one round: what the reader has seen of them, and what must be taken back."""
 
+from collections.abc import Awaitable
 from typing import Literal
 
 import trio
@@ -45,9 +46,9 @@ class Attempts:
     def elapsed(self) -> float:
         return trio.current_time() - self._began
 
-    async def through(self, handler: RoundHandler | None) -> Reply:
+    def through(self, handler: RoundHandler | None) -> Awaitable[Reply]:
         self._began = trio.current_time()
-        return await (self.attempt() if handler is None else handler.run(self))
+        return self.attempt() if handler is None else handler.run(self)
 
     async def attempt(
         self,
