@@ -33,7 +33,7 @@ _decoder = json.JSONDecoder(parse_constant=_no_constant)
 def parse_json(text: str, max_depth: int = MAX_JSON_DEPTH) -> Any:
     """Parse standard JSON of bounded depth. Anything else is a `ValueError`."""
     try:
-        # This runs for every delta, and `decode` spends a fifth of its time on outer whitespace.
+        # This runs for every delta, so spare it `decode`'s two searches for outer whitespace.
         value, end = _decoder.raw_decode(text) if text[:1] == "{" else (None, -1)
         if end != len(text):
             value = _decoder.decode(text)

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from attrs import field, frozen
 
 from bareloop.compaction.cut import cut
-from bareloop.compaction.estimate import BYTES_PER_TOKEN, estimate_tokens
+from bareloop.compaction.estimate import BYTES_PER_TOKEN, estimate_prompt
 from bareloop.errors import ApiError, ApiErrorKind
-from bareloop.history import last_prompt
 from bareloop.messages import Image, Message, Role, Source, StopReason, Text, ToolCall, ToolResult
 from bareloop.protocols import ApiClient, Ask, Request
 from bareloop.support import require_attribute, require_number
@@ -56,7 +55,7 @@ class Summarizer:
             require_attribute("client", self.client, "send", "the result of open_client")
 
     async def compact(self, messages: Sequence[Message], budget: int, ask: Ask) -> list[Message]:
-        room = budget - estimate_tokens([messages[last_prompt(messages) or 0]])
+        room = budget - estimate_prompt(messages)
         allowance = min(max(room // 4, 50), _MAX_SUMMARY_TOKENS)
         parts = cut(messages, budget - allowance, keep_first=self.keep_first)
         if all(message.source is Source.SUMMARY or message in parts.head for message in parts.old):

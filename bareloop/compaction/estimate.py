@@ -1,7 +1,8 @@
 """Token counts without a tokenizer. The loop corrects them by what the provider reports."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from bareloop.history import last_prompt
 from bareloop.messages import Image, Message, Opaque, Part, ToolCall, ToolResult
 
 BYTES_PER_TOKEN = 4
@@ -12,6 +13,11 @@ _PER_IMAGE = 1600
 def estimate_tokens(messages: Iterable[Message]) -> int:
     """Roughly how many tokens the messages take: the measure of a compactor's budget."""
     return sum(_part(part) for message in messages for part in message.parts)
+
+
+def estimate_prompt(messages: Sequence[Message]) -> int:
+    """The tokens of the running turn's prompt, which no compaction can shrink."""
+    return estimate_tokens([messages[last_prompt(messages) or 0]])
 
 
 def estimate_text(text: str) -> int:

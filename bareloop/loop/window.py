@@ -5,9 +5,9 @@ import logging
 import math
 from collections.abc import Iterable, Sequence
 
-from bareloop.compaction.estimate import estimate_text, estimate_tokens
+from bareloop.compaction.estimate import estimate_prompt, estimate_text, estimate_tokens
 from bareloop.errors import ConfigError
-from bareloop.history import History, check, last_prompt
+from bareloop.history import History, check
 from bareloop.messages import Message, Usage
 from bareloop.protocols import Ask, Compactor, Request, ToolSpec
 
@@ -79,7 +79,7 @@ class Window:
         window = min(compactor.context_window, self._learned, tokens if overflowed else math.inf)
         room = window * self._estimate() / tokens - self._overhead
         messages = tuple(self._history.messages)
-        prompt = estimate_tokens([messages[last_prompt(messages) or 0]])  # It cannot shrink.
+        prompt = estimate_prompt(messages)
         budget = prompt + _TARGET * (room - prompt)
         given = await compactor.compact(messages, max(int(budget), 1), ask)
         if not isinstance(given, Iterable) or not (shorter := tuple(given)):

@@ -34,7 +34,7 @@ class Attempt:
         self._turn = turn
         self._fresh_id = fresh_id
         self._ids: dict[str, str] = {}  # By the client's id, which may be blank or repeated.
-        self._taken: list[str] = []
+        self._taken: set[str] = set()
         self._first_event_timeout = first_event_timeout
         self._chunk_timeout = chunk_timeout
         self._clock_step = chunk_timeout * _CLOCK_STEP
@@ -103,7 +103,7 @@ class Attempt:
         """A call's delta, with the id that the history will have."""
         if self._fresh_id and isinstance(delta, ToolCallStarted):
             self._ids[delta.call_id] = self._fresh_id(delta.call_id, self._taken)
-            self._taken.append(self._ids[delta.call_id])
+            self._taken.add(self._ids[delta.call_id])
         call_id = self._ids.get(delta.call_id, delta.call_id)
         return delta if call_id == delta.call_id else evolve(delta, call_id=call_id)
 

@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 import trio
 
-from bareloop.testing import Call, Say, Stall, fault_server_in_thread
+from bareloop.testing import Call, Say, Stall
 from tests.acp_protocol.editor import Editor
 from tests.acp_protocol.schema import check_tap, tapped
+from tests.cli import conftest
 from tests.cli.conftest import TOOLS, Cli
 from tests.outside import ROOT
 from tests.test_docs import RUNNER
@@ -36,11 +37,7 @@ def odd__env() -> str:
 """
 
 
-@pytest.fixture
-def server():
-    with fault_server_in_thread() as server:
-        yield server
-    assert not server.violations
+server = conftest.server  # The command line's own fixture.
 
 
 @pytest.fixture
