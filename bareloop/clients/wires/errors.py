@@ -37,6 +37,7 @@ _CODES = {
     "usage_limit_reached usage_not_included insufficient_credits insufficient_balance "
     "exceeded_current_quota_error arrearage",
     Kind.AUTH: "invalid_api_key api_key_invalid api_key_expired wrong_api_key",
+    Kind.MALFORMED: "tool_use_failed",  # The model's slip, whatever the status says.
 }
 # What the others stand for, where an error comes without a status.
 _STATUSES = {
