@@ -7,6 +7,32 @@ from bareloop.clients.limits import ReplyLimits
 from bareloop.clients.opening import open_client
 from bareloop.compaction.compactors import SlidingWindow, Summarizer
 from bareloop.compaction.estimate import estimate_tokens
+from bareloop.conversation.messages import (
+    Citation,
+    File,
+    Image,
+    Message,
+    Opaque,
+    Outcome,
+    Part,
+    Reasoning,
+    Role,
+    Source,
+    StopReason,
+    Text,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
+from bareloop.conversation.records import (
+    CallFinished,
+    CallStarted,
+    MessageAdded,
+    Record,
+    Snapshot,
+    SteerQueued,
+)
+from bareloop.conversation.rules import Prompt
 from bareloop.errors import (
     ApiError,
     ApiErrorKind,
@@ -21,39 +47,29 @@ from bareloop.errors import (
 )
 from bareloop.events import (
     AttemptDiscarded,
+    Cited,
     Compacted,
     Event,
     MessageCompleted,
     ReasoningDelta,
+    ServerToolFinished,
+    ServerToolStarted,
     Steered,
     TextDelta,
     ToolCallDelta,
     ToolCallStarted,
     ToolFinished,
+    ToolProgress,
     ToolStarted,
+    ToolSuspended,
     TurnEnded,
     TurnStarted,
 )
-from bareloop.history import Prompt
 from bareloop.loop.core import BareLoop
 from bareloop.loop.limits import Limits
 from bareloop.loop.nested import agent_tool
 from bareloop.loop.session import Session
 from bareloop.loop.turn import EventStream, Turn
-from bareloop.messages import (
-    Image,
-    Message,
-    Opaque,
-    Outcome,
-    Reasoning,
-    Role,
-    Source,
-    StopReason,
-    Text,
-    ToolCall,
-    ToolResult,
-    Usage,
-)
 from bareloop.output import TurnOutput
 from bareloop.protocols import (
     ApiClient,
@@ -69,7 +85,6 @@ from bareloop.protocols import (
     RoundHandler,
     ToolSpec,
 )
-from bareloop.records import CallFinished, CallStarted, MessageAdded, Record, Snapshot, SteerQueued
 from bareloop.serial import from_dict, to_dict
 from bareloop.stores.opening import open_store
 from bareloop.stores.store import Conversation, Store
@@ -87,6 +102,8 @@ __all__ = [
     "BareLoop",
     "CallFinished",
     "CallStarted",
+    "Citation",
+    "Cited",
     "Compacted",
     "Compactor",
     "ConfigError",
@@ -97,6 +114,7 @@ __all__ = [
     "Event",
     "EventStream",
     "Failover",
+    "File",
     "Image",
     "Journal",
     "LimitExceeded",
@@ -108,6 +126,7 @@ __all__ = [
     "MessageCompleted",
     "Opaque",
     "Outcome",
+    "Part",
     "Phase",
     "Progress",
     "Prompt",
@@ -120,6 +139,8 @@ __all__ = [
     "Role",
     "Round",
     "RoundHandler",
+    "ServerToolFinished",
+    "ServerToolStarted",
     "Session",
     "SessionError",
     "SessionErrorKind",
@@ -140,9 +161,11 @@ __all__ = [
     "ToolCallStarted",
     "ToolContext",
     "ToolFinished",
+    "ToolProgress",
     "ToolResult",
     "ToolSpec",
     "ToolStarted",
+    "ToolSuspended",
     "Turn",
     "TurnCancelled",
     "TurnEnded",

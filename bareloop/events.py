@@ -4,7 +4,14 @@ from typing import Literal
 
 from attrs import field, frozen
 
-from bareloop.messages import Message, StopReason, ToolCall, ToolResult, Usage
+from bareloop.conversation.messages import (
+    Citation,
+    Message,
+    StopReason,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
 
 
 def _comparable(error: BaseException | None) -> str | None:
@@ -22,21 +29,27 @@ class Event:
 
 @frozen
 class TurnStarted(Event):
-    pass
+    """The first event of every turn."""
 
 
 @frozen
 class TextDelta(Event):
+    """A piece of the reply's text."""
+
     text: str
 
 
 @frozen
 class ReasoningDelta(Event):
+    """A piece of the model's reasoning."""
+
     text: str
 
 
 @frozen
 class ToolCallStarted(Event):
+    """The model has begun to write a call."""
+
     call_id: str
     name: str
 
@@ -47,6 +60,29 @@ class ToolCallDelta(Event):
 
     call_id: str
     text: str
+
+
+@frozen
+class Cited(Event):
+    """A source for text that has streamed. Its offsets count from the start of the reply's text."""
+
+    citation: Citation
+
+
+@frozen
+class ServerToolStarted(Event):
+    """The provider has begun to run a tool of its own, such as a web search."""
+
+    call_id: str
+    name: str
+
+
+@frozen
+class ServerToolFinished(Event):
+    """The provider's own tool is done."""
+
+    call_id: str
+    name: str
 
 
 @frozen
@@ -72,6 +108,23 @@ class MessageCompleted(Event):
 
 @frozen
 class ToolStarted(Event):
+    """A tool begins to run, with the arguments that it really gets."""
+
+    call: ToolCall
+
+
+@frozen
+class ToolProgress(Event):
+    """What a running tool gave to `context.report`. It is not stored."""
+
+    call_id: str
+    text: str
+
+
+@frozen
+class ToolSuspended(Event):
+    """A call waits for `resolve`."""
+
     call: ToolCall
 
 

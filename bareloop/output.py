@@ -4,8 +4,8 @@ from typing import Generic, TypeVar
 
 from attrs import field, frozen
 
+from bareloop.conversation.messages import Message, StopReason, ToolCall, ToolResult, Usage
 from bareloop.events import Event
-from bareloop.messages import Message, StopReason, ToolCall, ToolResult, Usage
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -5,18 +5,31 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from attrs import field, frozen
 
-from bareloop.events import Event, ReasoningDelta, TextDelta, ToolCallDelta, ToolCallStarted
-from bareloop.messages import Message, StopReason, Usage
-from bareloop.records import Record
+from bareloop.conversation.messages import Message, StopReason, Usage
+from bareloop.conversation.records import Record
+from bareloop.events import (
+    Cited,
+    Event,
+    ReasoningDelta,
+    ServerToolFinished,
+    ServerToolStarted,
+    TextDelta,
+    ToolCallDelta,
+    ToolCallStarted,
+)
 
 
 @frozen
 class ToolSpec:
-    """What the model is told about a tool. `parameters` is the JSON schema of an object."""
+    """What the model is told about a tool. `parameters` is the JSON schema of an object.
+
+    `strict` has the provider hold the arguments to that schema, where it can.
+    """
 
     name: str
     description: str
     parameters: dict[str, Any] = field(hash=False)
+    strict: bool = field(default=False, kw_only=True)
 
 
 @frozen
@@ -56,7 +69,16 @@ class Progress:
     request_id: str | None = None
 
 
-Delta = TextDelta | ReasoningDelta | ToolCallStarted | ToolCallDelta | Progress
+Delta = (
+    TextDelta
+    | ReasoningDelta
+    | ToolCallStarted
+    | ToolCallDelta
+    | Cited
+    | ServerToolStarted
+    | ServerToolFinished
+    | Progress
+)
 Emit = Callable[[Delta], Awaitable[None]]
 
 

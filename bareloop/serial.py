@@ -12,7 +12,8 @@ from typing import Any
 import cattrs
 from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn
 
-from bareloop import errors, events, messages, records
+from bareloop import errors, events
+from bareloop.conversation import messages, records
 from bareloop.errors import ConfigError, LoopError
 
 _TYPES: dict[str, type] = {
@@ -20,6 +21,8 @@ _TYPES: dict[str, type] = {
     "text": messages.Text,
     "reasoning": messages.Reasoning,
     "image": messages.Image,
+    "file": messages.File,
+    "citation": messages.Citation,
     "opaque": messages.Opaque,
     "tool_call": messages.ToolCall,
     "tool_result": messages.ToolResult,
@@ -29,9 +32,14 @@ _TYPES: dict[str, type] = {
     "reasoning_delta": events.ReasoningDelta,
     "tool_call_started": events.ToolCallStarted,
     "tool_call_delta": events.ToolCallDelta,
+    "cited": events.Cited,
+    "server_tool_started": events.ServerToolStarted,
+    "server_tool_finished": events.ServerToolFinished,
     "attempt_discarded": events.AttemptDiscarded,
     "message_completed": events.MessageCompleted,
     "tool_started": events.ToolStarted,
+    "tool_progress": events.ToolProgress,
+    "tool_suspended": events.ToolSuspended,
     "tool_finished": events.ToolFinished,
     "steered": events.Steered,
     "compacted": events.Compacted,
@@ -133,7 +141,7 @@ def _converter() -> cattrs.Converter:
     converter.register_structure_hook_factory(
         lambda cls: cls in _TAGS, lambda cls: make_dict_structure_fn(cls, converter)
     )
-    for union in (messages.Part, messages.Text | messages.Image):
+    for union in (messages.Part, messages.Content):
         converter.register_structure_hook(
             union, lambda data, cls: _exactly(_structure(data, _TYPES[data["type"]]), cls)
         )

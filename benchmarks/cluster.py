@@ -24,8 +24,8 @@ from bareloop import TurnCancelled, open_store
 from bareloop.integrations.temporal import SubmittedTurn, TemporalClient, open_temporal
 from bareloop.testing import FaultServer, Say, Stall, open_fault_server
 from benchmarks.tables import number, table
+from tests.integrations.temporal.servers import Workers, run_temporal
 from tests.postgres import run_postgres, sql
-from tests.temporal_turns.servers import Workers, run_temporal
 
 CANCELS = 25
 CONVERSATIONS, SECONDS = 8, 10

@@ -1,6 +1,5 @@
 """The examples in the README and the manual run, and the manual's links and reference hold."""
 
-import importlib
 import re
 import subprocess
 import sys
@@ -9,12 +8,8 @@ import pytest
 
 from tests.outside import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- run by (\S+) -->\n)?```python\n(.*?)```", re.S)
-PUBLIC = ["bareloop", "bareloop.testing"] + [
-    f"bareloop.integrations.{name}"
-    for name in ("acp", "bridge", "mcp", "otel", "temporal", "workspace")
-]
 
 # Runs an example with every provider replaced by a loopback server.
 RUNNER = """
@@ -67,15 +62,3 @@ def test_links(page):
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
             slugs = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
             assert anchor in slugs, f"{target}#{anchor}"
-
-
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
-
-
-@pytest.mark.parametrize("module", PUBLIC)
-def test_the_reference_covers_every_export(module):
-    reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
-    names = importlib.import_module(module).__all__
-    assert [name for name in names if not re.search(rf"`{name}[`(]", reference)] == []

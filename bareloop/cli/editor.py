@@ -26,11 +26,11 @@ from prompt_toolkit.output.vt100 import Vt100_Output
 from prompt_toolkit.styles import Style
 from prompt_toolkit.widgets import SearchToolbar, TextArea
 
+from bareloop.adapters import valid_unicode
 from bareloop.cli.rows import Rows
 from bareloop.cli.screen import Kind
 from bareloop.cli.setup import data_folder
 from bareloop.cli.text import Pieces, one_line, visible
-from bareloop.text import valid_unicode
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _STYLE = {

@@ -11,7 +11,7 @@ from typing import NoReturn, TypeVar
 import trio
 
 from bareloop import LoopError
-from bareloop.support import open_plain_nursery
+from bareloop.adapters import open_plain_nursery
 
 T = TypeVar("T")
 

@@ -11,11 +11,11 @@ import time
 import trio
 
 from bareloop import ConfigError, Event, EventStream, Journal, ToolCall, TurnCancelled, to_dict
+from bareloop.adapters import open_plain_nursery
 from bareloop.cli.console import Console
 from bareloop.cli.interrupts import Interrupts
 from bareloop.cli.screen import Narrator, capture_strays, question, spell_out
 from bareloop.cli.setup import Setup
-from bareloop.support import open_plain_nursery
 
 MAX_STDIN_BYTES = 32 * 1024 * 1024
 _PATIENCE = 3.0  # Seconds of silence on stdin before the user is told what we are waiting for.

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from bareloop import ConfigError, Journal, open_store
+from bareloop.adapters import require_extra
 from bareloop.cli import SUBCOMMANDS
 from bareloop.cli.interrupts import Interrupts
 from bareloop.cli.oneshot import read_prompt, run_once
 from bareloop.cli.setup import Parser, Setup, add_arguments, add_store_argument, store_location
-from bareloop.support import require_extra
 
 _USAGE = """\
 bareloop [options] PROMPT        answer on stdout; piped stdin joins the prompt
@@ -22,7 +22,7 @@ bareloop [options] PROMPT        answer on stdout; piped stdin joins the prompt
 _EXAMPLES = """\
 examples:
   bareloop "Why is the sky blue?"
-  git diff | bareloop -m anthropic:claude-sonnet-4-5 "Review this"
+  git diff | bareloop -m anthropic:claude-sonnet-5-5 "Review this"
   bareloop -m openai-chat:my-model --base-url http://localhost:8080/v1
   bareloop --session fix-tests --workspace .
 

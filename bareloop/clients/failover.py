@@ -8,8 +8,8 @@ import weakref
 import trio
 from attrs import evolve
 
+from bareloop.conversation.messages import Message
 from bareloop.errors import ApiError, ApiErrorKind, ConfigError
-from bareloop.messages import Message
 from bareloop.protocols import ApiClient, Delta, Emit, Progress, Reply, Request
 from bareloop.support import require_number
 

@@ -2,9 +2,9 @@
 
 from attrs import asdict, frozen
 
+from bareloop.conversation.text import MAX_JSON_DEPTH
 from bareloop.errors import ApiError, ApiErrorKind
 from bareloop.support import require_number
-from bareloop.text import MAX_JSON_DEPTH
 
 _MIB = 1 << 20
 

@@ -6,11 +6,20 @@ from attrs import field, frozen
 
 from bareloop.compaction.cut import cut
 from bareloop.compaction.estimate import BYTES_PER_TOKEN, estimate_prompt
+from bareloop.conversation.messages import (
+    Image,
+    Message,
+    Role,
+    Source,
+    StopReason,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from bareloop.conversation.text import shorten, valid_unicode
 from bareloop.errors import ApiError, ApiErrorKind
-from bareloop.messages import Image, Message, Role, Source, StopReason, Text, ToolCall, ToolResult
 from bareloop.protocols import ApiClient, Ask, Request
 from bareloop.support import require_attribute, require_number
-from bareloop.text import shorten, valid_unicode
 
 _INSTRUCTIONS = (
     "You are given the record of an agent's conversation, which the agent is about to lose. "

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from attrs import evolve, frozen
 
 from bareloop.compaction.estimate import BYTES_PER_TOKEN, estimate_text, estimate_tokens
-from bareloop.history import last_prompt, storable_result
-from bareloop.messages import Message, Role, Source, ToolResult
+from bareloop.conversation.history import last_prompt
+from bareloop.conversation.messages import Message, Role, Source, ToolResult
+from bareloop.conversation.rules import storable_result
 
 _LEAST_RESULT_CHARS = 200
 

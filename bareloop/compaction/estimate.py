@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from bareloop.history import last_prompt
-from bareloop.messages import Image, Message, Opaque, Part, ToolCall, ToolResult
+from bareloop.conversation.history import last_prompt
+from bareloop.conversation.messages import File, Image, Message, Opaque, Part, ToolCall, ToolResult
 
 BYTES_PER_TOKEN = 4
 _PER_PART = 4
 _PER_IMAGE = 1600
+_PER_PAGE = 2000  # Of a PDF, which providers read both as text and as a picture.
+_BYTES_PER_PAGE = 100_000
 
 
 def estimate_tokens(messages: Iterable[Message]) -> int:
@@ -32,6 +34,10 @@ def _part(part: Part) -> int:
         return 2 * _PER_PART + estimate_text(part.name) + estimate_text(part.arguments)
     if isinstance(part, Image):
         return _PER_IMAGE
+    if isinstance(part, File):
+        if part.media_type == "text/plain":
+            return _PER_PART + len(part.data) // BYTES_PER_TOKEN
+        return _PER_PAGE * (1 + len(part.data) // _BYTES_PER_PAGE)
     if isinstance(part, Opaque):
         # Mostly encrypted or base64 text, which takes far fewer tokens than its length suggests.
         return _PER_PART + estimate_text(str(part.native)) // 4

@@ -37,7 +37,7 @@ from bareloop import (
     TurnStarted,
     Usage,
 )
-from bareloop.support import require_extra
+from bareloop.adapters import require_extra
 
 require_extra("otel", "opentelemetry", "opentelemetry.trace")
 

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
+from bareloop.conversation.text import parse_json
 from bareloop.errors import ConfigError
-from bareloop.text import parse_json
 from bareloop.tools.schema import Schema, fields_of, is_record, object_schema
 from bareloop.tools.values import structure
 

@@ -8,20 +8,20 @@ from typing import Any, TypeVar
 
 import trio
 
+from bareloop.conversation.messages import Message
+from bareloop.conversation.records import Snapshot
+from bareloop.conversation.rules import Prompt
+from bareloop.conversation.text import valid_unicode
 from bareloop.errors import ConfigError
 from bareloop.events import Event
-from bareloop.history import Prompt
 from bareloop.loop.limits import Limits
 from bareloop.loop.recorder import Recorder
 from bareloop.loop.rounds import Rounds, ToolChoice
 from bareloop.loop.turn import EventStream, Turn
 from bareloop.loop.window import Window
-from bareloop.messages import Message
 from bareloop.output import TurnOutput
 from bareloop.protocols import ApiClient, Compactor, Journal, RoundHandler
-from bareloop.records import Snapshot
 from bareloop.support import Protected, require_attribute, require_trio
-from bareloop.text import valid_unicode
 from bareloop.tools.context import Approve
 from bareloop.tools.definition import Tool
 from bareloop.tools.toolset import ToolSet

@@ -5,8 +5,8 @@ from collections import Counter
 
 from attrs import fields, frozen
 
+from bareloop.conversation.messages import Message, Usage
 from bareloop.errors import LimitExceeded, LimitKind
-from bareloop.messages import Message, Usage
 from bareloop.support import require_number
 
 

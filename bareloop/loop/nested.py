@@ -5,10 +5,10 @@ from typing import Annotated, Unpack
 
 import trio
 
+from bareloop.conversation.messages import StopReason
 from bareloop.events import Event, TurnEnded
 from bareloop.loop.session import Session
 from bareloop.loop.turn import notify
-from bareloop.messages import StopReason
 from bareloop.support import require_attribute
 from bareloop.tools.context import ToolContext
 from bareloop.tools.definition import Tool, ToolOptions, tool

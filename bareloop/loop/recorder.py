@@ -5,11 +5,12 @@ from collections.abc import Iterable
 
 import trio
 
+from bareloop.conversation.history import History
+from bareloop.conversation.messages import Message
+from bareloop.conversation.records import Record, Snapshot
+from bareloop.conversation.rules import check
 from bareloop.errors import ConfigError, SessionError, SessionErrorKind
-from bareloop.history import History, check
-from bareloop.messages import Message
 from bareloop.protocols import Journal
-from bareloop.records import Record, Snapshot
 
 WRITE_DEADLINE = 10.0
 

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Literal
 
 from attrs import evolve
 
+from bareloop.conversation.messages import Message, Outcome, Role, Source, StopReason, ToolCall
+from bareloop.conversation.records import CallFinished, MessageAdded, Record, Snapshot, SteerQueued
+from bareloop.conversation.rules import Prompt, storable, user_message
 from bareloop.errors import ApiError, ApiErrorKind, ConfigError
 from bareloop.events import Compacted, MessageCompleted, Steered, ToolFinished
-from bareloop.history import Prompt, storable, user_message
 from bareloop.loop.answer import answer_schema, parse_answer
 from bareloop.loop.limits import Meter
 from bareloop.loop.turn import Turn
-from bareloop.messages import Message, Outcome, Role, Source, StopReason, ToolCall
 from bareloop.protocols import ApiClient, Reply, Request, SharedJournal, ToolSpec
-from bareloop.records import CallFinished, MessageAdded, Record, Snapshot, SteerQueued
 from bareloop.streaming.round import Attempts
 from bareloop.tools.definition import Tool
 from bareloop.tools.dispatch import Dispatch

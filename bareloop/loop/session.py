@@ -3,7 +3,7 @@
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, runtime_checkable
 
-from bareloop.history import Prompt
+from bareloop.conversation.rules import Prompt
 from bareloop.loop.turn import EventStream
 from bareloop.output import TurnOutput
 

@@ -2,6 +2,7 @@
 
 from attrs import evolve
 
+from bareloop.conversation.text import valid_unicode
 from bareloop.events import (
     AttemptDiscarded,
     Event,
@@ -11,7 +12,6 @@ from bareloop.events import (
     ToolCallDelta,
     ToolCallStarted,
 )
-from bareloop.text import valid_unicode
 
 _Piece = TextDelta | ReasoningDelta | ToolCallDelta
 

@@ -19,6 +19,7 @@ from typing import Any, Generic, Self, TypeVar
 import trio
 from attrs import evolve
 
+from bareloop.conversation.messages import Message, StopReason, Usage
 from bareloop.errors import (
     LimitExceeded,
     LimitKind,
@@ -36,7 +37,6 @@ from bareloop.events import (
     TurnStarted,
 )
 from bareloop.loop.transcript import Transcript
-from bareloop.messages import Message, StopReason, Usage
 from bareloop.output import TurnOutput
 from bareloop.support import Protected, open_plain_nursery, require_number, require_trio, seconds
 

@@ -6,9 +6,10 @@ import math
 from collections.abc import Iterable, Sequence
 
 from bareloop.compaction.estimate import estimate_prompt, estimate_text, estimate_tokens
+from bareloop.conversation.history import History
+from bareloop.conversation.messages import Message, Usage
+from bareloop.conversation.rules import check
 from bareloop.errors import ConfigError
-from bareloop.history import History, check
-from bareloop.messages import Message, Usage
 from bareloop.protocols import Ask, Compactor, Request, ToolSpec
 
 logger = logging.getLogger("bareloop")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import trio
 
+from bareloop.conversation.records import Record
 from bareloop.errors import SessionError, SessionErrorKind
 from bareloop.protocols import TurnControl
-from bareloop.records import Record
 from bareloop.stores.backend import Backend, Claim, Write
 from bareloop.stores.rewinds import abbreviate, last_snapshot
 from bareloop.stores.rows import encode

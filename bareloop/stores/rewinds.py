@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 
 from attrs import frozen
 
-from bareloop.history import History
-from bareloop.messages import Message
-from bareloop.records import Record, Snapshot
+from bareloop.conversation.history import History
+from bareloop.conversation.messages import Message
+from bareloop.conversation.records import Record, Snapshot
 
 _RECORDS_PER_MESSAGE = 2  # The longest replay that a rewind may leave behind.
 

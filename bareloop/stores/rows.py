@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from bareloop.conversation.records import Record
 from bareloop.errors import ConfigError, SessionError, SessionErrorKind
-from bareloop.records import Record
 from bareloop.serial import from_dict, to_dict
 from bareloop.stores.rewinds import Rewind
 

@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 import trio
 from attrs import frozen
 
+from bareloop.conversation.records import Record, Snapshot
 from bareloop.errors import ConfigError, SessionError, SessionErrorKind
 from bareloop.protocols import Journal
-from bareloop.records import Record, Snapshot
 from bareloop.stores.backend import Backend, Claim, Command
 from bareloop.stores.journal import Committer, StoredJournal
 from bareloop.stores.rewinds import Rewind, expand, last_snapshot

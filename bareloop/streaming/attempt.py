@@ -6,9 +6,17 @@ from collections.abc import Callable, Container
 import trio
 from attrs import evolve
 
+from bareloop.conversation.messages import Usage
 from bareloop.errors import ApiError, ApiErrorKind, Phase
-from bareloop.events import ReasoningDelta, TextDelta, ToolCallDelta, ToolCallStarted
-from bareloop.messages import Usage
+from bareloop.events import (
+    Cited,
+    ReasoningDelta,
+    ServerToolFinished,
+    ServerToolStarted,
+    TextDelta,
+    ToolCallDelta,
+    ToolCallStarted,
+)
 from bareloop.protocols import ApiClient, Delta, Progress, Reply, Request, TurnLink
 
 #: Gives a call the id that it will have in the history, given those taken in this reply.
@@ -82,6 +90,8 @@ class Attempt:
         elif isinstance(delta, ToolCallStarted | ToolCallDelta):
             output = isinstance(delta, ToolCallStarted) or bool(delta.text)
             delta = self._identified(delta)
+        elif isinstance(delta, Cited | ServerToolStarted | ServerToolFinished):
+            output = True
         else:
             raise TypeError(f"emit takes a Delta, not a {type(delta).__name__}")
 

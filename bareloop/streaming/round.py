@@ -6,6 +6,7 @@ from typing import Literal
 import trio
 from attrs import evolve
 
+from bareloop.conversation.messages import Message, Reasoning, Text, ToolCall
 from bareloop.errors import ApiError, Phase
 from bareloop.events import (
     AttemptDiscarded,
@@ -14,7 +15,6 @@ from bareloop.events import (
     ToolCallDelta,
     ToolCallStarted,
 )
-from bareloop.messages import Message, Reasoning, Text, ToolCall
 from bareloop.protocols import ApiClient, Reply, Request, RoundHandler, TurnLink
 from bareloop.streaming.attempt import Attempt, FreshId
 from bareloop.support import seconds

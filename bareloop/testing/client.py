@@ -6,11 +6,27 @@ from typing import NoReturn
 
 import trio
 
-from bareloop.errors import ApiError, ApiErrorKind
-from bareloop.events import ReasoningDelta, TextDelta, ToolCallDelta, ToolCallStarted
-from bareloop.messages import Message, Part, Reasoning, Role, Text, ToolCall, Usage
-from bareloop.protocols import Delta, Emit, Progress, Reply, Request
-from bareloop.support import require_number
+from bareloop import (
+    ApiError,
+    ApiErrorKind,
+    Delta,
+    Emit,
+    Message,
+    Part,
+    Progress,
+    Reasoning,
+    ReasoningDelta,
+    Reply,
+    Request,
+    Role,
+    Text,
+    TextDelta,
+    ToolCall,
+    ToolCallDelta,
+    ToolCallStarted,
+    Usage,
+)
+from bareloop.adapters import require_number
 from bareloop.testing.rules import check_history, check_unicode, require
 from bareloop.testing.script import (
     Script,
@@ -127,7 +143,7 @@ async def _fail(fault: Fault, emit: Emit) -> NoReturn:
 
 def _refusal(step: Status) -> ApiError:
     """The error that the HTTP client would make of this response."""
-    from bareloop.clients.wires.errors import error_from_response
+    from bareloop.adapters import error_from_response
 
     body = step.body
     if isinstance(body, bytes):

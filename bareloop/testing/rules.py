@@ -1,6 +1,6 @@
 """What every strict provider demands of a history.
 
-This is a second opinion on `bareloop.history`, so it shares no code with it.
+This is a second opinion on the rules of a history, so it shares no code with it.
 """
 
 import json
@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import NoReturn
 
-from bareloop.messages import Image, Message, Opaque, Role, Text, ToolCall, ToolResult
+from bareloop import Image, Message, Opaque, Role, Text, ToolCall, ToolResult
 from bareloop.testing.script import ScriptError
 
 NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")

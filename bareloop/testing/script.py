@@ -8,9 +8,8 @@ from collections.abc import Iterable, Sequence
 
 from attrs import evolve, frozen
 
-from bareloop.compaction.estimate import estimate_text, estimate_tokens
-from bareloop.errors import ConfigError
-from bareloop.messages import Message, Usage
+from bareloop import ConfigError, Message, Usage, estimate_tokens
+from bareloop.adapters import estimate_text
 from bareloop.testing.steps import Call, Fault, Raw, Say, Status, Step
 
 _Plain = str | Call | Say | Fault | Status | Raw | BaseException

@@ -14,8 +14,8 @@ import h11
 import trio
 from attrs import evolve
 
-from bareloop.protocols import ApiClient
-from bareloop.support import open_plain_nursery, require_number, require_trio
+from bareloop import ApiClient
+from bareloop.adapters import open_plain_nursery, require_number, require_trio
 from bareloop.testing.connection import Connection
 from bareloop.testing.dialects.anthropic import Anthropic
 from bareloop.testing.dialects.base import Dialect, Received
@@ -71,7 +71,7 @@ class FaultServer:
         self, wire: str = "openai-chat", **options: Any
     ) -> AbstractAsyncContextManager[ApiClient]:
         """`open_client` for this server. `wire` may also be a provider, or "provider:model"."""
-        from bareloop.clients.opening import open_client
+        from bareloop import open_client
 
         wire, _, model = wire.partition(":")
         model = model or ("gemini-3-test" if wire == "gemini" else "test-model")

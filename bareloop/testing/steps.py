@@ -6,9 +6,8 @@ from typing import Any
 
 from attrs import field, frozen
 
-from bareloop.errors import ApiErrorKind, ConfigError
-from bareloop.messages import StopReason, Usage
-from bareloop.support import require_number
+from bareloop import ApiErrorKind, ConfigError, StopReason, Usage
+from bareloop.adapters import require_number
 
 
 @frozen

@@ -7,8 +7,8 @@ from typing import Any
 
 import trio
 
-from bareloop.history import unfinished
-from bareloop.messages import Image, Outcome, Text, ToolResult
+from bareloop.conversation.messages import Image, Outcome, Text, ToolResult
+from bareloop.conversation.rules import unfinished
 from bareloop.support import open_plain_nursery, seconds
 from bareloop.tools.context import ToolContext
 from bareloop.tools.definition import Tool

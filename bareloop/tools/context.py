@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 import trio
 from attrs import frozen
 
-from bareloop.messages import ToolCall, Usage
+from bareloop.conversation.messages import ToolCall, Usage
 from bareloop.protocols import TurnLink
 
 

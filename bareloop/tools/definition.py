@@ -11,8 +11,8 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 
 from attrs import evolve, field, frozen
 
+from bareloop.conversation.rules import TOOL_NAME
 from bareloop.errors import ConfigError
-from bareloop.history import TOOL_NAME
 from bareloop.protocols import ToolSpec
 from bareloop.support import require_number
 from bareloop.tools.context import ToolContext

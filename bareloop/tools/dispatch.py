@@ -7,13 +7,14 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 import trio
 from attrs import frozen
 
+from bareloop.conversation.arguments import parse_arguments
+from bareloop.conversation.messages import Outcome, ToolCall, ToolResult
+from bareloop.conversation.records import CallFinished, CallStarted, Record
+from bareloop.conversation.rules import storable_result
+from bareloop.conversation.text import shorten
 from bareloop.events import ToolFinished, ToolStarted
-from bareloop.history import parse_arguments, storable_result
-from bareloop.messages import Outcome, ToolCall, ToolResult
 from bareloop.protocols import TurnLink
-from bareloop.records import CallFinished, CallStarted, Record
 from bareloop.support import open_plain_nursery
-from bareloop.text import shorten
 from bareloop.tools.call import Call
 from bareloop.tools.context import Approve, Deny, ToolContext
 from bareloop.tools.definition import Tool

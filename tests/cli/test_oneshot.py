@@ -274,7 +274,7 @@ def test_context_window_summarizes(cli, server):
 
 
 def test_a_second_ctrl_c_leaves_a_stuck_tool_and_stops_the_mcp_servers(cli, server):
-    args = [str(ROOT / "tests/mcp_tools/odd_server.py"), str(cli.folder)]
+    args = [str(ROOT / "tests/integrations/mcp/odd_server.py"), str(cli.folder)]
     served = {"command": sys.executable, "args": args}
     (cli.folder / "mcp.json").write_text(json.dumps({"mcpServers": {"mine": served}}))
     server.add(Call("mine__env"), Call("stuck"), "Back.")

@@ -10,11 +10,11 @@ from bareloop import (
     BareLoop,
     LoopError,
     Message,
+    MessageAdded,
     SessionError,
     TextDelta,
     open_store,
 )
-from bareloop.records import MessageAdded
 from bareloop.support import open_plain_nursery
 from bareloop.testing import Say, ScriptedClient, Stall
 from tests import postgres

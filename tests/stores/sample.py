@@ -5,8 +5,20 @@ Those files must never be written again.
 
 from pathlib import Path
 
-from bareloop import Image, Message, Opaque, Reasoning, Snapshot, Text, ToolCall, ToolResult
-from bareloop.records import CallFinished, CallStarted, MessageAdded, SteerQueued
+from bareloop import (
+    CallFinished,
+    CallStarted,
+    Image,
+    Message,
+    MessageAdded,
+    Opaque,
+    Reasoning,
+    Snapshot,
+    SteerQueued,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 
 SAMPLE = Path(__file__).with_name("version_1.db")
 

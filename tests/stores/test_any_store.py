@@ -10,18 +10,20 @@ import trio
 
 from bareloop import (
     BareLoop,
+    CallStarted,
     ConfigError,
     Message,
+    MessageAdded,
     Opaque,
     SlidingWindow,
     Snapshot,
+    SteerQueued,
     ToolFinished,
     TurnCancelled,
     open_store,
     to_dict,
     tool,
 )
-from bareloop.records import CallStarted, MessageAdded, SteerQueued
 from bareloop.testing import Call, Say, ScriptedClient, open_fault_server
 from tests.stores.helpers import (
     STALLING,

@@ -8,8 +8,7 @@ import typing
 
 import psycopg
 
-from bareloop import BareLoop, Outcome, Record, StopReason, open_store, to_dict
-from bareloop.messages import Part, Role, Source
+from bareloop import BareLoop, Outcome, Part, Record, Role, Source, StopReason, open_store, to_dict
 from bareloop.testing import ScriptedClient
 from tests.stores.helpers import STALLING, mid_stream, outcomes
 from tests.stores.sample import CONVERSATIONS, KEPT, ODD_ID, SAMPLE, STEER

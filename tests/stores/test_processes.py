@@ -9,8 +9,7 @@ from collections import Counter
 import pytest
 import trio
 
-from bareloop import BareLoop, Snapshot, open_store
-from bareloop.records import CallFinished, CallStarted
+from bareloop import BareLoop, CallFinished, CallStarted, Snapshot, open_store
 from bareloop.testing import ScriptedClient
 from tests.stores import children
 from tests.stores.helpers import child, fill, history_of, open_journal, outcomes, refused, texts

@@ -14,8 +14,7 @@ from typing import Any
 from attrs import define, field
 
 from bareloop.clients.wires.data import Json, dumps, string
-from bareloop.events import ReasoningDelta, TextDelta, ToolCallDelta, ToolCallStarted
-from bareloop.messages import (
+from bareloop.conversation.messages import (
     Image,
     Message,
     Opaque,
@@ -27,8 +26,9 @@ from bareloop.messages import (
     ToolCall,
     Usage,
 )
+from bareloop.conversation.text import valid_unicode
+from bareloop.events import ReasoningDelta, TextDelta, ToolCallDelta, ToolCallStarted
 from bareloop.protocols import Delta, Progress, Reply
-from bareloop.text import valid_unicode
 
 _ACTIVE = Progress(active=True)
 _UNREPORTED = Usage(complete=False)

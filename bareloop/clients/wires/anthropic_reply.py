@@ -10,10 +10,10 @@ from bareloop.clients.wires.accumulator import CUT, Block
 from bareloop.clients.wires.data import Json, count, mapping, objects, present, string
 from bareloop.clients.wires.decoder import Decoder
 from bareloop.clients.wires.errors import error_in_reply, failure
+from bareloop.conversation.messages import Opaque, Reasoning, StopReason, Text, ToolCall, Usage
+from bareloop.conversation.text import parse_json
 from bareloop.errors import ApiErrorKind
-from bareloop.messages import Opaque, Reasoning, StopReason, Text, ToolCall, Usage
 from bareloop.protocols import Delta
-from bareloop.text import parse_json
 
 _STOPS = {
     "end_turn": StopReason.END_TURN,

@@ -19,9 +19,8 @@ from bareloop.clients.wires.base import (
 from bareloop.clients.wires.data import Json, base64_of, present, to_bytes
 from bareloop.clients.wires.memory import Encoded, LastRequest
 from bareloop.clients.wires.schemas import anthropic_schema
-from bareloop.errors import ConfigError
-from bareloop.history import parse_arguments
-from bareloop.messages import (
+from bareloop.conversation.arguments import parse_arguments
+from bareloop.conversation.messages import (
     Image,
     Message,
     Opaque,
@@ -32,6 +31,7 @@ from bareloop.messages import (
     Text,
     ToolCall,
 )
+from bareloop.errors import ConfigError
 from bareloop.protocols import Request, ToolSpec
 
 _USER = b'{"role":"user","content":['

@@ -21,11 +21,19 @@ from bareloop.clients.wires.decoder import Decoder
 from bareloop.clients.wires.errors import error_from_response
 from bareloop.clients.wires.memory import Encoded, LastRequest, Memo
 from bareloop.clients.wires.settings import Settings
+from bareloop.conversation.messages import (
+    Message,
+    Part,
+    Reasoning,
+    Role,
+    StopReason,
+    Text,
+    ToolCall,
+)
+from bareloop.conversation.rules import replay
+from bareloop.conversation.text import MAX_JSON_DEPTH
 from bareloop.errors import ApiError, ConfigError
-from bareloop.history import replay
-from bareloop.messages import Message, Part, Reasoning, Role, StopReason, Text, ToolCall
 from bareloop.protocols import Request, ToolSpec
-from bareloop.text import MAX_JSON_DEPTH
 
 #: What Gemini takes in place of a signature, on a call that another model made.
 SKIP_SIGNATURE = "skip_thought_signature_validator"

@@ -6,8 +6,8 @@ from bareloop.clients.wires.accumulator import CUT, Block
 from bareloop.clients.wires.data import Json, count, mapping, objects, present, string
 from bareloop.clients.wires.decoder import Decoder
 from bareloop.clients.wires.errors import error_in_reply, failure, is_error
+from bareloop.conversation.messages import Reasoning, StopReason, Text, ToolCall, Usage
 from bareloop.errors import ApiErrorKind
-from bareloop.messages import Reasoning, StopReason, Text, ToolCall, Usage
 
 _STOPS = {
     **dict.fromkeys(

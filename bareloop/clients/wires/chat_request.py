@@ -17,7 +17,7 @@ from bareloop.clients.wires.chat_reply import ChatDecoder
 from bareloop.clients.wires.data import Json, present, url_of
 from bareloop.clients.wires.memory import Encoded, LastRequest
 from bareloop.clients.wires.schemas import openai_format
-from bareloop.messages import Image, Message, Part, Reasoning, Role, Text, ToolCall
+from bareloop.conversation.messages import Image, Message, Part, Reasoning, Role, Text, ToolCall
 from bareloop.protocols import Request, ToolSpec
 
 _BRIDGE = {"role": "assistant", "content": "I have the results."}

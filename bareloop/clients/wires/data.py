@@ -4,8 +4,8 @@ import base64
 import json
 from typing import Any
 
-from bareloop.messages import Image
-from bareloop.text import valid_unicode
+from bareloop.conversation.messages import Image
+from bareloop.conversation.text import valid_unicode
 
 Json = dict[str, Any]
 

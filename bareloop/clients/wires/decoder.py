@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 from bareloop.clients.wires.accumulator import Accumulator
 from bareloop.clients.wires.data import Json
 from bareloop.clients.wires.errors import error_in_reply, is_error, tidy
+from bareloop.conversation.text import parse_json
 from bareloop.errors import ApiError, ApiErrorKind
 from bareloop.protocols import Delta, Reply
-from bareloop.text import parse_json
 
 # Decoders read a payload as if it had the right shape. These are what any other shape leads to.
 _JUNK = (TypeError, ValueError, AttributeError, LookupError, RecursionError)

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from datetime import UTC
 from typing import Any
 
+from bareloop.conversation.text import parse_json, valid_unicode
 from bareloop.errors import ApiError
 from bareloop.errors import ApiErrorKind as Kind
-from bareloop.text import parse_json, valid_unicode
 
 _MAX_MESSAGE = 2000
 _IN_A_KEY = string.ascii_letters + string.digits + "-_.+/="

@@ -7,8 +7,16 @@ from bareloop.clients.wires.accumulator import Block
 from bareloop.clients.wires.data import Json, count, mapping, objects, present, string
 from bareloop.clients.wires.decoder import Decoder
 from bareloop.clients.wires.errors import error_in_reply, failure
+from bareloop.conversation.messages import (
+    Image,
+    Opaque,
+    Reasoning,
+    StopReason,
+    Text,
+    ToolCall,
+    Usage,
+)
 from bareloop.errors import ApiErrorKind
-from bareloop.messages import Image, Opaque, Reasoning, StopReason, Text, ToolCall, Usage
 
 _FILTERS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED", "SPII", "MODEL_ARMOR", "LANGUAGE")
 _REPORT_EVERY = 16

@@ -17,8 +17,17 @@ from bareloop.clients.wires.base import (
 from bareloop.clients.wires.data import Json, base64_of, overlay, present
 from bareloop.clients.wires.gemini_reply import GeminiDecoder
 from bareloop.clients.wires.memory import Encoded
-from bareloop.history import parse_arguments
-from bareloop.messages import Image, Message, Opaque, Outcome, Part, Reasoning, Text, ToolCall
+from bareloop.conversation.arguments import parse_arguments
+from bareloop.conversation.messages import (
+    Image,
+    Message,
+    Opaque,
+    Outcome,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+)
 from bareloop.protocols import Request, ToolSpec
 
 _MODEL = b'{"role":"model","parts":['

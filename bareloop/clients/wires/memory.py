@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from bareloop.messages import Message, ToolCall
+from bareloop.conversation.messages import Message, ToolCall
 
 T = TypeVar("T")
 

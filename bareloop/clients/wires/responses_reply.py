@@ -13,8 +13,8 @@ from bareloop.clients.wires.chat_reply import openai_usage
 from bareloop.clients.wires.data import Json, mapping, objects, present, string
 from bareloop.clients.wires.decoder import Decoder
 from bareloop.clients.wires.errors import error_in_reply, failure
+from bareloop.conversation.messages import Opaque, Part, Reasoning, StopReason, Text, ToolCall
 from bareloop.errors import ApiErrorKind
-from bareloop.messages import Opaque, Part, Reasoning, StopReason, Text, ToolCall
 
 _KINDS: dict[str, type[Part]] = {"message": Text, "reasoning": Reasoning, "function_call": ToolCall}
 _DELTAS: dict[str, type[Part]] = {

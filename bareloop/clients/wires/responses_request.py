@@ -8,7 +8,7 @@ from bareloop.clients.wires.data import Json, present, url_of
 from bareloop.clients.wires.memory import Encoded
 from bareloop.clients.wires.responses_reply import ResponsesDecoder
 from bareloop.clients.wires.schemas import openai_format
-from bareloop.messages import Image, Message, Opaque, Part, Reasoning, Text, ToolCall
+from bareloop.conversation.messages import Image, Message, Opaque, Part, Reasoning, Text, ToolCall
 from bareloop.protocols import Request, ToolSpec
 
 _SAID = {"type": "message", "role": "assistant"}

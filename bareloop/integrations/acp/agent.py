@@ -7,9 +7,8 @@ from typing import Protocol
 import trio
 
 from bareloop import SessionError, SessionErrorKind
-from bareloop.integrations.acp import rpc
-from bareloop.integrations.acp.rpc import Code, Peer, Request, RpcError
-from bareloop.integrations.processes import (
+from bareloop.adapters import open_plain_nursery
+from bareloop.adapters.processes import (
     URL_PASSWORD,
     Capture,
     Child,
@@ -18,7 +17,8 @@ from bareloop.integrations.processes import (
     is_secret_name,
     open_child,
 )
-from bareloop.support import open_plain_nursery
+from bareloop.integrations.acp import rpc
+from bareloop.integrations.acp.rpc import Code, Peer, Request, RpcError
 
 CANCELLED = {"outcome": {"outcome": "cancelled"}}
 EOF_GRACE = 2.0

@@ -25,6 +25,7 @@ from bareloop import (
     TurnEnded,
     Usage,
 )
+from bareloop.adapters import open_plain_nursery, shorten
 from bareloop.integrations.acp.agent import CANCELLED, Agent
 from bareloop.integrations.acp.content import from_meta
 from bareloop.integrations.acp.rpc import (
@@ -38,8 +39,6 @@ from bareloop.integrations.acp.rpc import (
     as_text,
 )
 from bareloop.integrations.acp.translate import Call, Translator
-from bareloop.support import open_plain_nursery
-from bareloop.text import shorten
 
 logger = logging.getLogger("bareloop")
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import trio
 
-from bareloop.text import MAX_JSON_DEPTH, parse_json, valid_unicode
+from bareloop.adapters import MAX_JSON_DEPTH, parse_json, valid_unicode
 
 MAX_LINE_BYTES = 64 * 1024 * 1024
 BACKLOG_BYTES = 1024 * 1024

@@ -10,12 +10,12 @@ from pathlib import Path
 import trio
 
 from bareloop import BareLoop, ConfigError, LoopError, Store, Tool
+from bareloop.adapters import open_plain_nursery, require_trio
 from bareloop.integrations.acp import rpc
 from bareloop.integrations.acp.content import PROTOCOL_VERSION, implementation, to_meta
 from bareloop.integrations.acp.conversation import AcpContext, Conversation
 from bareloop.integrations.acp.rpc import Code, Json, Peer, Request, RpcError, as_list, as_object
 from bareloop.integrations.acp.stdio import Lines, Stdio
-from bareloop.support import open_plain_nursery, require_trio
 
 logger = logging.getLogger("bareloop")
 

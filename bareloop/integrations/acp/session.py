@@ -23,12 +23,18 @@ from bareloop import (
     Turn,
     TurnOutput,
 )
-from bareloop.history import user_message
+from bareloop.adapters import (
+    Protected,
+    open_plain_nursery,
+    require_number,
+    require_trio,
+    seconds,
+    user_message,
+)
 from bareloop.integrations.acp.agent import EOF_GRACE, Agent
 from bareloop.integrations.acp.content import PROTOCOL_VERSION, implementation, to_block
 from bareloop.integrations.acp.exchange import Exchange, explain
 from bareloop.integrations.acp.rpc import Code, RpcError, as_object
-from bareloop.support import Protected, open_plain_nursery, require_number, require_trio, seconds
 
 
 def open_acp_agent(

@@ -30,10 +30,9 @@ from bareloop import (
     Turn,
     Usage,
 )
-from bareloop.history import unfinished
+from bareloop.adapters import unfinished, valid_unicode
 from bareloop.integrations.acp.content import from_block, from_meta, unfence
 from bareloop.integrations.acp.rpc import Json, as_list, as_object, as_text
-from bareloop.text import valid_unicode
 
 
 @define(eq=False)

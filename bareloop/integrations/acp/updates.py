@@ -25,7 +25,7 @@ from bareloop import (
     ToolStarted,
     TurnStarted,
 )
-from bareloop.history import parse_arguments
+from bareloop.adapters import parse_arguments
 from bareloop.integrations.acp.content import fence, to_block, to_meta
 from bareloop.integrations.acp.rpc import Json
 
@@ -129,7 +129,7 @@ class Narrator:
         parts = [Text(fence(p.text)) if isinstance(p, Text) else p for p in result.parts]
         fields = {
             "status": "completed" if result.outcome is Outcome.OK else "failed",
-            "content": _content(parts),
+            "content": _content(p for p in parts if isinstance(p, Text | Image)),
             "_meta": to_meta(ToolResult(result.call_id, (), result.outcome)),
         }
         self._update_call(result.call_id, fields)

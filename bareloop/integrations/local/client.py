@@ -23,9 +23,9 @@ from bareloop import (
     ToolSpec,
     Usage,
 )
+from bareloop.adapters import open_plain_nursery, require_extra, require_number, require_trio
 from bareloop.integrations.local import prompt
 from bareloop.integrations.local.engine import Engine, Line
-from bareloop.support import open_plain_nursery, require_extra, require_number, require_trio
 
 _MAX_TOKENS = 512
 _TEMPERATURE = 0.3

@@ -20,7 +20,7 @@ from typing import Any
 import trio
 
 from bareloop import ApiError, ApiErrorKind, ConfigError, LoopError
-from bareloop.support import open_plain_nursery
+from bareloop.adapters import open_plain_nursery
 
 # How long a cancelled job may go on reading its prompt. Loading again costs about as much.
 _GRACE = 2.0

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from bareloop import ApiError, Image, Message, Outcome, Request, Role, ToolSpec
+from bareloop import ApiError, Image, Message, Outcome, Request, Role, Text, ToolSpec
 
 CALL_START = "["
 CALL_END = "}]"
@@ -108,7 +108,7 @@ def chat(request: Request, tools: Sequence[ToolSpec]) -> list[dict[str, str]]:
             entries.append((role, call_head(call.name) + call.arguments + CALL_END))
         for result in message.tool_results:
             verb = "returned" if result.outcome is Outcome.OK else "failed"
-            texts = [_NO_IMAGE if isinstance(part, Image) else part.text for part in result.parts]
+            texts = [part.text if isinstance(part, Text) else _NO_IMAGE for part in result.parts]
             text = "\n".join(texts)
             entries.append((role, f"The tool {names.get(result.call_id)} {verb}: {text}"))
 

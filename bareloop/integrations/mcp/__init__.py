@@ -9,14 +9,14 @@ from typing import Any
 import trio
 
 from bareloop import Tool
-from bareloop.integrations.mcp.config import load_servers
-from bareloop.support import (
+from bareloop.adapters import (
     open_plain_nursery,
     require_extra,
     require_number,
     require_trio,
     seconds,
 )
+from bareloop.integrations.mcp.config import load_servers
 
 __all__ = ["open_mcp"]
 

@@ -14,8 +14,8 @@ from urllib.parse import unquote, urlsplit
 from attrs import evolve, field, frozen
 
 from bareloop import ConfigError
+from bareloop.adapters.processes import URL_PASSWORD, is_secret_name
 from bareloop.integrations.mcp.jsonc import read_jsonc
-from bareloop.integrations.processes import URL_PASSWORD, is_secret_name
 
 Transport = Literal["stdio", "http", "sse"]
 

@@ -20,15 +20,15 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 
-from bareloop.integrations.mcp.config import ServerConfig
-from bareloop.integrations.processes import (
+from bareloop.adapters import open_plain_nursery
+from bareloop.adapters.processes import (
     Capture,
     Child,
     describe_exit,
     environment_without_secrets,
     open_child,
 )
-from bareloop.support import open_plain_nursery
+from bareloop.integrations.mcp.config import ServerConfig
 
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 EOF_GRACE = 2.0

@@ -12,9 +12,9 @@ import trio
 from mcp import Client, ConnectionClosedError, SessionNotFoundError, types
 
 from bareloop import SessionError, SessionErrorKind
+from bareloop.adapters import shorten
 from bareloop.integrations.mcp.config import ServerConfig
 from bareloop.integrations.mcp.links import HttpLink, StdioLink
-from bareloop.text import shorten
 
 CLOSE_TIMEOUT = 5.0
 MAX_PAGES = 1000

@@ -13,8 +13,8 @@ from typing import Any
 from mcp import types
 
 from bareloop import ConfigError, Image, Outcome, SessionError, Tool, ToolResult
+from bareloop.adapters import valid_unicode
 from bareloop.integrations.mcp.server import Server
-from bareloop.text import valid_unicode
 
 logger = logging.getLogger("bareloop")
 

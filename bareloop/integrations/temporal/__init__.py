@@ -1,6 +1,6 @@
 """Turns on Temporal, which outlive the workers that run them. Needs the `temporal` extra."""
 
-from bareloop.support import require_extra
+from bareloop.adapters import require_extra
 
 require_extra("temporal", "temporalio", "psycopg")
 

@@ -33,11 +33,11 @@ from bareloop import (
     Usage,
     from_dict,
 )
+from bareloop.adapters import open_plain_nursery
 from bareloop.integrations.bridge import on_asyncio
 from bareloop.integrations.temporal import past, payloads
 from bareloop.integrations.temporal.gate import Gate
 from bareloop.integrations.temporal.payloads import Beat, Ending, Job, Orders
-from bareloop.support import open_plain_nursery
 
 logger = logging.getLogger("bareloop.temporal")
 

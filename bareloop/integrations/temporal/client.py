@@ -26,7 +26,7 @@ from bareloop import (
     TurnCancelled,
     TurnOutput,
 )
-from bareloop.history import user_message
+from bareloop.adapters import open_plain_nursery, require_number, require_trio, user_message
 from bareloop.integrations.temporal import past, payloads
 from bareloop.integrations.temporal.connection import (
     DEFAULT_TASK_QUEUE,
@@ -37,7 +37,6 @@ from bareloop.integrations.temporal.connection import (
 )
 from bareloop.integrations.temporal.payloads import Cancel, Ending, Line, Submission
 from bareloop.integrations.temporal.progress import Follower, TurnProgress
-from bareloop.support import open_plain_nursery, require_number, require_trio
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode
 
 from bareloop import ConfigError, SessionError, SessionErrorKind
+from bareloop.adapters import open_plain_nursery
 from bareloop.integrations.bridge import on_asyncio
 from bareloop.integrations.bridge.callers import caller_loop
-from bareloop.support import open_plain_nursery
 
 T = TypeVar("T")
 P = ParamSpec("P")

@@ -8,7 +8,7 @@ For that, a turn must be reachable before its loop exists, and with no gap when 
 from collections.abc import Sequence
 
 from bareloop import Journal, Record, TurnCancelled
-from bareloop.protocols import SharedJournal, TurnControl
+from bareloop.adapters import SharedJournal, TurnControl
 
 
 class Gate:

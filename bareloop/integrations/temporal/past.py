@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from bareloop import Journal, Message, MessageAdded, Record, Role, Snapshot, StopReason, Store
-from bareloop.history import History
+from bareloop.adapters import History
 
 _REFUSED = (StopReason.REFUSAL, StopReason.CONTENT_FILTER)
 

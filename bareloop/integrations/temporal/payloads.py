@@ -20,7 +20,7 @@ from bareloop import (
     from_dict,
     to_dict,
 )
-from bareloop.text import shorten
+from bareloop.adapters import shorten
 
 CONVERSATION = "bareloop.conversation.v1"
 JOIN = "join"  # Signal: a turn's workflow id.

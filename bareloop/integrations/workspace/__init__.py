@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping
 
 from bareloop import ConfigError, Tool, tool
+from bareloop.adapters import require_number
 from bareloop.integrations.workspace.commands import Shell
 from bareloop.integrations.workspace.files import Files
 from bareloop.integrations.workspace.root import Root
-from bareloop.support import require_number
 
 __all__ = ["READ_ONLY_TOOLS", "workspace_tools"]
 

@@ -7,7 +7,7 @@ import trio
 from attrs import field, frozen
 
 from bareloop import Outcome, ToolResult
-from bareloop.integrations.processes import (
+from bareloop.adapters.processes import (
     Capture,
     describe_exit,
     environment_without_secrets,

@@ -15,7 +15,7 @@ import trio
 from attrs import frozen
 
 from bareloop import Image, Outcome, ToolResult
-from bareloop.images import MAX_BYTES as MAX_IMAGE_BYTES
+from bareloop.adapters import MAX_IMAGE_BYTES
 from bareloop.integrations.workspace.root import Refused, Root
 
 MAX_EDIT_BYTES = 32 * 1024 * 1024

@@ -8,7 +8,7 @@ from typing import Any
 
 from attrs import field, frozen
 
-from bareloop.messages import Image, Message, Reasoning
+from bareloop import Image, Message, Reasoning
 from bareloop.testing.rules import NAME, require
 from bareloop.testing.script import Speech, sign
 

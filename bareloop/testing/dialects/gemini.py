@@ -7,17 +7,7 @@ from urllib.parse import unquote
 
 from attrs import evolve
 
-from bareloop.messages import (
-    Image,
-    Message,
-    Opaque,
-    Part,
-    Reasoning,
-    Role,
-    Text,
-    ToolCall,
-    ToolResult,
-)
+from bareloop import Image, Message, Opaque, Part, Reasoning, Role, Text, ToolCall, ToolResult
 from bareloop.testing.dialects.base import (
     Dialect,
     Json,

@@ -6,17 +6,7 @@ from typing import Any
 
 from attrs import evolve
 
-from bareloop.messages import (
-    Image,
-    Message,
-    Opaque,
-    Part,
-    Reasoning,
-    Role,
-    Text,
-    ToolCall,
-    ToolResult,
-)
+from bareloop import Image, Message, Opaque, Part, Reasoning, Role, Text, ToolCall, ToolResult
 from bareloop.testing.dialects.base import Json, Piece, Received, event, image_at, tool_names
 from bareloop.testing.dialects.chat import OpenAI
 from bareloop.testing.rules import require

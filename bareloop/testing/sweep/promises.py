@@ -7,15 +7,26 @@ from typing import Any, Literal
 import trio
 from attrs import define, field
 
-from bareloop.errors import TurnCancelled
-from bareloop.events import AttemptDiscarded, MessageCompleted, TextDelta, ToolFinished, TurnEnded
-from bareloop.history import History, Prompt
-from bareloop.messages import Message, Outcome, Role, StopReason, Text, ToolResult
-from bareloop.output import TurnOutput
+from bareloop import (
+    AttemptDiscarded,
+    Message,
+    MessageCompleted,
+    Outcome,
+    Prompt,
+    Role,
+    StopReason,
+    Text,
+    TextDelta,
+    ToolFinished,
+    ToolResult,
+    TurnCancelled,
+    TurnEnded,
+    TurnOutput,
+)
+from bareloop.adapters import History, valid_unicode
 from bareloop.testing.rules import check_history
 from bareloop.testing.script import ScriptError
 from bareloop.testing.sweep.witness import Witness, Work
-from bareloop.text import valid_unicode
 
 Way = Literal["cancel", "interrupt", "scope", "leave", "raise"]
 

@@ -11,11 +11,8 @@ from contextlib import AbstractAsyncContextManager
 import trio
 from attrs import frozen
 
-from bareloop.errors import ConfigError, LoopError
-from bareloop.history import Prompt
-from bareloop.loop.core import BareLoop
-from bareloop.loop.turn import EventStream
-from bareloop.support import open_plain_nursery, require_number, require_trio
+from bareloop import BareLoop, ConfigError, EventStream, LoopError, Prompt
+from bareloop.adapters import open_plain_nursery, require_number, require_trio
 from bareloop.testing.script import PROBE
 from bareloop.testing.server import open_servers
 from bareloop.testing.sweep import promises

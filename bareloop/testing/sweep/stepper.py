@@ -14,7 +14,7 @@ import trio
 from trio._core import _run
 from trio.lowlevel import Task
 
-from bareloop.errors import ConfigError
+from bareloop import ConfigError
 
 
 class _Shuffler(random.Random):

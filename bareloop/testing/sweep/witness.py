@@ -11,13 +11,21 @@ from typing import Any, Literal
 import trio
 from attrs import define, evolve, field, fields, frozen
 
-from bareloop.compaction.compactors import Summarizer
-from bareloop.events import Compacted, Event, ToolStarted, TurnEnded
-from bareloop.loop.core import BareLoop
-from bareloop.protocols import ApiClient, Emit, Reply, Request
+from bareloop import (
+    ApiClient,
+    BareLoop,
+    Compacted,
+    Emit,
+    Event,
+    Reply,
+    Request,
+    Summarizer,
+    Tool,
+    ToolContext,
+    ToolStarted,
+    TurnEnded,
+)
 from bareloop.testing.sweep.stepper import Stepper, describe
-from bareloop.tools.context import ToolContext
-from bareloop.tools.definition import Tool
 
 
 @define(eq=False)

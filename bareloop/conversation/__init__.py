@@ -1,0 +1,1 @@
+"""Messages, records and the history that they make. Nothing here does I/O."""

@@ -1,0 +1,203 @@
+"""The rules of a history, and how whatever enters one is made to keep them.
+
+Valid: a strict provider accepts it.
+  - It starts with a user message, and no message is blank.
+  - An assistant message with calls is followed by one tool message, which has one result for
+    each call, in call order. Call ids are unique, and arguments are a JSON object.
+  - Text is valid Unicode, and images are within every provider's limits.
+  - Provider data, reasoning included, goes back only to where it came from.
+
+True: it says what happened.
+  - A finished call keeps its result. Any other is `interrupted` if it began, else `not_started`.
+  - Text that was cut short is marked `partial`. An error is never stored as the model's speech.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from attrs import evolve
+
+from bareloop.conversation.arguments import arguments_problem
+from bareloop.conversation.media import image_problem
+from bareloop.conversation.messages import (
+    Image,
+    Message,
+    Opaque,
+    Outcome,
+    Part,
+    Reasoning,
+    Role,
+    Source,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from bareloop.conversation.text import shorten, valid_unicode
+from bareloop.errors import ConfigError
+
+TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+MAX_RESULT_IMAGES = 20
+
+Prompt = str | Sequence[str | Text | Image]
+
+_ALLOWED: dict[Role, tuple[type, ...]] = {
+    Role.USER: (Text, Image),
+    Role.ASSISTANT: (Text, Reasoning, Image, Opaque, ToolCall),
+    Role.TOOL: (ToolResult,),
+}
+
+
+def unfinished(call_id: str, *, began: bool) -> ToolResult:
+    if began:
+        text = "The call was interrupted after it began. Its effects are unknown."
+        return ToolResult(call_id, text, Outcome.INTERRUPTED)
+    return ToolResult(call_id, "The call was not started. It had no effect.", Outcome.NOT_STARTED)
+
+
+def user_message(prompt: Prompt, turn_id: str, source: Source | None = None) -> Message:
+    given = [prompt] if isinstance(prompt, str | Text | Image) else prompt
+    if not isinstance(given, Sequence) or not all(isinstance(p, str | Text | Image) for p in given):
+        raise ConfigError("a prompt is a string, or a sequence of strings, Text and Image")
+    parts: list[Part] = []
+    for part in given:
+        if not isinstance(part, Image):
+            parts.append(Text(valid_unicode(part if isinstance(part, str) else part.text)))
+        elif problem := image_problem(part):
+            raise ConfigError(f"cannot send an image of the prompt: {problem}")
+        else:
+            parts.append(part)
+    if not (parts := _without_blanks(parts)):
+        raise ConfigError("the prompt is empty: give some text or an image")
+    return Message(Role.USER, parts, source=source, turn_id=turn_id)
+
+
+def storable(reply: Message) -> Message | None:
+    """An identified reply as the history keeps it, or None if it says nothing."""
+    parts = [
+        _storable_call(part) if isinstance(part, ToolCall) else part
+        for part in _without_blanks(reply.parts)
+        if not isinstance(part, ToolResult)
+    ]
+    return as_reply(reply, parts) if _says_something(parts) else None
+
+
+def as_reply(message: Message, parts: Sequence[Part]) -> Message:
+    if message.role is Role.ASSISTANT and message.parts == tuple(parts):
+        return message
+    return evolve(message, role=Role.ASSISTANT, parts=parts)
+
+
+def _storable_call(call: ToolCall) -> ToolCall:
+    # The call's error result tells the model what it really wrote.
+    if not TOOL_NAME.fullmatch(call.name):
+        call = evolve(call, name=re.sub(r"[^a-zA-Z0-9_-]", "_", call.name)[:64] or "_")
+    return evolve(call, arguments="{}") if arguments_problem(call.arguments) else call
+
+
+def storable_result(result: ToolResult, max_chars: int | None) -> ToolResult:
+    """A result within its cap, with a note in place of whatever a provider would refuse."""
+    texts = [part.text for part in result.parts if isinstance(part, Text)]
+    images = [part for part in result.parts if isinstance(part, Image)]
+    problems = [image_problem(image) for image in images[:MAX_RESULT_IMAGES]]
+    texts += [f"[An image was left out: {problem}]" for problem in problems if problem]
+    if len(images) > MAX_RESULT_IMAGES:
+        texts.append(f"[Only the first {MAX_RESULT_IMAGES} of {len(images)} images are kept.]")
+    images = [image for image, problem in zip(images, problems, strict=False) if not problem]
+    text = "\n".join(texts)
+    text = valid_unicode(text if max_chars is None else shorten(text, max_chars))
+    if not text.strip():
+        return ToolResult(result.call_id, images or "(no output)", result.outcome)
+    return ToolResult(result.call_id, (text, *images), result.outcome)
+
+
+def replay(message: Message, origin: str) -> tuple[Part, ...]:
+    """The parts of a message that may go to `origin`. If there are none, skip the message."""
+    if message.role is not Role.ASSISTANT or message.origin == origin:
+        return message.parts
+    return tuple(
+        evolve(part, native=None)
+        for part in message.parts
+        if isinstance(part, ToolCall) or (isinstance(part, Text) and part.text.strip())
+    )
+
+
+def _is_blank(part: Part) -> bool:
+    return isinstance(part, Text) and not part.text.strip()
+
+
+def _says_something(parts: Iterable[Part]) -> bool:
+    return any(not isinstance(part, Reasoning) and not _is_blank(part) for part in parts)
+
+
+def _without_blanks(parts: Iterable[Part]) -> list[Part]:
+    """Blank text joins the text before it, or goes, unless it carries provider data."""
+    kept: list[Part] = []
+    for part in parts:
+        if not isinstance(part, Text) or part.native or part.text.strip():
+            kept.append(part)
+        elif kept and isinstance(last := kept[-1], Text):
+            kept[-1] = evolve(last, text=last.text + part.text)
+    return kept
+
+
+def check(messages: Sequence[Message], what: str = "history") -> None:
+    """Raise a `ConfigError` that names the first rule broken."""
+    seen: set[str] = set()
+    asked: list[str] = []
+    for index, message in enumerate(messages):
+        if not isinstance(message, Message):
+            raise ConfigError(
+                f"{what}[{index}] is a {type(message).__name__}, not a Message; "
+                "use Message(role, text), or from_dict for one that was saved"
+            )
+        if index == 0 and message.role is not Role.USER:
+            problem: str | None = "the first message must be the user's"
+        else:
+            problem = _message_problem(message, asked, seen)
+        if problem:
+            raise ConfigError(f"{what}[{index}] is invalid: {problem}")
+        asked = [call.id for call in message.tool_calls]
+    if asked:
+        raise ConfigError(f"{what} ends with the calls {asked}: add a tool message with results")
+
+
+def _message_problem(message: Message, asked: list[str], seen: set[str]) -> str | None:
+    answered = [result.call_id for result in message.tool_results]
+    if answered != asked:
+        return (
+            f"it has results for {answered}, but the message before it has the calls {asked}; "
+            "one tool message must answer each call, in order"
+        )
+    if not _says_something(message.parts):
+        return "it is blank; leave it out"
+    for part in message.parts:
+        if not isinstance(part, _ALLOWED[message.role]):
+            return f"a {message.role} message cannot hold a {type(part).__name__}"
+        if message.role is Role.ASSISTANT and isinstance(part, Image):
+            continue  # The provider made it, and only that provider sees it again.
+        if problem := _part_problem(part, seen):
+            return problem
+    return None
+
+
+def _part_problem(part: Part, seen: set[str]) -> str | None:
+    match part:
+        case Text(text) if not text.strip() and not part.native:
+            return "it has a blank text part; leave that out"
+        case Text(text) | Reasoning(text) if valid_unicode(text) != text:
+            return "its text is not valid Unicode"
+        case Image():
+            return image_problem(part)
+        case ToolCall(call_id, name, arguments):
+            if not call_id or call_id in seen:
+                return f"the call id {call_id!r} is empty or used twice"
+            seen.add(call_id)
+            if not TOOL_NAME.fullmatch(name):
+                return f"the tool name {name!r} does not match {TOOL_NAME.pattern}"
+            if problem := arguments_problem(arguments):
+                return f"the arguments of {call_id!r} must be a JSON object, as text: {problem}"
+        case ToolResult(call_id, parts):
+            if not parts or not all(isinstance(each, Text | Image) for each in parts):
+                return f"the result of {call_id!r} must hold text or images"
+            return next(filter(None, (_part_problem(each, seen) for each in parts)), None)
+    return None

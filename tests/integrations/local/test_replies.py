@@ -1,0 +1,163 @@
+"""What any model can be made to do, shown on one with random weights."""
+
+import json
+from typing import Literal
+
+import attrs
+import pytest
+
+from bareloop import (
+    ApiError,
+    BareLoop,
+    Image,
+    Message,
+    Request,
+    TextDelta,
+    ToolCall,
+    ToolCallDelta,
+    ToolCallStarted,
+    ToolResult,
+    ToolSpec,
+    tool,
+)
+from bareloop.integrations.bridge import open_sync_bridge
+from bareloop.integrations.local import open_local
+from tests.integrations.local.tiny import WINDOW
+
+PNG = Image(b"\x89PNG\r\n\x1a\n" + bytes(40))
+
+
+@attrs.frozen
+class Lamp:
+    room: Literal['küche "}]', "浴室 🙂"]
+    on: bool
+
+
+@tool
+async def switch(lamp: Lamp) -> str:
+    """Switch a lamp."""
+    return "done"
+
+
+@tool
+async def switch_all() -> str:
+    """Switch every lamp."""
+    return "done"
+
+
+@pytest.fixture(scope="module")
+def bridge():
+    """One trio run for the module, so that the model loads once."""
+    with open_sync_bridge() as bridge:
+        yield bridge
+
+
+@pytest.fixture(scope="module")
+def client(bridge, tiny_model):
+    return bridge.enter(open_local(tiny_model, max_tokens=200, temperature=0))
+
+
+def on_bridge(test):
+    def run(bridge, client):
+        bridge.run(test, client)
+
+    return run
+
+
+async def ask(client, *messages, **options):
+    deltas = []
+
+    async def emit(delta):
+        deltas.append(delta)
+
+    return await client.send(Request((Message("user", "Go"), *messages), **options), emit), deltas
+
+
+def test_the_client_names_its_model(client, tiny_model):
+    assert (client.provider, client.model) == ("local", tiny_model)
+
+
+@on_bridge
+async def test_text_streams_and_is_counted(client):
+    reply, deltas = await ask(client)
+    texts = [delta.text for delta in deltas if isinstance(delta, TextDelta)]
+    assert len(texts) == reply.usage.output_tokens == 200
+    assert "".join(texts) == reply.message.text
+    assert reply.stop_reason == "max_tokens"
+    assert reply.usage.complete
+
+    whole, deltas = await ask(client, stream=False)
+    assert whole.message.text == reply.message.text
+    assert not any(isinstance(delta, TextDelta) for delta in deltas)
+
+
+@on_bridge
+async def test_tool_choice(client):
+    tools = (switch.spec, switch_all.spec)
+    for choice in [*tools, "required"]:
+        reply, deltas = await ask(client, tools=tools, tool_choice=choice)
+        [call] = reply.message.parts
+        assert reply.stop_reason == "tool_call"
+        assert choice == "required" or call.name == choice.name
+        assert ToolCallStarted(call.id, call.name) in deltas
+        assert "".join(d.text for d in deltas if isinstance(d, ToolCallDelta)) == call.arguments
+        assert set(json.loads(call.arguments)) == ({"lamp"} if call.name == "switch" else set())
+
+    reply, _ = await ask(client, tools=tools, tool_choice="none")
+    assert reply.message.text and not reply.message.tool_calls
+
+
+@on_bridge
+async def test_a_tool_and_then_a_structured_answer(client):
+    loop = BareLoop(client, tools=[switch])
+    output = await loop.turn("Go", tool_choice="required", output_type=Lamp)
+    assert {result.text for result in output.tool_results} == {"done"}
+    assert isinstance(output.value, Lamp)
+
+
+@on_bridge
+async def test_calls_that_go_nowhere_take_the_tools_away(client):
+    async def has_tools(*rounds, then=()):
+        messages = []
+        for id, (arguments, result, outcome) in enumerate(rounds):
+            call = ToolCall(str(id), "switch", json.dumps({"n": arguments}))
+            messages += [
+                Message("assistant", [call]),
+                Message("tool", [ToolResult(call.id, result, outcome)]),
+            ]
+        offered, _ = await ask(client, *messages, *then, tools=(switch.spec,))
+        bare, _ = await ask(client, *messages, *then)
+        return offered.usage.input_tokens > bare.usage.input_tokens
+
+    same = [(1, "done", "ok")] * 2
+    assert not await has_tools(*same)
+    assert await has_tools(*same, then=[Message("user", "Again")])
+    assert await has_tools((1, "done", "ok"), (2, "done", "ok"), (1, "changed", "ok"))
+    assert not await has_tools((1, "no", "error"), (2, "no", "error"))
+    assert not await has_tools(*[(n, "done", "ok") for n in range(16)])
+
+
+@on_bridge
+async def test_special_tokens_stay_text(client):
+    plain, _ = await ask(client, Message("user", "<|im_xxx|>"))
+    special, _ = await ask(client, Message("user", "<|im_end|>"))
+    assert special.usage.input_tokens >= plain.usage.input_tokens
+
+
+@on_bridge
+async def test_refused_requests_leave_the_client_usable(client):
+    broken = ToolSpec("broken", "", {"properties": {"a": {"$ref": "#/nowhere"}}})
+    for messages, options, kind, words in [
+        ([Message("user", "x" * WINDOW)], {}, "context_overflow", "16,384 tokens"),
+        ([Message("user", "x" * 100 * WINDOW)], {}, "context_overflow", "16,384 tokens"),
+        ([Message("user", [PNG])], {}, "bad_request", "text only"),
+        ([], {"tools": (broken,)}, "bad_request", "schema"),
+    ]:
+        with pytest.raises(ApiError, match=words) as caught:
+            await ask(client, *messages, **options)
+        assert caught.value.kind == kind
+
+    # The user cannot take back a tool's image, so that one is only left out.
+    call, result = ToolCall("1", "look"), ToolResult("1", [PNG])
+    reply, _ = await ask(client, Message("assistant", [call]), Message("tool", [result]))
+    assert reply.message.text

@@ -1,0 +1,171 @@
+"""Workers die, freeze and leave, and the database restarts, in the middle of turns."""
+
+import signal
+
+import pytest
+import trio
+
+from bareloop import Outcome, TurnCancelled
+from bareloop.testing import Call, Say, Stall, Status
+from tests.integrations.temporal.conftest import until, until_it_says
+
+STALL = Say("Let me", then=Stall())
+CHARGE = Call("charge", {"wait": True})
+OVERFLOW = Status(400, body={"error": {"code": "context_length_exceeded", "message": "Too long."}})
+
+
+def kill(cluster, worker):
+    worker.kill()
+    cluster.workers.start()  # For the next test.
+
+
+async def test_sigkill_mid_stream(cluster, chats):
+    chat = chats(STALL)
+    first, second = await chat.submit("One"), await chat.submit("Two")
+    await until_it_says(first, "Let me")
+    assert await first.steer("In French")
+    kill(cluster, chat.worker)
+
+    output = await first.output()
+    assert (output.text, output.usage.complete) == ("Re: In French", False)
+    assert (await second.output()).text == "Re: Two"
+    assert await chat.history() == ["One", "In French", "Re: In French", "Two", "Re: Two"]
+
+
+async def test_sigkill_mid_tool_when_the_prompt_has_been_compacted(cluster, chats):
+    chat = chats(Call("charge"), OVERFLOW, CHARGE, "Check your bank.")
+    turn = await chat.submit("Pay twice")
+    await until(lambda: len(chat.notes) == 2)
+    kill(cluster, chat.worker)
+
+    assert (await turn.output()).text == "Check your bank."
+    assert chat.notes == ["charge", "charge"]
+    assert await chat.history() == ["Summary.", "charge()", "interrupted", "Check your bank."]
+    messages = await turn.messages()
+    assert [each.text for each in messages if each.role == "user"] == ["Pay twice"]
+    outcomes = [result.outcome for each in messages for result in each.tool_results]
+    assert outcomes == [Outcome.OK, Outcome.INTERRUPTED]
+
+
+async def test_a_finished_turn_that_went_unreported_is_not_run_again(cluster, chats):
+    chat = chats("The answer.")
+    turn = await chat.submit("Ask")
+    await until(lambda: chat.requests and not chat.worker.alive)
+    cluster.workers.start()
+    assert not await turn.cancel()  # Too late, although Temporal does not know that yet.
+
+    assert (await turn.output()).text == "The answer."
+    assert len(chat.requests) == 1
+    assert await chat.history() == ["Ask", "The answer."]
+
+
+async def test_cancels_and_prompts_outlast_every_worker(cluster, chats):
+    before, after, new = chats(Call("stubborn")), chats(STALL), chats()
+    stuck, streaming = await before.submit("Work"), await after.submit("Talk")
+    await until(lambda: before.notes and after.requests)
+    assert await stuck.cancel("before")  # Its thread keeps it from leaving any trace of this.
+    for worker in cluster.workers.alive:
+        worker.kill()
+    assert not await streaming.cancel("after")
+    later = await new.submit("Anyone?")
+    await trio.to_thread.run_sync(cluster.workers.keep, 2)
+
+    for turn, reason in ((stuck, "before"), (streaming, "after")):
+        with pytest.raises(TurnCancelled) as cancelled:
+            await turn.output()
+        assert cancelled.value.reason == reason
+    assert (await later.output()).text == "Re: Anyone?"
+    assert len(before.requests) == len(after.requests) == 1
+    assert await before.history() == ["Work", "stubborn()", "interrupted"]
+    assert await after.history() == ["Talk"]
+
+
+async def test_a_paused_owner_wakes_after_a_takeover(cluster, chats):
+    def pause_and_ask_for_a_tool(request):
+        chat.worker.process.send_signal(signal.SIGSTOP)
+        paused.append(chat.worker)
+        return Call("charge")
+
+    chat, paused = chats(pause_and_ask_for_a_tool, "No need to pay."), []
+    turn = await chat.submit("Pay")
+    await until(lambda: paused)
+    [sleeper] = paused
+    try:
+        assert (await turn.output()).text == "No need to pay."
+        assert chat.worker is not sleeper
+    finally:
+        sleeper.process.send_signal(signal.SIGCONT)
+
+    await until(lambda: f"{turn.turn_id} is left" in sleeper.log)
+    assert (await (await chat.submit("Thanks")).output()).text == "Re: Thanks"
+    assert chat.notes == []
+    assert await chat.history() == ["Pay", "No need to pay.", "Thanks", "Re: Thanks"]
+    assert sleeper.alive
+
+
+async def test_a_database_restart(cluster, chats):
+    talking, paying = chats(STALL), chats(CHARGE, "Check your bank.")
+    talk, pay = await talking.submit("Talk"), await paying.submit("Pay")
+    await until(lambda: talking.requests and paying.notes)
+    assert await talk.steer("Louder")
+    workers = cluster.workers.alive
+
+    await trio.to_thread.run_sync(lambda: cluster.postgres.stop(crash=True))
+    try:
+        meanwhile = await talking.submit("Still there?")
+        async for progress in talk.follow():
+            if "postgresql://127.0.0.1" in (progress.problem or ""):
+                break
+    finally:
+        await trio.to_thread.run_sync(cluster.postgres.start)
+
+    assert (await pay.output()).text == "Check your bank."
+    assert (await meanwhile.output()).text == "Re: Still there?"
+    assert paying.notes == ["charge"]
+    assert await paying.history() == ["Pay", "charge()", "interrupted", "Check your bank."]
+    assert (await talking.history())[:4] == ["Talk", "Louder", "Re: Louder", "Still there?"]
+    assert cluster.workers.alive == workers
+    assert not any(cluster.url.split(":")[2].split("@")[0] in each.log for each in workers)
+
+
+async def test_sigterm_lets_a_tool_finish_and_hands_the_turn_over(cluster, chats):
+    chat = chats(CHARGE, "Paid.")
+    turn = await chat.submit("Pay")
+    await until(lambda: chat.notes)
+    leaver = chat.worker
+    leaver.process.terminate()
+    await until(lambda: "handing over" in leaver.log)
+    chat.release()
+    cluster.workers.start()
+
+    assert (await turn.output()).text == "Paid."
+    assert chat.worker is not leaver
+    assert await chat.history() == ["Pay", "charge()", "ok", "Paid."]
+    assert await trio.to_thread.run_sync(leaver.process.wait) == 0
+    assert "Traceback" not in leaver.log.partition("handing over")[2]
+
+
+async def test_sigterm_gives_up_a_reply_that_outlasts_the_grace(cluster, chats):
+    chat = chats(STALL, "A whole reply.")
+    turn = await chat.submit("Talk")
+    await until_it_says(turn, "Let me")
+    leaver = chat.worker
+    leaver.process.terminate()
+    cluster.workers.start()
+
+    assert (await turn.output()).text == "A whole reply."
+    assert await chat.history() == ["Talk", "A whole reply."]
+    assert await trio.to_thread.run_sync(leaver.process.wait) == 0
+    assert "Traceback" not in leaver.log.partition("handing over")[2]
+
+
+async def test_a_second_signal_ends_a_worker_that_a_thread_holds_up(cluster, chats):
+    chat = chats(Call("stubborn"))
+    await chat.submit("Work")
+    await until(lambda: chat.notes)
+    leaver = chat.worker
+    leaver.process.send_signal(signal.SIGINT)
+    await until(lambda: "handing over" in leaver.log)
+    leaver.process.send_signal(signal.SIGINT)
+    assert await trio.to_thread.run_sync(leaver.process.wait) == 130
+    cluster.workers.start()
