@@ -11,11 +11,11 @@ from bareloop.conversation.records import CallFinished, MessageAdded, Record, Sn
 from bareloop.conversation.rules import Prompt, storable, user_message
 from bareloop.errors import ApiError, ApiErrorKind, ConfigError
 from bareloop.events import Compacted, MessageCompleted, Steered, ToolFinished
-from bareloop.loop.answer import answer_schema, parse_answer
 from bareloop.loop.limits import Meter
 from bareloop.loop.turn import Turn
 from bareloop.protocols import ApiClient, Reply, Request, SharedJournal, ToolSpec
 from bareloop.streaming.round import Attempts
+from bareloop.tools.answers import answer_schema, parse_answer
 from bareloop.tools.definition import Tool
 from bareloop.tools.dispatch import Dispatch
 

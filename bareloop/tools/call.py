@@ -7,12 +7,12 @@ from typing import Any
 
 import trio
 
-from bareloop.conversation.messages import Image, Outcome, Text, ToolResult
+from bareloop.conversation.messages import Outcome, ToolResult
 from bareloop.conversation.rules import unfinished
 from bareloop.support import open_plain_nursery, seconds
 from bareloop.tools.context import ToolContext
 from bareloop.tools.definition import Tool
-from bareloop.tools.values import to_json
+from bareloop.tools.results import as_result
 
 logger = logging.getLogger("bareloop")
 
@@ -71,7 +71,7 @@ class Call:
         tool = self._tool
         with trio.move_on_after(seconds(tool.timeout)) as clock:
             try:
-                self._result = _as_result(self._id, await self._invoke())
+                self._result = await as_result(self._id, await self._invoke(), None)
             except _NotStarted:
                 pass
             except Exception as exc:
@@ -130,25 +130,3 @@ def _describe(error: BaseException) -> str:
         return f"{type(error).__name__}: {error}"
     except Exception:
         return type(error).__name__
-
-
-def _as_result(call_id: str, value: object) -> ToolResult:
-    if isinstance(value, ToolResult):
-        return ToolResult(call_id, map(_as_part, value.parts), value.outcome)
-    items = value if isinstance(value, list | tuple) else [value]
-    if any(isinstance(item, Text | Image) for item in items):
-        return ToolResult(call_id, map(_as_part, items))
-    return ToolResult(call_id, [] if value is None else [_as_part(value)])
-
-
-def _as_part(value: object) -> str | Image:
-    if isinstance(value, Text):
-        value = value.text
-    if isinstance(value, str | Image):
-        return value
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    try:
-        return to_json(value)
-    except Exception:  # The tool has done its work, so an odd value must not make it a failure.
-        return repr(value)

@@ -20,6 +20,14 @@ def answer_schema(output_type: type) -> Schema:
     return object_schema(fields_of(output_type), output_type.__name__)
 
 
+def partial_answer(text: str, output_type: Any) -> Any:
+    """The JSON of a reply that may still be streaming, or None if there is none yet."""
+    try:
+        return parse_json(text)
+    except ValueError:
+        return None
+
+
 def parse_answer(text: str, output_type: type) -> Any:
     """The value, or a `ValueError` written for the model."""
     text = text.strip()
