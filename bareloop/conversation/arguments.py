@@ -1,10 +1,23 @@
 """The arguments of a call, from the text that the model wrote."""
 
+import contextlib
 import json
+import re
 
 from bareloop.conversation.text import parse_json
 
 _strict_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+
+_FENCED = re.compile(r"(`{1,4}+)(?:json5?|python|js|javascript)?(.*)\1", re.I | re.S)
+# A string that is cut short matches too, so that nothing in it is taken for syntax.
+_LOOSE = re.compile(
+    r""""(?:[^"\\]|\\.)*+"?|'(?P<single>(?:[^'\\]|\\.)*+)(?P<closed>')?"""
+    r"|,(?=\s*+[}\]])|\b(?P<word>[A-Za-z_]\w*+)(?P<colon>\s*+:)?",
+    re.S,
+)
+_IN_STRING = re.compile(r'\\.|["\x00-\x1f]', re.S)
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_MAX_WRAPPINGS = 5
 
 
 def parse_arguments(text: str) -> dict[str, object]:
@@ -25,3 +38,61 @@ def arguments_problem(text: str) -> str | None:
     except (ValueError, TypeError) as exc:
         return str(exc)
     return None
+
+
+def repair_arguments(text: str) -> str:
+    """The JSON object that is the one lossless reading of `text`, or else `text` itself.
+
+    Nothing is ever completed or dropped, so arguments that were cut short stay invalid.
+    """
+    if arguments_problem(text) is None:
+        return text
+    inner = text
+    with contextlib.suppress(ValueError):
+        for _ in range(_MAX_WRAPPINGS):
+            inner = inner.strip().removeprefix("\ufeff")
+            if fenced := _FENCED.fullmatch(inner):
+                inner = fenced[2].strip()
+            if re.match(r'\{(?:\s|\\n)*+\\"', inner):  # Encoded twice, less the outer quotes.
+                inner = f'"{inner}"'
+            inner = standard_json(inner) or "null"
+            match parse_json(inner):
+                case None | []:
+                    return "{}"
+                case str(encoded):
+                    inner = encoded
+                case [dict()]:
+                    inner = inner[1:-1]
+                case _:
+                    parse_arguments(inner)
+                    json.loads(inner, object_pairs_hook=_refuse_rivals)
+                    return inner
+    return text
+
+
+def standard_json(text: str) -> str:
+    """Respell raw line breaks, single quotes, bare keys, trailing commas and Python's constants."""
+    return _LOOSE.sub(_respell, text)
+
+
+def _respell(token: re.Match[str]) -> str:
+    if word := token["word"]:
+        return f'"{word}":' if token["colon"] else _PYTHON_WORDS.get(word, word)
+    if token["closed"]:
+        return f'"{_IN_STRING.sub(_escape, token["single"])}"'
+    if token[0].startswith('"'):
+        return _IN_STRING.sub(lambda found: '"' if found[0] == '"' else _escape(found), token[0])
+    return "" if token[0] == "," else token[0]
+
+
+def _escape(found: re.Match[str]) -> str:
+    if len(found[0]) == 1:
+        return json.dumps(found[0])[1:-1]
+    return "'" if found[0] == "\\'" else found[0]
+
+
+def _refuse_rivals(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    fields = dict(pairs)
+    if any(fields[key] != value for key, value in pairs):
+        raise ValueError("a key has two values")
+    return fields

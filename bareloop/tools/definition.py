@@ -28,6 +28,7 @@ class ToolOptions(TypedDict, total=False):
     on_cancel: OnCancel
     grace: float
     alone: bool
+    strict: bool
 
 
 @frozen(kw_only=True, eq=False)
@@ -44,7 +45,7 @@ class Tool:
     """
 
     spec: ToolSpec
-    function: Callable[..., Any]
+    function: Callable[..., Any] | None
     timeout: float | None = None
     on_cancel: OnCancel = "wait"
     grace: float = 10
@@ -52,7 +53,7 @@ class Tool:
     # None passes the arguments as one dict.
     _fields: list[Field] | None = field(default=None, repr=False)
     _context_parameter: str | None = field(default=None, repr=False)
-    _needs_instance: bool = field(default=False, repr=False)
+    needs_instance: bool = field(default=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.name, str) or not TOOL_NAME.fullmatch(self.name):
@@ -74,7 +75,7 @@ class Tool:
         name: str,
         description: str,
         parameters: Mapping[str, Any],
-        function: Callable[..., Any],
+        function: Callable[..., Any] | None,
         **options: Unpack[ToolOptions],
     ) -> "Tool":
         """A tool whose function takes the arguments as one dict, and perhaps a `ToolContext`.
@@ -87,14 +88,18 @@ class Tool:
             raise ConfigError(f"the schema of {name} is not a JSON object: {exc}") from None
         if schema["type"] != "object" or not isinstance(schema.get("required", []), list):
             raise ConfigError(f"the schema of {name} needs type 'object', and a list as 'required'")
-        parameters_of = inspect.signature(function).parameters.values()
+        parameters_of = inspect.signature(function).parameters.values() if function else ()
         context = [p.name for p in parameters_of if "ToolContext" in str(p.annotation)]
         return cls(
-            spec=ToolSpec(name, description, schema),
+            spec=ToolSpec(name, description, schema, strict=options.pop("strict", False)),
             function=function,
             context_parameter=context[0] if context else None,
             **options,
         )
+
+    @property
+    def _needs_instance(self) -> bool:
+        return self.needs_instance
 
     @property
     def name(self) -> str:
@@ -107,24 +112,24 @@ class Tool:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the function itself, as a unit test would."""
-        return self.function(*args, **kwargs)
+        return (self.function or _run_elsewhere)(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> "Tool":
-        if instance is None or not self._needs_instance:
+        if instance is None or self.function is None or not self.needs_instance:
             return self
         return evolve(
             self, function=types.MethodType(self.function, instance), needs_instance=False
         )
 
-    def bind(self, arguments: dict[str, Any], context: ToolContext) -> Callable[[], Any]:
+    def bind(self, arguments: dict[str, Any], context: ToolContext | None) -> Callable[[], Any]:
         """The function with the model's arguments filled in, or a `ValueError` saying why not."""
         extra = {self._context_parameter: context} if self._context_parameter else {}
         if self._fields is not None:
             values = structure_fields(arguments, self._fields)
-            return functools.partial(self.function, **values, **extra)
+            return functools.partial(self.function or _run_elsewhere, **values, **extra)
         if missing := [n for n in self.spec.parameters.get("required", []) if n not in arguments]:
             raise Mismatch(f"required fields are missing: {missing}")
-        return functools.partial(self.function, arguments, **extra)
+        return functools.partial(self.function or _run_elsewhere, arguments, **extra)
 
 
 @overload
@@ -152,6 +157,7 @@ def tool(
     # A postponed annotation may name a class that is local to the caller.
     caller = sys._getframe(1)
     place, local_names = f"{caller.f_code.co_qualname}.", dict(caller.f_locals)
+    strict = options.pop("strict", False)
 
     def make(function: Callable[..., Any]) -> Tool:
         if not callable(function):
@@ -175,7 +181,7 @@ def tool(
                 fields.append(Field(parameter.name, hint, required, note, parameter.default))
         text = summary if description is None else description
         return Tool(
-            spec=ToolSpec(label, text, object_schema(fields, label)),
+            spec=ToolSpec(label, text, object_schema(fields, label), strict=strict),
             function=function,
             fields=fields,
             context_parameter=context,
@@ -209,3 +215,7 @@ def _hint(parameter: inspect.Parameter, function: Any, scope: dict[str, Any], la
 def _is_context(hint: Any) -> bool:
     hint = unwrap(hint)
     return ToolContext in (typing.get_args(hint) if typing.get_origin(hint) in UNIONS else [hint])
+
+
+def _run_elsewhere(*args: object, **kwargs: object) -> None:
+    raise ConfigError("this tool has no function: someone else runs it, and resolves the call")

@@ -1,0 +1,56 @@
+"""Reasoning that a model wrote into the text of its reply."""
+
+import re
+
+_NAMES = r"(?:\w{1,10}:)?(?:think|thinking|thought|thoughts|reasoning|scratchpad)"
+_OPEN = (
+    rf"<{_NAMES}>|\[THINK\]|◁think▷|<\|(?:begin_of_thought|START_THINKING)\|>|<\|channel>thought"
+    r"|(?:<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>"
+)
+_CLOSE = (
+    rf"</{_NAMES}>|\[/THINK\]|◁/think▷|<\|(?:end_of_thought|END_THINKING)\|>|<channel\|>"
+    r"|(?:<\|end\|>)?(?:<\|start\|>assistant)?<\|channel\|>final<\|message\|>"
+)
+_STRING = r'"(?:[^"\\\n]|\\.)*+'
+# Code, a string, and the value of a JSON field that is still being written.
+_QUOTED = rf'```.*?```|`[^`\n]+`|(?<![\w\\]){_STRING}"(?!\w)|(?:(?<=": )|(?<=":)){_STRING}\\?\Z'
+_TAG = re.compile(rf"{_OPEN}|{_CLOSE}", re.I)
+_TOKEN = re.compile(rf"(?P<open>{_OPEN})|(?P<close>{_CLOSE})|{_QUOTED}", re.I | re.S)
+_END = re.compile(rf"(?<![`\"'])(?:{_CLOSE})|(?:{_CLOSE})(?![`\"'])", re.I)
+_MID_SENTENCE = re.compile(r"(?:[\w,:;] |[(\"'`*])\Z")
+_SENTENCE_GOES_ON = re.compile(r" [a-z]|[.,;)\"'`*]")
+
+
+def without_reasoning(text: str) -> str:
+    """The text without `<think>...</think>` and its kin.
+
+    A block that is never closed runs to the end. One that was never opened, because the chat
+    template did that, runs from the start. A tag in code, in a string or in mid-sentence is only
+    being talked about, and stays.
+    """
+    if not _TAG.search(text):
+        return text
+    kept: list[str] = []
+    start = at = 0
+    opened = False
+    while token := _TOKEN.search(text, at):
+        at = token.end()
+        in_sentence = _MID_SENTENCE.search(text, max(token.start() - 2, start), token.start())
+        mentioned = in_sentence and _SENTENCE_GOES_ON.match(text, at)
+        if token["open"]:
+            opened = True
+            if not in_sentence:
+                kept.append(text[start : token.start()])
+                start = at = _end_of_block(text, token)
+        elif token["close"] and not (opened or mentioned):
+            start = at
+    return ("".join(kept) + text[start:]).strip() if start else text
+
+
+def _end_of_block(text: str, opening: re.Match[str]) -> int:
+    tag = opening[0].lower()
+    own = f"</{tag[1:]}" if re.fullmatch(f"<{_NAMES}>", tag) else None
+    for closing in _END.finditer(text, opening.end()):
+        if own in (None, closing[0].lower()):
+            return closing.end()
+    return len(text)
