@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 from attrs import evolve
 
+from bareloop.clients.models import profile_of
 from bareloop.clients.presets import Preset
 from bareloop.clients.wires.data import Json, dumps, overlay, to_bytes
 from bareloop.clients.wires.decoder import Decoder
@@ -54,6 +55,7 @@ class Wire(ABC):
         self.preset = preset
         self.model = model
         self.settings = settings
+        self.profile = profile_of(model, settings.profile)
         self.origin = f"{provider}:{model}"
         if base_url and _place(base_url) != _place(preset.base_url or ""):
             self.origin += f"@{_digest(_place(base_url))}"  # Hashed: a path may hold a secret.
@@ -87,6 +89,10 @@ class Wire(ABC):
         if self.preset.silent_overflow and status == 400 and not text.strip():
             text = '{"code": "context_length_exceeded", "message": "no reason given"}'
         return error_from_response(status, headers, text)
+
+    def check(self, message: Message) -> None:
+        """Raise a `ConfigError` if this prompt holds something that cannot be sent."""
+        return
 
     def encode(self, request: Request) -> bytes:
         """The JSON body."""

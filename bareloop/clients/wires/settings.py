@@ -7,6 +7,7 @@ from typing import Any
 
 from attrs import field, frozen
 
+from bareloop.clients.models import ModelProfile
 from bareloop.errors import ConfigError
 from bareloop.support import require_number
 
@@ -40,6 +41,8 @@ class Settings:
     extra_body: dict[str, Any] = field(default=None, converter=_json_object, repr=False)
     #: Whether to send cache markers, where caching must be asked for.
     cache: bool = True
+    #: Corrects what is known about the model.
+    profile: ModelProfile | None = None
 
     def __attrs_post_init__(self) -> None:
         require_number("max_tokens", self.max_tokens, least=1, whole=True, optional=True)
