@@ -8,8 +8,14 @@ from attrs import evolve, frozen
 @frozen(kw_only=True)
 class Preset:
     wire: Literal["openai-chat", "openai-responses", "anthropic", "gemini"] = "openai-chat"
-    #: None if each account has its own, so that the user must give it.
+    #: None if each account has its own.
     base_url: str | None
+    #: The environment variable that replaces the address, as it does in the provider's SDK.
+    url_variable: str | None = None
+    #: An account's address, with names in braces that `addresses` fills in from the environment.
+    url_template: str | None = None
+    #: The cloud that hosts another maker's models here, with rules of its own.
+    cloud: Literal["azure", "bedrock", "vertex", "foundry"] | None = None
     #: The first of these environment variables that is set holds the key.
     key_variables: tuple[str, ...]
     key_required: bool = True
@@ -43,9 +49,33 @@ class Preset:
 
 _OPENAI = Preset(
     base_url="https://api.openai.com/v1",
+    url_variable="OPENAI_BASE_URL",
     key_variables=("OPENAI_API_KEY",),
     limit_field="max_completion_tokens",
     native_schema="always",
+)
+_AZURE = evolve(
+    _OPENAI,
+    cloud="azure",
+    base_url=None,
+    url_variable=None,
+    key_variables=("AZURE_OPENAI_API_KEY",),
+    key_header="api-key",
+)
+_BEDROCK = Preset(
+    wire="anthropic",
+    cloud="bedrock",
+    base_url=None,
+    url_template="https://bedrock-runtime.{region}.amazonaws.com/anthropic",
+    key_variables=("AWS_BEARER_TOKEN_BEDROCK",),
+    key_header="x-api-key",
+)
+_VERTEX = Preset(
+    wire="gemini",
+    cloud="vertex",
+    base_url=None,
+    url_template="https://{vertex_host}/v1beta1/projects/{project}/locations/{location}",
+    key_variables=(),  # Its tokens last an hour.
 )
 
 PRESETS: dict[str, Preset] = {
@@ -54,7 +84,8 @@ PRESETS: dict[str, Preset] = {
     "anthropic": Preset(
         wire="anthropic",
         base_url="https://api.anthropic.com",
-        key_variables=("ANTHROPIC_API_KEY",),
+        url_variable="ANTHROPIC_BASE_URL",
+        key_variables=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
         key_header="x-api-key",
     ),
     "gemini": Preset(
@@ -63,9 +94,28 @@ PRESETS: dict[str, Preset] = {
         key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
         key_header="x-goog-api-key",
     ),
-    "openai": _OPENAI,
-    "azure": evolve(
-        _OPENAI, base_url=None, key_variables=("AZURE_OPENAI_API_KEY",), key_header="api-key"
+    "openai": _OPENAI,  # At OpenAI's own address, `routes` turns it into openai-responses.
+    "azure": _AZURE,
+    "azure-responses": evolve(_AZURE, wire="openai-responses"),
+    "bedrock": _BEDROCK,
+    "bedrock-mantle": evolve(
+        _BEDROCK,
+        url_template="https://bedrock-mantle.{region}.api.aws/anthropic",
+        key_header="authorization",
+    ),
+    "vertex": _VERTEX,
+    "vertex-anthropic": evolve(
+        _VERTEX,
+        wire="anthropic",
+        url_template="https://{vertex_host}/v1/projects/{project}/locations/{location}",
+    ),
+    "foundry": Preset(
+        wire="anthropic",
+        cloud="foundry",
+        base_url=None,
+        url_template="https://{resource}.services.ai.azure.com/anthropic",
+        key_variables=("ANTHROPIC_FOUNDRY_API_KEY",),
+        key_header="x-api-key",
     ),
     "deepseek": Preset(
         base_url="https://api.deepseek.com/v1",
@@ -91,7 +141,9 @@ PRESETS: dict[str, Preset] = {
         stream_options=False,
         mistral_rules=True,
     ),
-    "xai": evolve(_OPENAI, base_url="https://api.x.ai/v1", key_variables=("XAI_API_KEY",)),
+    "xai": evolve(
+        _OPENAI, base_url="https://api.x.ai/v1", url_variable=None, key_variables=("XAI_API_KEY",)
+    ),
     "cerebras": Preset(
         base_url="https://api.cerebras.ai/v1",
         key_variables=("CEREBRAS_API_KEY",),
