@@ -10,6 +10,7 @@ import re
 from codecs import BOM_UTF8
 
 from bareloop.clients.limits import too_large
+from bareloop.conversation.text import parse_json
 from bareloop.errors import ApiError, ApiErrorKind
 
 _CR, _LF = b"\r\n"
@@ -125,9 +126,9 @@ class SseDecoder:
 
 def _is_whole(text: str) -> bool:
     try:
-        json.loads(text)
-    except ValueError:
+        parse_json(text, allow_nan=True)
+    except json.JSONDecodeError:
         return text.strip() == "[DONE]" or isinstance(text, Failure)
-    except RecursionError:
-        pass  # The wire refuses it, in the right words.
+    except ValueError:
+        pass  # It is over a limit, and the reader says which.
     return True

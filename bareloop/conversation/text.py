@@ -4,6 +4,8 @@ import json
 from typing import Any
 
 MAX_JSON_DEPTH = 200
+MAX_JSON_VALUES = 250_000
+_SLICE = 1 << 16
 
 
 def valid_unicode(text: str) -> str:
@@ -23,20 +25,67 @@ def shorten(text: str, limit: int) -> str:
     return text[: keep - tail] + marker + text[len(text) - tail :]
 
 
+class JsonOutline:
+    """Follows JSON text, in pieces, to tell its punctuation from the contents of its strings."""
+
+    def __init__(self) -> None:
+        self._in_string = self._escaped = False
+
+    def feed(self, piece: str) -> str:
+        """The piece without its strings."""
+        if self._escaped and piece:
+            piece, self._escaped = piece[1:], False
+        if "\\" in piece:
+            piece = piece.replace("\\\\", "").replace('\\"', "")
+            self._escaped = piece.endswith("\\")
+        if '"' not in piece:
+            return "" if self._in_string else piece
+        runs = piece.split('"')
+        outside = runs[self._in_string :: 2]
+        self._in_string ^= len(runs) % 2 == 0
+        return "".join(outside)
+
+
+def has_more_values(text: str, limit: int) -> bool:
+    """Count, without parsing, the commas and opening brackets: each announces one value."""
+    if len(text) <= limit:
+        return False
+    outline = JsonOutline()
+    for start in range(0, len(text), _SLICE):
+        marks = outline.feed(text[start : start + _SLICE])
+        limit -= marks.count(",") + marks.count("[") + marks.count("{")
+        if limit < 0:
+            return True
+    return False
+
+
 def _no_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
 
 
-_decoder = json.JSONDecoder(parse_constant=_no_constant)
+_standard = json.JSONDecoder(parse_constant=_no_constant)
+_with_nan = json.JSONDecoder()
 
 
-def parse_json(text: str, max_depth: int = MAX_JSON_DEPTH) -> Any:
-    """Parse standard JSON of bounded depth. Anything else is a `ValueError`."""
+def parse_json(
+    text: str,
+    max_depth: int = MAX_JSON_DEPTH,
+    max_values: int | None = MAX_JSON_VALUES,
+    allow_nan: bool = False,
+) -> Any:
+    """Parse standard JSON within limits. Anything else is a `ValueError`.
+
+    It may nest `max_depth` (200) levels deep and hold `max_values` (250,000) values, or any number
+    for None. An empty array or object counts as two. `allow_nan` admits `NaN` and `Infinity`.
+    """
+    if max_values is not None and has_more_values(text, max_values):
+        raise ValueError(f"JSON holds more than {max_values:,} values")
+    decoder = _with_nan if allow_nan else _standard
     try:
         # This runs for every delta, so spare it `decode`'s two searches for outer whitespace.
-        value, end = _decoder.raw_decode(text) if text[:1] == "{" else (None, -1)
+        value, end = decoder.raw_decode(text) if text[:1] == "{" else (None, -1)
         if end != len(text):
-            value = _decoder.decode(text)
+            value = decoder.decode(text)
     except RecursionError:
         pass
     else:
@@ -47,12 +96,16 @@ def parse_json(text: str, max_depth: int = MAX_JSON_DEPTH) -> Any:
 
 
 def _deeper(text: str, value: Any, max_depth: int) -> bool:
-    if text.count("{") + text.count("[") <= max_depth:
+    if len(text) < _SLICE and text.count("{") + text.count("[") <= max_depth:
         return False
-    level = [value]
+    level: list[Any] = [[value]]
     for _ in range(max_depth + 1):
-        level = [each for each in level if isinstance(each, dict | list)]
+        level = [
+            inner
+            for each in level
+            for inner in (each.values() if isinstance(each, dict) else each)
+            if type(inner) is dict or type(inner) is list
+        ]
         if not level:
             return False
-        level = [x for each in level for x in (each.values() if isinstance(each, dict) else each)]
     return True

@@ -57,24 +57,32 @@ class Accumulator:
         self.deltas: list[Delta] = []
         self.stop_reason = StopReason.END_TURN
         self.result: Reply | None = None
+        self.calls = 0
+        self.tools: frozenset[str] = frozenset()
+        self._earlier = Usage()
         self._origin = origin
         self._id_stem = id_stem
         self._usage = _UNREPORTED
-        self._blocks: list[Block] = []
+        self.blocks: list[Block] = []
         self._ids: set[str] = set()
         self._latest: dict[type, Block] = {}
         self._writing: Block | None = None  # The last block written, if it holds nothing back.
 
     def open(self, kind: type[Part], native: Json | None = None, *, first: bool = False) -> Block:
-        block = Block(kind, len(self._blocks), native)
-        self._blocks.insert(0 if first else block.place, block)
+        block = Block(kind, len(self.blocks), native)
+        self.blocks.insert(0 if first else block.place, block)
+        self.calls += kind is ToolCall
         return block
 
     def active(self) -> None:
         """Note output that the reader does not see."""
         self.deltas.append(_ACTIVE)
 
+    def carry_usage(self) -> None:
+        self._earlier = self._usage
+
     def count(self, usage: Usage) -> None:
+        usage += self._earlier
         if usage != self._usage:
             self._usage = usage
             self.deltas.append(Progress(usage=usage))
@@ -150,7 +158,7 @@ class Accumulator:
 
     def close(self) -> None:
         """Pass on what was held back, and make the `result`."""
-        parts = [part for block in self._blocks if (part := self._part(block))]
+        parts = [part for block in self.blocks if (part := self._part(block))]
         reason = self.stop_reason
         if reason not in CUT and self._ids:
             reason = StopReason.TOOL_CALL

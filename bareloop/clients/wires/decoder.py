@@ -3,7 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from bareloop.clients.wires.accumulator import Accumulator
@@ -11,17 +11,20 @@ from bareloop.clients.wires.data import Json
 from bareloop.clients.wires.errors import error_in_reply, is_error, tidy
 from bareloop.conversation.text import parse_json
 from bareloop.errors import ApiError, ApiErrorKind
-from bareloop.protocols import Delta, Reply
+from bareloop.protocols import Delta, Progress, Reply
 
 # Decoders read a payload as if it had the right shape. These are what any other shape leads to.
 _JUNK = (TypeError, ValueError, AttributeError, LookupError, RecursionError)
+#: What `feed` returns for a ping that shows the model to be at work.
+PING: Sequence[Delta] = (Progress(active=True),)
 
 
 class Decoder(ABC):
     """One attempt's reply. Its methods raise `ApiError` and nothing else.
 
-    For a stream: `feed` each event until `done` or the end of the body, then `flush` and `finish`.
-    For a body that is one JSON text: `whole`.
+    For a stream, `feed` each event until `done` or the end of the body. For a body that is one JSON
+    text, `take` it. While there is a `continuation`, `resume` and read another response. Then
+    `flush` and `finish`.
     """
 
     def __init__(self, origin: str, id_stem: str, max_depth: int, max_tokens: int | None) -> None:
@@ -29,16 +32,28 @@ class Decoder(ABC):
         self.done = False
         #: The reply is whole if the body ends here, though usage or an error may yet follow.
         self.complete = False
+        #: What to add to the request to get the rest of a reply that the server has interrupted.
+        self.continuation: Json | None = None
         self._reply = Accumulator(origin, id_stem)
+        #: The parts so far. The list stays the same object.
+        self.blocks: Sequence[object] = self._reply.blocks
         self._max_depth = max_depth
         self._max_tokens = max_tokens
         self._start()
+
+    @property
+    def calls(self) -> int:
+        return self._reply.calls
+
+    def expect(self, tools: Iterable[str]) -> None:
+        """Learn the names of the request's tools, to know a whole name from a piece of one."""
+        self._reply.tools = frozenset(tools)
 
     def feed(self, data: str) -> Sequence[Delta]:
         """Take the data of one server-sent event."""
         deltas = self._reply.deltas = []
         try:
-            event = parse_json(data, self._max_depth)
+            event = parse_json(data, self._max_depth, None, True)
         except ValueError as exc:
             if data.strip() == "[DONE]":
                 self._sentinel()
@@ -49,6 +64,8 @@ class Decoder(ABC):
             if event.get("error"):
                 raise error_in_reply(event)
             self._event(event)
+            if not deltas and event.get("type") in ("ping", "keepalive") and self._at_work():
+                return PING
         except _JUNK as exc:
             raise _malformed(exc, data) from None
         return deltas
@@ -88,16 +105,29 @@ class Decoder(ABC):
         assert self._reply.result is not None
         return self._reply.result
 
-    def whole(self, text: str) -> Reply:
+    def take(self, text: str) -> Sequence[Delta]:
+        """Take a body that is one JSON text."""
+        deltas = self._reply.deltas = []
         try:
-            body = parse_json(text, self._max_depth)
+            body = parse_json(text, self._max_depth, None, True)
             if is_error(body):
                 raise error_in_reply(body)
             self._body(body)
         except _JUNK as exc:
             raise (_truncated("body") if _stops_short(exc) else _malformed(exc, text)) from None
         self.done = self.complete = True
+        return deltas
+
+    def whole(self, text: str) -> Reply:
+        self.take(text)
         return self.finish()
+
+    def resume(self) -> Json:
+        """Get ready for the next response of this reply, and give up the `continuation`."""
+        fields, self.continuation = self.continuation or {}, None
+        self.done = self.complete = False
+        self._reply.carry_usage()
+        return fields
 
     @abstractmethod
     def _start(self) -> None: ...
@@ -111,6 +141,10 @@ class Decoder(ABC):
     def _end(self) -> None:  # noqa: B027 (not every wire has anything to add)
         """Hand the accumulator whatever it still lacks."""
 
+    def _at_work(self) -> bool:
+        """Whether reasoning or a call is open. Models hide the one and buffer the other."""
+        return False
+
     def _sentinel(self) -> None:
         self.done = True
 
@@ -119,7 +153,7 @@ def _stops_short(error: Exception) -> bool:
     """Whether parsing failed only for lack of the rest of an object or array."""
     if not isinstance(error, json.JSONDecodeError) or error.doc.lstrip()[:1] not in "{[":
         return False
-    in_last_token = re.fullmatch(r"[\w.+\\-]*", error.doc[error.pos :].rstrip())
+    in_last_token = re.fullmatch(r"[\w.+\\-]{,9}", error.doc[error.pos :].rstrip())
     return error.msg.startswith("Unterminated") or (
         error.msg != "Extra data" and bool(in_last_token)
     )

@@ -1,0 +1,168 @@
+"""From the bodies of responses to a reply, within the limits and without holding up other tasks."""
+
+from codecs import BOM_UTF8
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import TypeVar
+
+import trio
+from attrs import evolve
+
+from bareloop.clients.limits import ReplyLimits, too_large
+from bareloop.clients.sse import Failure, SseDecoder
+from bareloop.clients.wires import Wire
+from bareloop.clients.wires.data import to_bytes
+from bareloop.clients.wires.decoder import PING
+from bareloop.conversation.text import has_more_values
+from bareloop.protocols import Delta, Emit, Reply, Request
+
+T = TypeVar("T")
+
+_PADDING = b" \t\r\n" + BOM_UTF8
+# Pings alone keep a reply alive for this many seconds, so that it ends even without a handler.
+_LONGEST_SILENCE = 3600
+# Decoding this many characters at once, or joining this much, can take ten milliseconds.
+_LONG_TEXT = 1 << 16
+_LONG_REPLY = 1 << 22
+_MANY_PARTS = 1000
+
+
+class ReplyReader:
+    """Reads one attempt's reply, which may take several responses. It raises `ApiError`."""
+
+    def __init__(self, wire: Wire, request: Request, limits: ReplyLimits, emit: Emit) -> None:
+        self._decoder = wire.decoder(request, max_depth=limits.json_depth)
+        self._decoder.expect(spec.name for spec in request.tools)
+        self._model = wire.model
+        self._limits = limits
+        # A reply that was asked for whole is shown whole, however it comes.
+        self._emit = emit if request.stream else _discard
+        self._room = limits.reply_bytes
+        self._shown = False
+
+    async def read(self, chunks: AsyncIterator[bytes], content_type: str) -> Reply | None:
+        """Read a successful response. None means: post `continued(body)`, and read that too."""
+        decoder, start = self._decoder, b""
+        async for chunk in chunks:
+            self._spend(len(chunk))
+            if start := chunk.lstrip(_PADDING):
+                break
+        if _is_stream(start, content_type):
+            self._shown = True
+            await self._stream(start, chunks)
+        else:
+            await self._whole(start, chunks)
+        if decoder.continuation:
+            return None
+        size = self._limits.reply_bytes - self._room
+        heavy = size > _LONG_REPLY or len(decoder.blocks) > _MANY_PARTS
+        deltas = await _aside(decoder.flush) if heavy else decoder.flush()
+        if self._shown:
+            for delta in deltas:
+                await self._emit(delta)
+        reply = decoder.finish()
+        if reply.message.model:
+            return reply
+        return evolve(reply, message=evolve(reply.message, model=self._model))
+
+    def continued(self, body: bytes) -> bytes:
+        """The first request's body, changed to ask for the rest of the reply."""
+        return body[:-1] + b"," + to_bytes(self._decoder.resume())[1:]
+
+    async def _whole(self, start: bytes, chunks: AsyncIterator[bytes]) -> None:
+        body = bytearray(start)
+        try:
+            async for chunk in chunks:
+                self._spend(len(chunk))
+                body += chunk
+            text = body.decode("utf-8", "replace")
+        finally:
+            body.clear()  # A traceback keeps this frame.
+        deltas = await self._decode(self._decoder.take, text)
+        self._check_counts()
+        if self._decoder.continuation:
+            self._shown = True
+        if self._shown:
+            for delta in deltas:
+                await self._emit(delta)
+
+    async def _stream(self, start: bytes, chunks: AsyncIterator[bytes]) -> None:
+        decoder, blocks, emit = self._decoder, self._decoder.blocks, self._emit
+        sse = SseDecoder(self._limits.event_bytes)
+        short = min(_LONG_TEXT, self._limits.json_values)
+        events, ended = sse.feed(start), False
+        silent_since: float | None = None
+        parts = 0
+        while True:
+            for event in events:
+                if type(event) is not str:
+                    take = decoder.fail if isinstance(event, Failure) else decoder.stray
+                    await self._decode(take, event)
+                    continue
+                if len(event) < short:
+                    deltas: Sequence[Delta] = decoder.feed(event)
+                else:
+                    deltas = await self._decode(decoder.feed, event)
+                if deltas is PING:
+                    now = trio.current_time()
+                    silent_since = now if silent_since is None else silent_since
+                    if now - silent_since > _LONGEST_SILENCE:
+                        continue
+                elif deltas:
+                    silent_since = None
+                if parts != len(blocks):
+                    parts = len(blocks)
+                    self._check_counts()
+                for delta in deltas:
+                    await emit(delta)
+                if decoder.done:
+                    return
+            if ended:
+                return
+            events.clear()
+            try:
+                chunk = await chunks.__anext__()
+            except StopAsyncIteration:
+                events, ended = sse.finish(), True
+            else:
+                self._room -= len(chunk)
+                if self._room < 0:
+                    self._spend(0)
+                events = sse.feed(chunk)
+
+    async def _decode(self, decode: Callable[[str], T], text: str) -> T:
+        def checked() -> T:
+            if has_more_values(text, most := self._limits.json_values):
+                raise too_large("the reply", "json_values", most, "JSON values")
+            return decode(text)
+
+        return checked() if len(text) < _LONG_TEXT else await _aside(checked)
+
+    def _spend(self, size: int) -> None:
+        self._room -= size
+        if self._room < 0:
+            raise too_large("the reply", "reply_bytes", self._limits.reply_bytes)
+
+    def _check_counts(self) -> None:
+        if self._decoder.calls > self._limits.calls:
+            raise too_large("the reply", "calls", self._limits.calls, "calls")
+        if len(self._decoder.blocks) > self._limits.parts:
+            raise too_large("the reply", "parts", self._limits.parts, "parts")
+
+
+async def _aside(work: Callable[[], T]) -> T:
+    """Run in a thread, from which Python switches back every few milliseconds."""
+    # A limiter of its own, because hung tools may hold every place in the default one.
+    return await trio.to_thread.run_sync(
+        work, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
+    )
+
+
+def _is_stream(start: bytes, content_type: str) -> bool:
+    """Servers ignore `stream` and mislabel what they send, so go by how the body begins."""
+    if "text/event-stream" in content_type.lower():
+        return start[:1] not in (b"{", b"[")
+    return start[:1] in b"deir:"  # data, event, id, retry, a comment, or nothing at all.
+
+
+async def _discard(delta: Delta) -> None:
+    pass
