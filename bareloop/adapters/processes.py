@@ -11,14 +11,16 @@ import subprocess
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, Self, cast
 
 import trio
-from trio.lowlevel import FdStream
 
 from bareloop.clients.presets import PRESETS
 from bareloop.errors import ConfigError
 from bareloop.support import open_plain_nursery
+
+if TYPE_CHECKING:  # Windows has none.
+    from trio.lowlevel import FdStream
 
 TERM_GRACE = 1.0
 KILL_GRACE = 5.0  # Only a process that is stuck in the kernel uses this up.
@@ -33,10 +35,12 @@ URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
 
 
 def is_secret_name(name: str) -> bool:
+    """Whether a variable or option of this name probably holds a secret."""
     return _SECRET_NAME.search(name) is not None
 
 
 def environment_without_secrets() -> dict[str, str]:
+    """This process's environment, less provider keys, secret names and URLs with passwords."""
     keys = {name for preset in PRESETS.values() for name in preset.key_variables}
     return {
         name: value
@@ -70,7 +74,7 @@ class _Output:
     """A pipe that can be ended from this side, since a stray process may hold it open for ever."""
 
     def __init__(self, stream: object) -> None:
-        self._stream = cast(FdStream, stream)
+        self._stream = cast("FdStream", stream)
         self._waiting = trio.CancelScope()
         self._ended = self._emptied = False
 
@@ -142,6 +146,23 @@ class Child:
         del self._unread[:end]
         return line
 
+    @asynccontextmanager
+    async def supervised(self) -> AsyncIterator[Self]:
+        """The block that the process ends with. `open_child` enters it for you."""
+        try:
+            async with open_plain_nursery() as nursery:
+                nursery.start_soon(self._supervise)
+                try:
+                    yield self
+                finally:
+                    self._wanted.cancel()
+                    # A child that is blocked on a full pipe would never see its EOF.
+                    if self._stdout is not self._logged:
+                        nursery.start_soon(self._stdout.drain, len)
+        finally:
+            for stream in filter(None, (self._process.stdout, self._process.stderr)):
+                cast("FdStream", stream).close()
+
     @trio.lowlevel.enable_ki_protection
     async def _supervise(self) -> None:
         with trio.CancelScope(shield=True):
@@ -200,22 +221,12 @@ async def open_child(
         # A session, not just a group: a password prompt then fails instead of taking the terminal.
         start_new_session=True,
     )
-    child = Child(process, log, talk=talk)
-    try:
-        async with open_plain_nursery() as nursery:
-            nursery.start_soon(child._supervise)
-            try:
-                yield child
-            finally:
-                child._wanted.cancel()
-                if talk:  # A child that is blocked on a full pipe would never see its EOF.
-                    nursery.start_soon(child._stdout.drain, len)
-    finally:
-        for stream in filter(None, (process.stdout, process.stderr)):
-            cast(FdStream, stream).close()
+    async with Child(process, log, talk=talk).supervised() as child:
+        yield child
 
 
 def describe_exit(code: int) -> str:
+    """A `Child.exit_code` in words."""
     if code >= 0:
         return f"exit code {code}"
     return f"signal {-code} ({signal.strsignal(-code)})"

@@ -1,76 +1,35 @@
 """The file tools. They are sync, so each runs in a thread, and a cancel waits for a write."""
 
-import codecs
-import fnmatch
 import functools
 import io
-import os
-import re
-import stat
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from typing import ParamSpec, TextIO
+from pathlib import Path
+from typing import BinaryIO, ParamSpec, TextIO, TypeVar
 
-import trio
 from attrs import frozen
 
-from bareloop import Image, Outcome, ToolResult
+from bareloop import File, Image, ToolResult
 from bareloop.adapters import MAX_IMAGE_BYTES
-from bareloop.integrations.workspace.root import Refused, Root
+from bareloop.integrations.workspace import text as texts
+from bareloop.integrations.workspace.root import Refused, Root, check_cancelled, refusal
+from bareloop.integrations.workspace.text import SAMPLE_BYTES, Format
+from bareloop.integrations.workspace.walk import IGNORED_NOTE, Walk, children, label
 
 MAX_EDIT_BYTES = 32 * 1024 * 1024
-UNSEARCHED = frozenset({".git", ".hg", ".venv", "node_modules", "__pycache__"})
-_SAMPLE_BYTES = 8192
-_MARKS = {  # UTF-32 first: its little-endian mark starts with that of UTF-16.
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+MAX_PDF_BYTES = 20 * 1024 * 1024
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 
-@frozen
-class _Format:
-    """How a text is stored. The model sees plain text with \\n, and this is put back."""
-
-    mark: bytes = b""
-    encoding: str = "utf-8"
-    newline: str = "\n"
-
-    @classmethod
-    def of(cls, data: bytes) -> "_Format":
-        mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
-        encoding = _MARKS.get(mark, "utf-8")
-        sample = data[:_SAMPLE_BYTES].decode(encoding, "replace")
-        if "\0" in sample:
-            raise Refused("it is a binary file, not text")
-        mostly_crlf = 2 * sample.count("\r\n") > sample.count("\n")
-        return cls(mark, encoding, "\r\n" if mostly_crlf else "\n")
-
-    def decode(self, data: bytes) -> str:
-        return data[len(self.mark) :].decode(self.encoding, self._lossless)
-
-    def encode(self, text: str) -> bytes:
-        return self.mark + text.encode(self.encoding, self._lossless)
-
-    @property
-    def _lossless(self) -> str:
-        return "surrogateescape" if self.encoding == "utf-8" else "surrogatepass"
-
-
-def _explained(function: Callable[P, str | Image]) -> Callable[P, str | Image | ToolResult]:
+def _explained(function: Callable[P, T]) -> Callable[P, T | ToolResult]:
     @functools.wraps(function)
-    def explained(*args: P.args, **kwargs: P.kwargs) -> str | Image | ToolResult:
+    def explained(*args: P.args, **kwargs: P.kwargs) -> T | ToolResult:
         try:
             return function(*args, **kwargs)
-        except (Refused, OSError, UnicodeError) as exc:
-            why = getattr(exc, "strerror", None) or exc
-            verb = function.__name__.partition("_")[0]
-            text = f"Cannot {verb} {kwargs.get('path', 'the path')!r}: {why}."
-            return ToolResult("", text, Outcome.ERROR)
+        except (Refused, OSError, UnicodeError) as error:
+            return refusal(function.__name__.partition("_")[0], kwargs.get("path", "."), error)
 
     return explained
 
@@ -79,10 +38,12 @@ def _explained(function: Callable[P, str | Image]) -> Callable[P, str | Image | 
 class Files:
     root: Root
     max_output: int
+    #: Carries a write out, or only takes note of it.
+    save: Callable[[Path, bytes], object]
 
     @_explained
-    def read_file(self, path: str, offset: int = 1, limit: int | None = None) -> str | Image:
-        """Read a text file, or look at a PNG, JPEG, GIF or WebP image. A long text comes in parts.
+    def read_file(self, path: str, offset: int = 1, limit: int | None = None) -> str | Image | File:
+        """Read a text file, a PDF, or a PNG, JPEG, GIF or WebP image. A long text comes in parts.
 
         Args:
             path: The file, relative to the workspace.
@@ -92,13 +53,13 @@ class Files:
         if offset < 0 or (limit is not None and limit < 1):
             raise Refused("offset and limit start at 1")
         with self.root.open_file(self.root.resolve(path)) as file:
-            sample = file.read(_SAMPLE_BYTES)
+            sample = file.read(SAMPLE_BYTES)
             if Image(sample).media_type:
-                data = sample + file.read(MAX_IMAGE_BYTES)
-                if len(data) > MAX_IMAGE_BYTES:
-                    raise Refused(f"the image is over {MAX_IMAGE_BYTES:,} bytes; scale it down")
-                return Image(data)
-            form = _Format.of(sample)
+                return Image(_whole(file, MAX_IMAGE_BYTES, "scale it down"))
+            if File(sample).media_type == "application/pdf":
+                data = _whole(file, MAX_PDF_BYTES, "split it, or extract its text")
+                return File(data, Path(path).name)
+            form = Format.of(sample)
             file.seek(len(form.mark))
             with io.TextIOWrapper(file, form.encoding, "backslashreplace") as text:
                 return self._page(text, max(offset, 1), limit)
@@ -129,13 +90,22 @@ class Files:
         if path.endswith("/"):
             raise Refused("it names a folder; add the name of the file")
         place = self.root.resolve(path)
-        form = _Format()
-        with suppress(FileNotFoundError, Refused), self.root.open_file(place) as file:
-            form = _Format.of(file.read(_SAMPLE_BYTES))
-        keeps_crlf = form.newline == "\r\n"
-        data = form.encode(_with_newline(content, "\r\n") if keeps_crlf else content)
-        self.root.replace(place, data)
-        note = ", keeping its CRLF line endings" if keeps_crlf else ""
+        form, old, stored, note = Format(), None, "", ""
+        with suppress(FileNotFoundError, Refused, UnicodeError), self.root.open_file(place) as file:
+            form = Format.of(old := file.read(MAX_EDIT_BYTES))
+            stored = form.decode(old)
+        if texts.has_raw_bytes(stored):
+            if texts.has_raw_bytes(content := texts.unescape(content, stored)):
+                texts.refuse_mixing(content, stored)
+            else:
+                note += ", now in UTF-8"
+        if form.newline == "\r\n":
+            content = texts.with_newline(content, "\r\n")
+            note += ", keeping its CRLF line endings"
+        self.save(place, data := form.encode(content))
+        if data == old:
+            hint = " To convert its CRLF line endings, replace them with edit_file."
+            return f"Nothing changed: {place} already held that." + hint * (form.newline != "\n")
         return f"Wrote {len(data):,} bytes to {place}{note}."
 
     @_explained
@@ -152,24 +122,16 @@ class Files:
             raise Refused("old_text is empty; write_file makes a new file")
         place = self.root.resolve(path)
         with self.root.open_file(place) as file:
-            data = file.read(MAX_EDIT_BYTES + 1)
-        if len(data) > MAX_EDIT_BYTES:
-            raise Refused(f"it is over {MAX_EDIT_BYTES:,} bytes; use a command such as sed")
-        form = _Format.of(data)
+            data = _whole(file, MAX_EDIT_BYTES, "use a command such as sed")
+        form = Format.of(data)
         text = form.decode(data)
-        if not new_text.isascii() and re.search("[\udc80-\udcff]", text):
-            raise Refused("it is not UTF-8, so new_text must be ASCII; iconv can convert the file")
-        lines = map(re.escape, _with_newline(old_text, "\n").split("\n"))
-        old = re.compile(r"(?>\r\n?|\n)".join(lines))
-        new = _with_newline(new_text, form.newline)
-        if (first := old.search(text)) is None:
-            raise Refused("old_text is not in it; read the file, and copy the text exactly")
-        # One that overlaps the first makes the place just as unclear.
-        after = first.start() + 1 + first[0].startswith("\r\n")
-        if not replace_all and old.search(text, after):
-            raise Refused("old_text occurs more than once; add lines around it, or set replace_all")
-        text, count = old.subn(lambda _: new, text)
-        self.root.replace(place, form.encode(text))
+        if texts.has_raw_bytes(text):
+            letters = texts.latin_letters(old_text, text)
+            old_text = texts.unescape(old_text, text).translate(letters)
+            new_text = texts.unescape(new_text, text).translate(letters)
+            texts.refuse_mixing(new_text, text)
+        text, count = texts.replace(text, old_text, new_text, form.newline, everywhere=replace_all)
+        self.save(place, form.encode(text))
         return f"Replaced {count} occurrence{'s' * (count > 1)} in {place}."
 
     @_explained
@@ -178,30 +140,28 @@ class Files:
 
         Args:
             path: The folder, relative to the workspace.
-            pattern: A glob to search for, such as *.py or tests/*.json.
+            pattern: A glob to search for, such as *.py or tests/*.json. Skips what git ignores.
         """
-        if pattern and re.search(r"^/|^\.\./|\{[^{}]*,", pattern):  # "Nothing matches" would lie.
-            raise Refused("a pattern is relative to path, and its only wildcards are *, ? and []")
         place = self.root.resolve(path)
+        walk = Walk(self.root, place, pattern) if pattern else None
         found: list[str] = []
         size = 0
-        with self.root.open_folder(place) as folder, closing(_walk(folder, pattern)) as entries:
+        with closing(walk.entries() if walk else children(self.root, place)) as entries:
             for entry in entries:
-                line = f"{place}/{entry}" if place.parts else entry
-                found.append(line if line.isprintable() else ascii(line))
-                if (size := size + len(line) + 1) > self.max_output:
+                found.append(label(*entry))
+                if (size := size + len(found[-1]) + 1) > self.max_output:
                     found[-1] = "[There are more. Give a narrower path or pattern.]"
                     break
-        return "\n".join(found) or ("[Nothing matches.]" if pattern else "[The folder is empty.]")
+        if found or not walk:
+            return "\n".join(found) or "[The folder is empty.]"
+        return "[Nothing matches.]" + f"\n[{IGNORED_NOTE}]" * walk.skipped
 
 
-def _with_newline(text: str, newline: str) -> str:
-    return text.replace("\r\n", "\n").replace("\n", newline)
-
-
-def _check_cancelled() -> None:
-    with suppress(RuntimeError):  # Called directly, outside of any loop.
-        trio.from_thread.check_cancelled()
+def _whole(file: BinaryIO, max_bytes: int, advice: str) -> bytes:
+    file.seek(0)
+    if len(data := file.read(max_bytes + 1)) > max_bytes:
+        raise Refused(f"it is over {max_bytes:,} bytes; {advice}")
+    return data
 
 
 def _lines(text: TextIO, max_chars: int) -> Iterator[str]:
@@ -210,27 +170,12 @@ def _lines(text: TextIO, max_chars: int) -> Iterator[str]:
     while line := text.readline(max_chars):
         length, piece = len(line), line
         while piece and not piece.endswith("\n"):
-            _check_cancelled()
+            check_cancelled()
             piece = text.readline(1 << 20)
             length += len(piece)
         if (unchecked := unchecked + length) > 1 << 16:
             unchecked = 0
-            _check_cancelled()
+            check_cancelled()
         if length > max_chars:
             line += f"[... cut: the line has {length:,} characters]\n"
         yield line
-
-
-def _walk(folder: int, pattern: str | None) -> Generator[str, None, None]:
-    """The entries of a folder or, with a pattern, the matches at any depth. Follows no links."""
-    glob = (pattern or "*").removeprefix("./").removeprefix("**/")
-    globs = [start + each for each in (glob, glob.replace("**/", "")) for start in ("", "*/")]
-    for parent, folders, files, descriptor in os.fwalk(dir_fd=folder):
-        _check_cancelled()
-        for name in sorted(folders + files):
-            entry = f"{parent}/{name}".removeprefix("./")
-            if any(fnmatch.fnmatchcase(entry, each) for each in globs):
-                with suppress(FileNotFoundError):
-                    mode = os.lstat(name, dir_fd=descriptor).st_mode
-                    yield entry + {stat.S_IFDIR: "/", stat.S_IFLNK: "@"}.get(stat.S_IFMT(mode), "")
-        folders[:] = sorted(set(folders) - UNSEARCHED) if pattern else []

@@ -12,11 +12,23 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from bareloop import ConfigError
+import trio
+
+from bareloop import ConfigError, Outcome, ToolResult
 
 
 class Refused(Exception):
     """Why a file tool did nothing. The message is written for the model."""
+
+
+def refusal(verb: str, path: object, error: Exception) -> ToolResult:
+    why = getattr(error, "strerror", None) or error
+    return ToolResult("", f"Cannot {verb} {path!r}: {why}.", Outcome.ERROR)
+
+
+def check_cancelled() -> None:
+    with suppress(RuntimeError):  # Called directly, outside of any loop.
+        trio.from_thread.check_cancelled()
 
 
 class Root:
@@ -28,6 +40,15 @@ class Root:
         self.path = Path(os.path.realpath(os.path.expanduser(path)))
         if not self.path.is_dir():
             raise ConfigError(f"the workspace {self.path} is not a folder; create it first")
+
+    def project(self) -> "Root":
+        """The git repository that this folder is part of, or else the folder itself."""
+        tops = (each for each in (self.path, *self.path.parents) if os.path.lexists(each / ".git"))
+        return Root(next(tops, self.path))
+
+    def read(self, path: str, max_bytes: int) -> bytes:
+        with self.open_file(self.resolve(path)) as file:
+            return file.read(max_bytes)
 
     def resolve(self, path: str) -> Path:
         """Where `path` really leads, relative to the root."""

@@ -215,7 +215,7 @@ async def test_listing_and_searching(root, tools):
     assert (await listed())[-1].startswith("[There are more")
 
 
-@pytest.mark.parametrize("pattern", ["*.{py,md}", "/*.py", "../*.py"])
+@pytest.mark.parametrize("pattern", ["/*.py", "../*.py", "{a,../b}"])
 async def test_a_pattern_that_could_never_match_is_explained(tmp_path, pattern):
     result = await call(workspace_tools(tmp_path), "list_files", pattern=pattern)
     assert result.outcome == "error"

@@ -1,0 +1,142 @@
+"""Finding files by name, without those that git ignores.
+
+Braces and `.gitignore` need the `workspace` extra. All else works without it.
+"""
+
+import fnmatch
+import importlib.util
+import os
+import re
+import stat
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from pathlib import Path
+
+from attrs import frozen
+
+from bareloop.integrations.workspace.root import Refused, Root, check_cancelled
+from bareloop.integrations.workspace.text import shown
+
+UNSEARCHED = frozenset({".git", ".hg", ".venv", "node_modules", "__pycache__"})
+IGNORED_NOTE = "What git ignores was skipped; give such a folder as path to look in it."
+_MAX_GLOBS = 100
+_MAX_RULE_BYTES = 1 << 20
+
+
+class Walk:
+    """The entries at any depth of a folder that match a glob. It follows no links."""
+
+    def __init__(self, root: Root, place: Path, pattern: str) -> None:
+        #: Whether anything was left out because git ignores it.
+        self.skipped = False
+        self._root, self._place = root, place
+        self._globs = [each.removeprefix("./") for each in _expand(pattern)]
+        if any(each.startswith(("/", "../")) for each in self._globs):
+            raise Refused(  # "Nothing matches" would lie.
+                "a pattern is relative to path, and its only wildcards are *, ?, [] and {}"
+            )
+        forms = [form for glob in self._globs for form in (glob, glob.replace("**/", ""))]
+        either = (fnmatch.translate(start + form) for form in forms for start in ("", "*/"))
+        self._matches = re.compile("|".join(either)).match
+
+    def entries(self) -> Generator[tuple[Path, int], None, None]:
+        """Each entry's place in the workspace, and its mode."""
+        start = self._root.path / self._place
+        rules = {".": _Rules.down_to(self._root, start)}
+        with self._root.open_folder(self._place) as top:
+            for parent, folders, files, descriptor in os.fwalk(dir_fd=top):
+                here, entered = rules.pop(parent), []
+                is_folder = set(folders)
+                for name in sorted(folders + files):
+                    check_cancelled()
+                    entry = f"{parent}/{name}".removeprefix("./")
+                    matches = self._matches(entry)
+                    if not (matches or name in is_folder):
+                        continue
+                    # A search for build/*.o starts among ignored files, as one in build does.
+                    named = any(glob.startswith(f"{entry}/") for glob in self._globs)
+                    if not named and here.ignore(f"{start / entry}{'/' * (name in is_folder)}"):
+                        self.skipped = True
+                        continue
+                    if name in is_folder and (named or name not in UNSEARCHED):
+                        entered.append(name)
+                        rules[f"{parent}/{name}"] = here.enter(start / entry, named=named)
+                    if matches:
+                        with suppress(FileNotFoundError):
+                            yield self._place / entry, os.lstat(name, dir_fd=descriptor).st_mode
+                folders[:] = entered
+
+
+def children(root: Root, place: Path) -> Generator[tuple[Path, int], None, None]:
+    """Like `Walk.entries`, for all that one folder holds."""
+    with root.open_folder(place) as folder:
+        for name in sorted(os.listdir(folder)):
+            with suppress(FileNotFoundError):
+                yield place / name, os.lstat(name, dir_fd=folder).st_mode
+
+
+def label(place: Path, mode: int = 0) -> str:
+    """An entry on one line."""
+    line = str(place) + {stat.S_IFDIR: "/", stat.S_IFLNK: "@"}.get(stat.S_IFMT(mode), "")
+    return line if line.isprintable() else ascii(line)
+
+
+def _expand(pattern: str) -> list[str]:
+    if not re.search(r"\{[^{}]*(,|\.\.)", pattern):
+        return [pattern]
+    if importlib.util.find_spec("bracex") is None:
+        raise Refused("braces need bareloop's 'workspace' extra; give one pattern at a time")
+    import bracex
+
+    try:
+        return bracex.expand(pattern, limit=_MAX_GLOBS)
+    except (bracex.ExpansionLimitException, RecursionError):
+        raise Refused(f"the braces make over {_MAX_GLOBS} patterns; use a wildcard") from None
+
+
+@frozen
+class _Rules:
+    """The ignore files that apply in a folder. Without a `project`, nothing is ignored."""
+
+    project: Root | None
+    #: Innermost first: a file's folder, and its verdict on a path below that, if it has one.
+    files: tuple[tuple[str, Callable[[str], bool | None]], ...] = ()
+
+    @classmethod
+    def down_to(cls, root: Root, start: Path) -> "_Rules":
+        if importlib.util.find_spec("pathspec") is None:
+            return cls(None)
+        project = root.project()
+        rules = cls(project)
+        for folder in reversed([start, *start.parents]):
+            if folder.is_relative_to(project.path):
+                rules = rules.enter(folder, named=folder != project.path)
+        return rules
+
+    def enter(self, folder: Path, *, named: bool) -> "_Rules":
+        """Whoever has `named` a folder that is ignored, or all of whose content is, wants it."""
+        if self.project is None or (named and self.ignore(f"{folder}/")):
+            return _Rules(None)
+        # A repository within another has only its own rules.
+        files = () if os.path.lexists(folder / ".git") else self.files
+        for name in ".git/info/exclude", ".gitignore":
+            if os.path.lexists(folder / name):
+                with suppress(Refused, OSError):
+                    text = shown(self.project.read(str(folder / name), _MAX_RULE_BYTES))
+                    files = ((os.path.join(folder, ""), _verdicts(text)), *files)
+        rules = _Rules(self.project, files)
+        return _Rules(None) if named and rules.ignore(f"{folder}/\1/") else rules
+
+    def ignore(self, path: str) -> bool:
+        verdicts = (verdict(path.removeprefix(folder)) for folder, verdict in self.files)
+        return next((each for each in verdicts if each is not None), False)
+
+
+def _verdicts(text: str) -> Callable[[str], bool | None]:
+    from pathspec import GitIgnoreSpec
+
+    spec = GitIgnoreSpec([])
+    for line in text.splitlines():
+        with suppress(ValueError, re.error):  # Git too passes over a line that makes no sense.
+            spec += GitIgnoreSpec.from_lines([line])
+    return lambda path: spec.check_file(path).include
