@@ -6,13 +6,18 @@
   proxy. So we take hold of the socket through the `trace` extension.
 - Its generators do not close one another. So a request body is a plain iterator, and a response
   body is always run to its end, if need be in a cancelled scope.
+
+httpcore promises nothing about its trace events or its streams. If they change, we fall back on
+what it does promise, and warn.
 """
 
 import socket
 import ssl
+import warnings
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import asynccontextmanager, closing, suppress
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from types import ModuleType
 from typing import Any, Protocol
 
 import httpx
@@ -20,7 +25,7 @@ import trio
 
 from bareloop.clients.compression import decompressed
 from bareloop.clients.environment import Verify, proxy_for, tls_context
-from bareloop.errors import ApiError, ApiErrorKind
+from bareloop.errors import ConfigError
 from bareloop.support import open_plain_nursery
 
 CONNECT_TIMEOUT = 30.0
@@ -33,10 +38,18 @@ RACE_WINDOW = 10.0
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
 # More than one read can hold. A mock transport may never end, and never notice a cancel either.
 _MOST_BUFFERED_CHUNKS = 1 << 14
+_WAY_OUT = "upgrade bareloop, or run: pip install httpcore==1.0.9"
 _ONE = httpx.Limits(max_connections=1, keepalive_expiry=IDLE_TIMEOUT)
 
 
 class Connections(Protocol):
+    @property
+    def library(self) -> ModuleType:
+        """httpx or httpx2, whichever's exceptions are raised."""
+
+    @property
+    def proxy(self) -> httpx.URL | None: ...
+
     @property
     def closed(self) -> bool: ...
 
@@ -51,8 +64,8 @@ class Response:
         self._response = response
         self._connection = connection
         # A borrowed client's hook or mock transport may have read and decoded the body already.
-        stream = _Once(response.content) if response.is_stream_consumed else response.stream
-        assert isinstance(stream, httpx.AsyncByteStream)
+        stream = Once(response.content) if response.is_stream_consumed else response.stream
+        assert isinstance(stream, AsyncIterable)
         self._raw = aiter(stream)
 
     def chunks(self) -> AsyncIterator[bytes]:
@@ -82,14 +95,14 @@ class Response:
                 self._connection.release(keep=ended)
 
 
-class _Once(httpx.AsyncByteStream):
+class Once(httpx.AsyncByteStream):
     """A body of one piece, which can be sent again until `content` is dropped."""
 
     def __init__(self, content: bytes) -> None:
         self.content = content
         self._sent = False
 
-    def __aiter__(self) -> "_Once":
+    def __aiter__(self) -> "Once":
         self._sent = False
         return self
 
@@ -110,10 +123,11 @@ class _Connection:
         self._transport = transport
         self._socket: trio.socket.SocketType | None = None
         self._stream: Any = None
+        self._awaits_read = False
 
     async def send(self, url: httpx.URL, headers: Mapping[str, str], content: bytes) -> Response:
-        self.stale = self._socket is not None
-        body = _Once(content)
+        self.stale = self._awaits_read = self._socket is not None
+        body = Once(content)
         defaults = {"host": url.netloc.decode(), "user-agent": "bareloop"}
         request = httpx.Request(
             "POST",
@@ -124,26 +138,43 @@ class _Connection:
         )
         response = await self._transport.handle_async_request(request)
         body.content = b""  # httpcore keeps the request for as long as the reply streams.
+        if self._socket is None:
+            await self._find_socket(response)
+        elif self._awaits_read:
+            _warn("a request that meets a closing connection may fail")
         return Response(response, self)
+
+    async def _find_socket(self, response: httpx.Response) -> None:
+        self._hold(response.extensions.get("network_stream"))
+        if self._socket is None:
+            await self._transport.aclose()
+            raise ConfigError(f"bareloop cannot close this httpcore's connections; {_WAY_OUT}")
+        _warn("a cancel before the reply begins may leave a socket open")
+
+    def _hold(self, stream: object) -> None:
+        self._stream, self._socket = stream, socket_of(stream)
+        if self._socket is not None:
+            _keep_alive(self._socket)
+        if self.closed:
+            self.close()
 
     async def _trace(self, event: str, info: dict[str, Any]) -> None:
         if event.endswith("connect_tcp.started"):
-            self.stale = False
+            self.stale = self._awaits_read = False
         elif event.endswith("connect_tcp.complete"):
-            self._stream = info["return_value"]
-            self._socket = self._stream.get_extra_info("socket")
-            _keep_alive(self._socket)
-            if self.closed:
-                self.close()
+            self._hold(info.get("return_value"))
         elif event.endswith("start_tls.complete"):
-            self._stream = info["return_value"]
+            self._stream = info.get("return_value")
         elif self.stale and event.endswith("receive_response_headers.started"):
             # httpcore fails in the same way for half of a head as for none, so watch one read.
-            self._stream.read = self._first_read
+            self.stale = False  # Until that read shows otherwise.
+            with suppress(AttributeError):
+                self._stream.read = self._first_read
 
-    async def _first_read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+    async def _first_read(self, *args: Any, **options: Any) -> bytes:
         del self._stream.read
-        data: bytes = await self._stream.read(max_bytes, timeout)
+        self.stale, self._awaits_read = True, False
+        data: bytes = await self._stream.read(*args, **options)
         self.stale = not data
         return data
 
@@ -159,6 +190,17 @@ class _Connection:
         self._pool.release(self)
 
 
+def socket_of(stream: Any) -> trio.socket.SocketType | None:
+    """The socket under one of httpcore's streams."""
+    sock = stream.get_extra_info("socket") if hasattr(stream, "get_extra_info") else None
+    return sock if isinstance(sock, trio.socket.SocketType) else None
+
+
+def _warn(effect: str) -> None:
+    text = f"this httpcore is not one that bareloop knows, so {effect}; {_WAY_OUT}"
+    warnings.warn(text, RuntimeWarning, stacklevel=1)
+
+
 def _keep_alive(sock: Any) -> None:
     with suppress(OSError):  # Old systems name options that they do not have.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -170,16 +212,15 @@ def _keep_alive(sock: Any) -> None:
 class _Pool:
     """Any number of connections to one origin."""
 
+    library = httpx
+
     def __init__(self, origin: httpx.URL, verify: Verify) -> None:
         # Given a transport, httpx no longer reads the proxy variables.
-        self._proxy = proxy = proxy_for(origin)
-        tls_to_proxy = proxy is not None and proxy.url.scheme == "https"
-        if origin.scheme == "https" or tls_to_proxy:
-            self._tls = tls_context(verify)
-        else:
-            self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Or httpx would load its CAs.
-        if proxy and tls_to_proxy:
-            proxy.ssl_context = self._tls
+        self._proxy = proxy_for(origin)
+        self.proxy = self._proxy.url if self._proxy else None
+        has_tls = any(url and url.scheme == "https" for url in (origin, self.proxy))
+        # Without a context, httpx would load its CAs for each connection, even a plain one.
+        self._tls = tls_context(verify if has_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
         self.closed = False
         self._busy: set[_Connection] = set()
         self._idle: deque[_Connection] = deque()
@@ -202,7 +243,10 @@ class _Pool:
             connection = self._connection()
 
     def _connection(self) -> _Connection:
-        transport = httpx.AsyncHTTPTransport(verify=self._tls, proxy=self._proxy, limits=_ONE)
+        tls = self._tls()
+        if self._proxy and self._proxy.url.scheme == "https":
+            self._proxy.ssl_context = tls
+        transport = httpx.AsyncHTTPTransport(verify=tls, proxy=self._proxy, limits=_ONE)
         return _Connection(self, transport)
 
     def release(self, connection: _Connection) -> None:
@@ -229,55 +273,8 @@ class _Pool:
         self._idle.clear()
 
 
-class _Borrowed:
-    """The user's client, with its own pool, proxy, certificates, headers, auth and hooks."""
-
-    def __init__(self, client: httpx.AsyncClient) -> None:
-        self._client = client
-        self._returned = False
-
-    @property
-    def closed(self) -> bool:
-        return self._returned or self._client.is_closed
-
-    def close(self) -> None:
-        self._returned = True
-
-    async def post(self, url: httpx.URL, headers: Mapping[str, str], body: bytes) -> Response:
-        client, scope, sockets = self._client, trio.CancelScope(), []
-
-        async def trace(event: str, info: dict[str, Any]) -> None:
-            # A cancel between connecting and sending would cost the pool a slot for good.
-            scope.shield = event.endswith(("connect_tcp.complete", "start_tls.complete"))
-            if event.endswith("connect_tcp.complete"):
-                sockets.append(info["return_value"].get_extra_info("socket"))
-            elif event.endswith("start_tls.failed") and sockets:
-                sockets.pop().close()
-
-        request = client.build_request(
-            "POST",
-            url,
-            params=url.params if client.params else None,  # Or the client's would replace ours.
-            headers=headers,
-            content=body,
-            # How long a model may take is the turn's business.
-            timeout=httpx.Timeout(None, connect=client.timeout.connect),
-            extensions={"trace": trace},
-        )
-        request.stream = _Once(body)
-        with scope:
-            return Response(await client.send(request, stream=True, follow_redirects=False))
-        raise AssertionError("nothing cancels this scope")
-
-
 @asynccontextmanager
-async def open_connections(
-    origin: httpx.URL, verify: Verify, borrowed: httpx.AsyncClient | None
-) -> AsyncIterator[Connections]:
-    if borrowed is not None:
-        with closing(_Borrowed(borrowed)) as connections:
-            yield connections
-        return
+async def open_pool(origin: httpx.URL, verify: Verify) -> AsyncIterator[Connections]:
     pool = _Pool(origin, verify)
     async with open_plain_nursery() as nursery:
         nursery.start_soon(pool.expire_idle)
@@ -286,36 +283,3 @@ async def open_connections(
         finally:
             pool.close()
             nursery.cancel_scope.cancel()
-
-
-def transport_error(error: Exception, url: httpx.URL, *, answered: bool) -> ApiError:
-    """Say what went wrong. httpx often has no words for it, while the root cause does."""
-    causes: list[BaseException] = [error]
-    for cause in causes:
-        inner = cause.exceptions[0] if isinstance(cause, BaseExceptionGroup) else cause.__cause__
-        if inner is None and type(cause).__module__.startswith("httpcore"):
-            inner = cause.__context__  # Its pool raises "from None".
-        if inner is not None and inner not in causes:
-            causes.append(inner)
-    detail = next(filter(None, map(str, reversed(causes))), type(error).__name__)[:300]
-    server = url.netloc.decode()
-
-    kind, retryable = ApiErrorKind.NETWORK, True
-    if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
-        retryable = False
-        text = (
-            f"the certificate of {server} is not trusted ({detail}); "
-            "if a private CA issued it, name that CA's file in SSL_CERT_FILE or verify="
-        )
-    elif isinstance(error, httpx.ProxyError):
-        retryable = not detail.startswith(("403", "407"))
-        text = f"the proxy refused to connect to {server} ({detail}); check its settings"
-    elif isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
-        detail = "it took too long" if isinstance(error, httpx.ConnectTimeout) else detail
-        text = f"could not connect to {server} ({detail}); check the address, network and proxy"
-    elif answered and isinstance(error, httpx.RemoteProtocolError):
-        kind = ApiErrorKind.TRUNCATED
-        text = f"the reply from {server} ended early ({detail}); try again"
-    else:
-        text = f"the connection to {server} broke ({detail}); try again"
-    return ApiError(text, kind=kind, retryable=retryable)

@@ -2,21 +2,17 @@
 
 import base64
 import inspect
-import ipaddress
 import os
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 
-import httpx
-
-from bareloop.clients.environment import is_reachable
+from bareloop.clients.addresses import address_of, gateway_of, may_get_key
 from bareloop.clients.presets import PRESETS
 from bareloop.errors import ApiError, ConfigError
 
 ApiKey = str | Callable[[], str | Awaitable[str]]
 
-# Any look-alike server may be behind these names, so they do not say whose key it wants.
-_PROTOCOL_NAMES = ("openai-chat", "openai-responses")
+_BEARER_VARIABLES = ("ANTHROPIC_AUTH_TOKEN",)
 _SECRET_NAME = r"auth|key|token|secret|password|cookie|sig"
 # Anything shorter is a placeholder, and hiding it would only garble the message.
 _SHORTEST_SECRET = 6
@@ -36,9 +32,7 @@ class Credentials:
     ) -> None:
         """`has_auth` says that a borrowed HTTP client signs its requests itself."""
         preset = PRESETS[provider]
-        if base_url is None and preset.base_url is None:
-            raise ConfigError(f"{provider} has an address for each account: give it as base_url")
-        url = _parse_url(preset.base_url if base_url is None else base_url)
+        url = address_of(provider, base_url)
         self.url = url.copy_with(username=None, password=None, fragment=None)
         self._headers = _checked_headers({} if headers is None else headers)
         if url.userinfo:
@@ -48,21 +42,27 @@ class Credentials:
         self._secrets = [url.password or url.username]
         self._secrets += [value for name, value in named if re.search(_SECRET_NAME, name, re.I)]
 
-        # Azure takes the tokens that expire as bearer tokens only.
-        is_token = callable(api_key) and provider == "azure"
-        self._key_header = "authorization" if is_token else preset.key_header
         source = "api_key"
-        if api_key is None and _is_home(provider, self.url):
+        if api_key is None and (base_url is None or may_get_key(provider, self.url)):
             source = next(filter(os.environ.get, preset.key_variables), "")
             api_key = os.environ.get(source)
+        # Microsoft's clouds take the tokens that expire as bearer tokens only.
+        is_token = callable(api_key) and preset.cloud in ("azure", "foundry")
+        is_bearer = is_token or source in _BEARER_VARIABLES
+        self._key_header = "authorization" if is_bearer else preset.key_header
         self._key = api_key if callable(api_key) else _checked(source, api_key or "")
 
         has_auth = has_auth or not self._headers.keys().isdisjoint(
             {"authorization", preset.key_header}
         )
-        if preset.key_required and base_url is None and not (self._key or has_auth):
+        is_own = base_url is not None or gateway_of(provider)
+        if preset.key_required and not (is_own or self._key or has_auth):
             variables = " or ".join(preset.key_variables)
-            raise ConfigError(f"{provider} needs a key: set {variables}, or pass api_key")
+            raise ConfigError(
+                f"{provider} needs a key: set {variables}, or pass api_key"
+                if variables
+                else f"{provider} needs an OAuth token: pass api_key, a function that returns one"
+            )
 
     async def key(self) -> str:
         if isinstance(self._key, str):
@@ -88,40 +88,6 @@ class Credentials:
         error.request_id = error.request_id and _hide(error.request_id, secrets)
         # The exceptions behind it quote the server freely, and the message has their gist.
         error.__cause__ = error.__context__ = None
-
-
-def _parse_url(text: object) -> httpx.URL:
-    try:
-        url = httpx.URL(str(text).strip())
-    except (httpx.InvalidURL, ValueError):
-        url = None
-    if url is None or url.scheme not in ("http", "https") or not is_reachable(url):
-        shown = re.sub(r"(?s)(?:(?<=//)|^(?!.*//)).*@|(?<=\?).*", "...", str(text)[:2000])
-        raise ConfigError(
-            f"base_url must be an http or https URL such as 'http://localhost:8080/v1', "
-            f"not {shown[:200]!r}"
-        )
-    return url
-
-
-def _is_home(provider: str, url: httpx.URL) -> bool:
-    """Whether the key in this provider's environment variable belongs at this address."""
-    preset = PRESETS[provider]
-    home = httpx.URL(preset.base_url or "").host
-    if not home or _is_loopback(home):
-        # It has no address of its own, so any will do but another provider's.
-        taken = {httpx.URL(each.base_url or "").host for each in PRESETS.values()}
-        return _is_loopback(url.host) or url.host not in taken
-    if _is_loopback(url.host):
-        return provider not in _PROTOCOL_NAMES
-    return url.scheme == "https" and f".{url.host}".endswith(f".{home}")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _checked(source: str, value: object) -> str:

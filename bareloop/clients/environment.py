@@ -5,7 +5,10 @@ import importlib.util
 import ipaddress
 import os
 import ssl
+import sys
 import urllib.request
+from collections.abc import Callable
+from pathlib import Path
 
 import httpx
 
@@ -15,6 +18,10 @@ Verify = ssl.SSLContext | str | os.PathLike[str] | None
 
 
 def proxy_for(url: httpx.URL) -> httpx.Proxy | None:
+    # A proxy's loopback is not ours, and it would read the key. HTTPS is only tunnelled.
+    is_here = is_loopback(url.host) or url.host in ("0.0.0.0", "::")
+    if url.scheme == "http" and (is_here or url.host.endswith(".localhost")):
+        return None
     proxies = urllib.request.getproxies()
     scheme = url.scheme if proxies.get(url.scheme) else "all"
     address = proxies.get(scheme, "").strip()
@@ -31,6 +38,13 @@ def proxy_for(url: httpx.URL) -> httpx.Proxy | None:
     if proxy.url.scheme.startswith("socks") and importlib.util.find_spec("socksio") is None:
         raise ConfigError(f"{variable} names a SOCKS proxy; run: pip install 'httpx[socks]'")
     return proxy
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def is_reachable(url: httpx.URL) -> bool:
@@ -59,28 +73,42 @@ def _covers(entry: str, url: httpx.URL) -> bool:
         return f".{url.host.rstrip('.')}".endswith(f".{name.strip('*.')}")
 
 
-def tls_context(verify: Verify) -> ssl.SSLContext:
+def tls_context(verify: Verify) -> Callable[[], ssl.SSLContext]:
+    """A function that gives the context. Loading CAs takes 20 ms, so all clients share them."""
     if isinstance(verify, ssl.SSLContext):
-        return verify
+        return lambda: verify
     file: str | None
     folder: str | None
     if verify is None:
         source = "SSL_CERT_FILE"
         file, folder = os.environ.get(source) or None, os.environ.get("SSL_CERT_DIR") or None
         if not (file or folder):
-            return _default_context()
+            return _system_context
     else:
         source, path = "verify", os.fspath(verify)
         file, folder = (None, path) if os.path.isdir(path) else (path, None)
     try:
-        return ssl.create_default_context(cafile=file, capath=folder)
+        context = _named_context(file, folder, None if file is None else Path(file).read_bytes())
     except (OSError, ValueError) as error:
         raise ConfigError(
             f"{source} must name a PEM file of CA certificates, but {file!r} gave: {error}"
         ) from None
+    return lambda: context
+
+
+@functools.lru_cache(maxsize=8)
+def _named_context(file: str | None, folder: str | None, content: bytes | None) -> ssl.SSLContext:
+    """`content` is there so that a file that has changed is loaded again."""
+    return ssl.create_default_context(cafile=file, capath=folder)
 
 
 @functools.cache
-def _default_context() -> ssl.SSLContext:
-    # Loading the bundle blocks for some 20 ms, so all clients share the result.
-    return httpx.create_ssl_context(trust_env=False)
+def _system_context() -> ssl.SSLContext:
+    if sys.platform == "darwin":  # OpenSSL cannot read the keychain.
+        import truststore
+
+        return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    # On top of certifi's CAs, since a slim container has none of its own.
+    context = httpx.create_ssl_context(trust_env=False)
+    context.load_default_certs()
+    return context

@@ -63,7 +63,8 @@ class _Relay:
 class Failover:
     """An `ApiClient` that moves on when a client fails, and returns when it has recovered.
 
-    After `failures` failures in a row, a client is left alone for `cooldown` seconds.
+    After `failures` failures in a row, a client is left alone for `cooldown` seconds. The clients
+    may be of different providers. Share one `Failover`, so that loops share what it has learnt.
     """
 
     def __init__(
@@ -86,6 +87,21 @@ class Failover:
 
     def __repr__(self) -> str:
         return f"Failover({', '.join(repr(breaker.client) for breaker in self._breakers)})"
+
+    @property
+    def context_window(self) -> int | None:
+        """The smallest of the windows that the clients know, since any may get the request."""
+        windows = (getattr(breaker.client, "context_window", None) for breaker in self._breakers)
+        return min(filter(None, windows), default=None)
+
+    def check(self, message: Message, /) -> None:
+        """Raise `ConfigError` unless every client can be sent this prompt."""
+        for breaker in self._breakers:
+            if check := getattr(breaker.client, "check", None):
+                try:
+                    check(message)
+                except ConfigError as error:
+                    raise ConfigError(f"{breaker.name} cannot take this prompt: {error}") from None
 
     async def send(self, request: Request, emit: Emit, /) -> Reply:
         errors: dict[_Breaker, ApiError] = {}

@@ -3,16 +3,23 @@
 from codecs import BOM_UTF8
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from typing import Any
 
 import httpx
 import trio
+from attrs import evolve, fields_dict
 
-from bareloop.clients.connections import Connections, Response, transport_error
+from bareloop.clients.addresses import is_vendors
+from bareloop.clients.connections import Connections, Response
 from bareloop.clients.credentials import Credentials
+from bareloop.clients.faults import is_out_of_files, name_proxy, transport_error
 from bareloop.clients.limits import ReplyLimits, too_large
+from bareloop.clients.presets import PRESETS
+from bareloop.clients.routes import needs_chat, sibling
 from bareloop.clients.sse import Failure, SseDecoder
-from bareloop.clients.wires import Decoder, Wire
+from bareloop.clients.wires import Decoder, Settings, make_wire
 from bareloop.clients.wires.errors import request_id_of
+from bareloop.conversation.messages import Message
 from bareloop.errors import ApiError, ApiErrorKind, ConfigError
 from bareloop.protocols import Delta, Emit, Progress, Reply, Request
 from bareloop.support import require_trio
@@ -27,16 +34,25 @@ _WHOLE = {"accept": "application/json", "accept-encoding": "gzip"}
 
 
 class HttpClient:
+    """`ModelClient` documents it."""
+
     def __init__(
         self,
         provider: str,
-        wire: Wire,
+        model: str,
+        settings: Settings,
         credentials: Credentials,
         connections: Connections,
         limits: ReplyLimits,
     ) -> None:
+        route, url = provider, credentials.url
+        at_openai = provider == "openai" and is_vendors(provider, url)
+        if at_openai and not needs_chat(model, settings):
+            # The name goes into each reply's origin, so neither wire replays the other's data.
+            route = "openai-responses"
         self._provider = provider
-        self._wire = wire
+        self._settings = settings
+        self._wire = make_wire(route, PRESETS[route], model, settings, base_url=str(url))
         self._credentials = credentials
         self._connections = connections
         self._limits = limits
@@ -50,6 +66,27 @@ class HttpClient:
     def model(self) -> str:
         return self._wire.model
 
+    @property
+    def context_window(self) -> int | None:
+        return self._wire.profile.context_window
+
+    def check(self, message: Message, /) -> None:
+        self._wire.check(message)
+
+    def using(self, model: str | None = None, **settings: Any) -> "HttpClient":
+        if unknown := settings.keys() - (known := fields_dict(Settings)):
+            raise ConfigError(
+                f"using() changes the model and {', '.join(known)}, "
+                f"not {' or '.join(sorted(unknown))}; open another client for anything else"
+            )
+        name = self.model if model is None else sibling(self._provider, model)
+        if name != self.model:
+            settings.setdefault("profile", None)  # It described the other model.
+        changed = evolve(self._settings, **settings)
+        return HttpClient(
+            self._provider, name, changed, self._credentials, self._connections, self._limits
+        )
+
     def __repr__(self) -> str:
         return f"<client for {self.provider}:{self.model} at {_origin(self._credentials.url)}>"
 
@@ -61,9 +98,13 @@ class HttpClient:
             try:
                 response = await self._post(request, key)
                 return await self._receive(request, response, emit)
-            except httpx.HTTPError as error:
-                answered = response is not None
-                raise transport_error(error, self._credentials.url, answered=answered) from None
+            except Exception as error:
+                # A first request loads modules and CAs, which takes a file descriptor too.
+                broken = isinstance(error, self._connections.library.HTTPError)
+                if not (broken or is_out_of_files(error)):
+                    raise
+                answered, url = response is not None, self._credentials.url
+                raise transport_error(error, url, self._connections, answered=answered) from None
         except ApiError as error:
             if response is not None:
                 error.status = response.status
@@ -134,7 +175,7 @@ class HttpClient:
             else:
                 async for chunk in chunks:
                     self._extend(body, chunk)
-                reply = decoder.whole(body.decode("utf-8-sig", "replace"))
+                reply = decoder.whole(_text(body))
             drain = True
             return reply
         finally:
@@ -176,15 +217,17 @@ class HttpClient:
     async def _refusal(self, response: Response) -> tuple[ApiError, bool]:
         """The error, and whether its body was read. The status counts even if the body fails."""
         limit, body, whole = self._limits.error_bytes, bytearray(), False
-        with trio.move_on_after(ERROR_BODY_TIMEOUT), suppress(httpx.HTTPError, ApiError):
+        broken = self._connections.library.HTTPError
+        with trio.move_on_after(ERROR_BODY_TIMEOUT), suppress(broken, ApiError):
             async for chunk in response.chunks():
                 body += chunk
                 if len(body) > limit:
                     break
             else:
                 whole = True
-        text = body[:limit].decode("utf-8-sig", "replace")
+        text = _text(body[:limit])
         error = self._wire.error(response.status, response.headers, text)
+        name_proxy(error, text, self._credentials.url, self._connections.proxy)
         if len(body) > limit:
             error.args = (f"{error}; {too_large('its body', 'error_bytes', limit)}",)
             error.retryable = False
@@ -198,6 +241,11 @@ class HttpClient:
 
     def _too_large(self) -> ApiError:
         return too_large("the reply", "reply_bytes", self._limits.reply_bytes)
+
+
+def _text(body: bytearray) -> str:
+    # "utf-8-sig" is loaded on first use, which takes a file descriptor that may not be free.
+    return body.decode(errors="replace").removeprefix("\ufeff")
 
 
 def _is_stream(start: bytearray, response: Response) -> bool:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import importlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from typing import TYPE_CHECKING, Any, Protocol
 
 from bareloop.clients.limits import ReplyLimits
-from bareloop.clients.presets import PRESETS
+from bareloop.clients.routes import split
 from bareloop.errors import ConfigError
 from bareloop.protocols import ApiClient
 from bareloop.support import require_trio
@@ -18,16 +18,39 @@ if TYPE_CHECKING:
     import ssl
 
     import httpx
+    import httpx2
 
-__all__ = ["open_client"]
+    from bareloop.clients.models import ModelProfile
+    from bareloop.conversation.messages import Message
+
+__all__ = ["ModelClient", "open_client"]
 
 
 class ModelClient(ApiClient, Protocol):
-    @property
-    def provider(self) -> str: ...
+    """What `open_client` gives: an `ApiClient` for one model, with its settings."""
 
     @property
-    def model(self) -> str: ...
+    def provider(self) -> str:
+        """The provider's name, such as "anthropic"."""
+
+    @property
+    def model(self) -> str:
+        """The model's name, without the provider's."""
+
+    @property
+    def context_window(self) -> int | None:
+        """The model's window in tokens, or None if it is not known."""
+
+    def check(self, message: Message, /) -> None:
+        """Raise `ConfigError` if this prompt has a part that the model cannot be sent."""
+
+    def using(self, model: str | None = None, **settings: Any) -> ModelClient:
+        """A client with another model of this provider, or other settings. This one is unchanged.
+
+        `settings` are `max_tokens`, `temperature`, `reasoning`, `cache`, `extra_body` and
+        `profile`; each replaces the old value. Another model does not inherit `profile`. The new
+        client shares this one's key and connections, and closes with it.
+        """
 
 
 @asynccontextmanager
@@ -42,18 +65,27 @@ async def open_client(
     reasoning: str | int | bool | None = None,
     cache: bool = True,
     extra_body: Mapping[str, Any] | None = None,
-    http_client: httpx.AsyncClient | None = None,
+    profile: ModelProfile | None = None,
+    http_client: httpx.AsyncClient | httpx2.AsyncClient | None = None,
     verify: ssl.SSLContext | str | os.PathLike[str] | None = None,
     limits: ReplyLimits | None = None,
 ) -> AsyncIterator[ModelClient]:
     """Open a client for "provider:model". It serves any number of loops at once.
 
-    `api_key` defaults to the provider's environment variable; a function is called for each
-    request. `http_client` is used with its own settings, and left open. `verify` names the CAs
-    to trust. `extra_body` is laid over each request.
+    `base_url` and `api_key` default to the provider's environment variables. A function as
+    `api_key` is called for each request, and "" sends no key. `headers` go with each request, and
+    replace ours of the same name, except that they add to `anthropic-beta`.
+
+    `max_tokens` bounds each reply. `reasoning` is a level such as "low", a budget in tokens, or on
+    or off. `cache` asks for prompt caching where that must be asked for. `extra_body` is laid over
+    each request. `profile` corrects or adds to what is known about the model.
+
+    `http_client` is used with its own settings, and left open. `verify` is the file, folder or
+    context of the CAs to trust in place of the system's. `limits` bounds what a server may send.
+    A bad argument is a `ConfigError`.
     """
     require_trio()
-    provider, name = _split(model)
+    provider, name = split(model)
     if provider == "local":
         _refuse(
             "a local: model runs in this program",
@@ -62,6 +94,7 @@ async def open_client(
             headers=headers,
             reasoning=reasoning,
             extra_body=extra_body,
+            profile=profile,
             http_client=http_client,
             verify=verify,
             limits=limits,
@@ -74,56 +107,36 @@ async def open_client(
     # httpx takes longer to import than the whole of bareloop.
     import ssl
 
-    import httpx
-
-    from bareloop.clients.connections import open_connections
+    from bareloop.clients.connections import Connections, open_pool
     from bareloop.clients.credentials import Credentials
     from bareloop.clients.http import HttpClient
-    from bareloop.clients.wires import Settings, make_wire
+    from bareloop.clients.wires import Settings
 
     if not isinstance(limits, ReplyLimits | None):
         raise ConfigError(f"limits must be a ReplyLimits, not a {type(limits).__name__}")
     if not isinstance(verify, ssl.SSLContext | str | os.PathLike | None):
         raise ConfigError(f"verify must be an ssl.SSLContext or the path of CAs, not {verify!r}")
-    if http_client is not None:
-        if not isinstance(http_client, httpx.AsyncClient) or http_client.is_closed:
-            raise ConfigError(f"http_client must be an open httpx.AsyncClient, not {http_client!r}")
-        _refuse("an http_client has its own certificates", verify=verify)
-
-    has_auth = http_client is not None and http_client.auth is not None
-    credentials = Credentials(provider, base_url, api_key, headers, has_auth=has_auth)
     settings = Settings(
         max_tokens=max_tokens,
         temperature=temperature,
         reasoning=reasoning,
         extra_body=extra_body,
         cache=cache,
+        profile=profile,
     )
-    wire = make_wire(provider, PRESETS[provider], name, settings, base_url=str(credentials.url))
-    async with open_connections(credentials.url, verify, http_client) as connections:
-        yield HttpClient(provider, wire, credentials, connections, limits or ReplyLimits())
+    has_auth = getattr(http_client, "auth", None) is not None
+    credentials = Credentials(provider, base_url, api_key, headers, has_auth=has_auth)
+    async with AsyncExitStack() as stack:
+        connections: Connections
+        if http_client is None:
+            connections = await stack.enter_async_context(open_pool(credentials.url, verify))
+        else:
+            from bareloop.clients.borrowed import Borrowed
 
-
-def _split(model: str) -> tuple[str, str]:
-    if not (isinstance(model, str) and model.isprintable()):
-        raise ConfigError(f"a model is named by one line of text, 'provider:model', not {model!r}")
-    provider, colon, name = (part.strip() for part in model.partition(":"))
-    if provider == "local":
-        return provider, name or "default"
-    if provider in PRESETS:
-        if not name:
-            raise ConfigError(f"{model!r} names no model; write it as '{provider}:MODEL'")
-        return provider, name
-
-    import difflib
-
-    known = sorted([*PRESETS, "local"])
-    problem = f"unknown provider {provider!r}" if colon else f"{model!r} is not 'provider:model'"
-    near = " or ".join(map(repr, difflib.get_close_matches(provider.lower(), known, n=2)))
-    raise ConfigError(
-        f"{problem}{f' (did you mean {near}?)' if near else ''}; the providers are "
-        f"{', '.join(known)}; for any other, use openai-chat with a base_url"
-    )
+            _refuse("an http_client has its own certificates", verify=verify)
+            connections = stack.enter_context(closing(Borrowed(http_client)))
+        limits = limits or ReplyLimits()
+        yield HttpClient(provider, name, settings, credentials, connections, limits)
 
 
 def _refuse(reason: str, **options: object) -> None:

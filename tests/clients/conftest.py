@@ -1,7 +1,10 @@
 import gc
+import os
 
 import pytest
 import trio
+
+from bareloop.clients import connections
 
 
 @pytest.fixture
@@ -19,6 +22,13 @@ def sockets(monkeypatch):
 
 
 @pytest.fixture
+def patient(monkeypatch):
+    """A busy machine must not cost a test its kept-alive connection."""
+    monkeypatch.setattr(connections, "DRAIN_TIMEOUT", 60)
+    monkeypatch.setattr(connections, "RACE_WINDOW", 60)
+
+
+@pytest.fixture
 def collected():
     """Whatever the test leaves to the garbage collector warns here, and so fails the test."""
     yield
@@ -26,6 +36,7 @@ def collected():
 
 
 @pytest.fixture(autouse=True)
-def no_outside_certificates(monkeypatch):
-    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
-    monkeypatch.delenv("SSL_CERT_DIR", raising=False)
+def no_outside_certificates_or_clouds(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("SSL_CERT_", "AWS_", "CLOUD_ML_")):
+            monkeypatch.delenv(name)

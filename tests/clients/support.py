@@ -128,3 +128,7 @@ async def answer(peer):
 async def answer_all(peer):
     while True:
         await answer(peer)
+
+
+def still_open(sockets):
+    return [each for each in sockets if each.fileno() != -1]

@@ -1,16 +1,35 @@
 import itertools
 
 import httpx
+import httpx2
 import pytest
 import trio
 import trio.testing
 
 from bareloop import BareLoop, ConfigError
-from bareloop.testing import Say, Stall, Status, open_fault_server
+from bareloop.testing import Reset, Say, Stall, Status, open_fault_server
 from tests.clients.support import ask, client_tls, failure, server_tls, stream
 
+either = pytest.mark.parametrize("httpx", [httpx, httpx2], ids=["httpx", "httpx2"])
 
-async def test_its_settings_apply_and_it_stays_open():
+
+@either
+async def test_its_failures_are_api_errors(httpx):
+    async with (
+        open_fault_server(Reset(), Say("a", then=Reset()), Status(503), "Hello") as server,
+        open_fault_server(tls=server_tls()) as stranger,
+        httpx.AsyncClient() as http,
+        server.client(http_client=http) as client,
+    ):
+        kinds = [(await failure(client)).kind for _ in range(3)]
+        assert kinds == ["network", "network", "server"]
+        assert await ask(client, stream=False) == "Hello"
+        async with stranger.client(http_client=http) as other:
+            assert "is not trusted" in str(await failure(other))
+
+
+@either
+async def test_its_settings_apply_and_it_stays_open(httpx):
     bodies = []
 
     async def hook(request):
@@ -57,7 +76,8 @@ async def test_it_follows_no_redirect_to_another_host():
     assert other.connections_made == 0
 
 
-async def test_a_hook_may_read_the_body():
+@either
+async def test_a_hook_may_read_the_body(httpx):
     async with (
         open_fault_server("Hello") as server,
         httpx.AsyncClient(event_hooks={"response": [httpx.Response.aread]}) as http,
@@ -89,7 +109,8 @@ async def test_a_mock_transport_that_never_ends(collected):
         assert await ask(client) == "Hello"
 
 
-async def test_a_cancel_at_any_tick_costs_its_pool_no_slot_and_no_socket(sockets, collected):
+@either
+async def test_a_cancel_at_any_tick_costs_its_pool_no_slot_and_no_socket(httpx, sockets, collected):
     limits = httpx.Limits(max_connections=1)
     async with (
         open_fault_server(default=Say("a", then=Stall()), tls=server_tls()) as server,
@@ -106,7 +127,10 @@ async def test_a_cancel_at_any_tick_costs_its_pool_no_slot_and_no_socket(sockets
         assert len(sockets) > 10
 
 
-async def test_a_cancel_just_as_it_has_connected_costs_its_pool_no_slot(monkeypatch, sockets):
+@either
+async def test_a_cancel_just_as_it_has_connected_costs_its_pool_no_slot(
+    httpx, monkeypatch, sockets
+):
     do_handshake = trio.SSLStream.do_handshake
 
     async def then_cancel(stream):

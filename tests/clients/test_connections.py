@@ -1,7 +1,6 @@
 import gc
 import random
 import socket
-import ssl
 import tracemalloc
 from collections import Counter
 
@@ -10,11 +9,8 @@ import trio
 import trio.testing
 
 from bareloop import BareLoop, ConfigError, TurnCancelled, open_client, tool
-from bareloop.clients import connections
 from bareloop.testing import Call, Raw, Reset, Say, Stall, open_fault_server
 from tests.clients.support import (
-    CA,
-    SUBJECT_HASH,
     answer,
     answer_all,
     ask,
@@ -26,22 +22,12 @@ from tests.clients.support import (
     read_request,
     reset,
     server_tls,
+    still_open,
     stream,
     until,
 )
 
 both_schemes = pytest.mark.parametrize("tls", [False, True], ids=["http", "https"])
-
-
-@pytest.fixture
-def patient(monkeypatch):
-    """A busy machine must not cost a test its kept-alive connection."""
-    monkeypatch.setattr(connections, "DRAIN_TIMEOUT", 60)
-    monkeypatch.setattr(connections, "RACE_WINDOW", 60)
-
-
-def still_open(sockets):
-    return [each for each in sockets if each.fileno() != -1]
 
 
 @pytest.mark.parametrize("wire", ["openai-chat", "openai-responses", "anthropic", "gemini"])
@@ -255,43 +241,6 @@ async def test_a_handshake_that_never_ends_times_out(mock_clock, sockets):
     ):
         assert "took too long" in str(await failure(client))
         assert not still_open(sockets)
-
-
-async def test_an_untrusted_certificate_is_not_retryable(sockets):
-    async with open_fault_server(tls=server_tls()) as server, server.client() as client:
-        error = await failure(client)
-        assert not still_open(sockets)
-    assert (error.kind, error.retryable) == ("network", False)
-    assert "SSL_CERT_FILE" in str(error)
-
-
-@pytest.mark.parametrize("how", ["SSL_CERT_FILE", "SSL_CERT_DIR", "file", "folder"])
-async def test_a_private_ca(how, tmp_path, monkeypatch):
-    file = tmp_path / f"{SUBJECT_HASH}.0"
-    CA.cert_pem.write_to_path(file)
-    path = file if how.lower().endswith("file") else tmp_path
-    if how.isupper():
-        monkeypatch.setenv(how, str(path))
-    async with (
-        open_fault_server("Hello", tls=server_tls()) as server,
-        server.client(verify=None if how.isupper() else path) as client,
-    ):
-        assert await ask(client) == "Hello"
-
-
-@both_schemes
-async def test_certificates_are_loaded_once_and_only_for_tls(tls, tmp_path, monkeypatch):
-    CA.cert_pem.write_to_path(tmp_path / "ca.pem")
-    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
-    loads, create = [], ssl.create_default_context
-    async with open_fault_server(default=Reset(), tls=server_tls() if tls else None) as server:
-        monkeypatch.setattr(
-            ssl, "create_default_context", lambda **kw: loads.append(kw) or create(**kw)
-        )
-        async with server.client() as client:
-            for _ in range(3):
-                await failure(client)
-    assert (server.connections_made, len(loads)) == (3, int(tls))
 
 
 async def test_2000_turns_over_tls_cancelled_at_random(sockets, collected):

@@ -31,7 +31,7 @@ async def request_of(model, **options):
     ("model", "options", "words"),
     [
         ("antropic:m", {}, "did you mean 'anthropic'"),
-        ("gpt-5", {}, "not 'provider:model'"),
+        ("gpt-6.1-sol", {}, "not 'provider:model'"),
         ("openai:", {}, "names no model"),
         ("openai:a\nb", {}, "one line"),
         (None, {}, "provider:model"),
@@ -63,6 +63,7 @@ async def request_of(model, **options):
         ("openai:m", {"headers": {"Content-Length": "1"}}, "leave it out"),
         ("openai:m", {"headers": [("a", "b")]}, "must be a dict"),
         ("openai:m", {"max_tokens": 0}, "max_tokens"),
+        ("openai:m", {"profile": {}}, "ModelProfile"),
         ("openai:m", {"limits": 5}, "ReplyLimits"),
         ("openai:m", {"verify": False}, "verify must be"),
         ("openai:m", {"base_url": "https://localhost", "verify": "no.pem"}, "no.pem"),
