@@ -4,9 +4,11 @@ import logging
 
 from bareloop.clients.failover import Failover
 from bareloop.clients.limits import ReplyLimits
+from bareloop.clients.models import ModelProfile
 from bareloop.clients.opening import open_client
 from bareloop.compaction.compactors import SlidingWindow, Summarizer
 from bareloop.compaction.estimate import estimate_tokens
+from bareloop.conversation.history import Status
 from bareloop.conversation.messages import (
     Citation,
     File,
@@ -26,11 +28,15 @@ from bareloop.conversation.messages import (
 )
 from bareloop.conversation.records import (
     CallFinished,
+    CallResolved,
     CallStarted,
+    CallSuspended,
     MessageAdded,
     Record,
     Snapshot,
     SteerQueued,
+    TurnClosed,
+    TurnResumed,
 )
 from bareloop.conversation.rules import Prompt
 from bareloop.errors import (
@@ -101,7 +107,9 @@ __all__ = [
     "AttemptDiscarded",
     "BareLoop",
     "CallFinished",
+    "CallResolved",
     "CallStarted",
+    "CallSuspended",
     "Citation",
     "Cited",
     "Compacted",
@@ -124,6 +132,7 @@ __all__ = [
     "Message",
     "MessageAdded",
     "MessageCompleted",
+    "ModelProfile",
     "Opaque",
     "Outcome",
     "Part",
@@ -147,6 +156,7 @@ __all__ = [
     "SlidingWindow",
     "Snapshot",
     "Source",
+    "Status",
     "SteerQueued",
     "Steered",
     "StopReason",
@@ -168,8 +178,10 @@ __all__ = [
     "ToolSuspended",
     "Turn",
     "TurnCancelled",
+    "TurnClosed",
     "TurnEnded",
     "TurnOutput",
+    "TurnResumed",
     "TurnStarted",
     "Usage",
     "agent_tool",

@@ -1,6 +1,7 @@
 """The seams: what the loop asks of a client, a handler, a compactor and a journal."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from attrs import field, frozen
@@ -173,6 +174,11 @@ class SharedJournal(Journal, Protocol):
 
     def attach(self, turn: TurnControl | None, /) -> None:
         """Gets each turn before its first append, which may be empty, and None after its last."""
+
+
+#: While a loop loads its journal, a `SharedJournal` whose `load` is called adds itself to this
+#: list. That is how the loop finds it behind a wrapper that has only the methods of a `Journal`.
+journals_loaded: ContextVar[list[SharedJournal]] = ContextVar("journals_loaded")
 
 
 class TurnLink(Protocol):

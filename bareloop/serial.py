@@ -48,6 +48,10 @@ _TYPES: dict[str, type] = {
     "steer_queued": records.SteerQueued,
     "call_started": records.CallStarted,
     "call_finished": records.CallFinished,
+    "call_suspended": records.CallSuspended,
+    "call_resolved": records.CallResolved,
+    "turn_resumed": records.TurnResumed,
+    "turn_closed": records.TurnClosed,
     "snapshot": records.Snapshot,
 }
 _TAGS = {cls: tag for tag, cls in _TYPES.items()}

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import trio
 
+from bareloop.conversation.history import last_prompt
 from bareloop.conversation.messages import Message
 from bareloop.conversation.records import Snapshot
 from bareloop.conversation.rules import Prompt
@@ -169,7 +170,7 @@ class BareLoop:
         recorder = self._recorder
         recorder.claim()
         try:
-            recorder.record(Snapshot("rewound", recorder.history.without_last_turn()))
+            recorder.record(Snapshot("rewound", self.history[: last_prompt(self.history)]))
             await recorder.save()
         finally:
             recorder.busy = False

@@ -1,7 +1,7 @@
 """One request to the model, under the clock. Every attempt goes through here, handler or not."""
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 
 import trio
 from attrs import evolve
@@ -20,7 +20,7 @@ from bareloop.events import (
 from bareloop.protocols import ApiClient, Delta, Progress, Reply, Request, TurnLink
 
 #: Gives a call the id that it will have in the history, given those taken in this reply.
-FreshId = Callable[[str, Container[str]], str]
+FreshId = Callable[[str, Collection[str]], str]
 
 # Moving a deadline costs ten clock readings, so it waits for this share of the chunk timeout.
 _CLOCK_STEP = 0.001
