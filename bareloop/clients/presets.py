@@ -45,6 +45,8 @@ class Preset:
     silent_overflow: bool = False
     #: Whether Claude models take Anthropic's cache markers here.
     cache_markers: bool = False
+    #: Whether a message can hold a PDF.
+    pdfs: bool = False
 
 
 _OPENAI = Preset(
@@ -53,10 +55,12 @@ _OPENAI = Preset(
     key_variables=("OPENAI_API_KEY",),
     limit_field="max_completion_tokens",
     native_schema="always",
+    pdfs=True,
 )
 _AZURE = evolve(
     _OPENAI,
     cloud="azure",
+    pdfs=False,
     base_url=None,
     url_variable=None,
     key_variables=("AZURE_OPENAI_API_KEY",),
@@ -129,6 +133,7 @@ PRESETS: dict[str, Preset] = {
         key_variables=("OPENROUTER_API_KEY",),
         reasoning_switch="object",
         cache_markers=True,
+        pdfs=True,
     ),
     "groq": Preset(
         base_url="https://api.groq.com/openai/v1",
@@ -142,7 +147,11 @@ PRESETS: dict[str, Preset] = {
         mistral_rules=True,
     ),
     "xai": evolve(
-        _OPENAI, base_url="https://api.x.ai/v1", url_variable=None, key_variables=("XAI_API_KEY",)
+        _OPENAI,
+        base_url="https://api.x.ai/v1",
+        url_variable=None,
+        key_variables=("XAI_API_KEY",),
+        pdfs=False,
     ),
     "cerebras": Preset(
         base_url="https://api.cerebras.ai/v1",

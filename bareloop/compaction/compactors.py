@@ -6,7 +6,9 @@ from attrs import field, frozen
 
 from bareloop.compaction.cut import cut
 from bareloop.compaction.estimate import BYTES_PER_TOKEN, estimate_prompt
+from bareloop.conversation.media import is_text, label, text_of
 from bareloop.conversation.messages import (
+    File,
     Image,
     Message,
     Role,
@@ -17,6 +19,7 @@ from bareloop.conversation.messages import (
     ToolResult,
 )
 from bareloop.conversation.text import shorten, valid_unicode
+from bareloop.conversation.thinking import without_reasoning
 from bareloop.errors import ApiError, ApiErrorKind
 from bareloop.protocols import ApiClient, Ask, Request
 from bareloop.support import require_attribute, require_number
@@ -34,15 +37,21 @@ _MAX_SUMMARY_TOKENS = 4000
 _LEAST_PIECE_BYTES = 400
 
 
-def _check_window(_: object, __: object, value: int) -> None:
-    require_number("context_window", value, least=1, whole=True)
+def _check_window(_: object, __: object, value: int | None) -> None:
+    require_number("context_window", value, least=1, whole=True, optional=True)
 
 
 @frozen(kw_only=True)
 class SlidingWindow:
-    """Drops the oldest rounds. It keeps the running turn's prompt, and by default the first."""
+    """Drops the oldest rounds.
 
-    context_window: int = field(validator=_check_window)
+    It always keeps the running turn's prompt and the newest round. While they take no more than a
+    third of the budget, it also keeps that turn's steering and, with `keep_first`, the
+    conversation's first prompt, which is often the task. `context_window` is in tokens, and by
+    default the client's.
+    """
+
+    context_window: int | None = field(default=None, validator=_check_window)
     keep_first: bool = True
 
     async def compact(self, messages: Sequence[Message], budget: int, ask: Ask) -> list[Message]:
@@ -52,9 +61,15 @@ class SlidingWindow:
 
 @frozen(kw_only=True)
 class Summarizer:
-    """Keeps what `SlidingWindow` keeps, and a summary of the rest by `client` or the loop's own."""
+    """Keeps what `SlidingWindow` keeps, and a summary of the rest by `client` or the loop's own.
 
-    context_window: int = field(validator=_check_window)
+    `instructions` is the system prompt of that request, which goes through the loop's handler, can
+    be cancelled, and counts in the turn's usage. A long past is summed up in pieces, so that each
+    request fits. Reasoning, images and PDFs are not shown to the model. If a request fails, or the
+    summary is empty or cut off, the turn ends with an `ApiError` and the history is unchanged.
+    """
+
+    context_window: int | None = field(default=None, validator=_check_window)
     keep_first: bool = True
     client: ApiClient | None = None
     instructions: str = field(default=_INSTRUCTIONS, repr=False)
@@ -78,7 +93,11 @@ class Summarizer:
     async def _summarize(self, old: Sequence[Message], allowance: int, ask: Ask) -> str:
         """In pieces if need be, each with the summary so far, so that every request fits."""
         record = "\n".join(line for message in old for line in _lines(message)).encode()
-        size = max(self.context_window * BYTES_PER_TOKEN * 2 // 3, _LEAST_PIECE_BYTES)
+        client = self.client or getattr(ask, "client", None)
+        windows = self.context_window, getattr(client, "context_window", None)
+        # Where nobody knows the window, the pieces shrink until they fit.
+        window = min(filter(None, windows), default=len(record))
+        size = max(window * BYTES_PER_TOKEN * 2 // 3, _LEAST_PIECE_BYTES)
         summary, done = "", 0
         while done < len(record):
             end = _piece_end(record, done, size)
@@ -99,7 +118,7 @@ class Summarizer:
         )
         request = Request((Message(Role.USER, prompt),), system=self.instructions)
         reply = await ask(request, self.client)
-        text = valid_unicode(reply.message.text).strip()
+        text = without_reasoning(valid_unicode(reply.message.text)).strip()
         if not text or reply.stop_reason not in (StopReason.END_TURN, StopReason.STOP_SEQUENCE):
             cut_off = reply.stop_reason is StopReason.MAX_TOKENS
             raise ApiError(
@@ -123,11 +142,19 @@ def _piece_end(record: bytes, start: int, size: int) -> int:
 def _lines(message: Message) -> Iterator[str]:
     for part in message.parts:
         match part:
+            case Text(text) if message.role is Role.ASSISTANT:
+                yield f"{message.role}: {without_reasoning(text)}"
             case Text(text):
                 yield f"{message.source or message.role}: {text}"
-            case Image():
-                yield f"{message.role}: [an image]"
+            case Image() | File():
+                yield f"{message.role}: {_shown(part)}"
             case ToolCall(call_id, name, arguments):
                 yield f"call {call_id}: {name} {arguments}"
-            case ToolResult(call_id, _, outcome):
+            case ToolResult(call_id, parts, outcome):
                 yield f"result of {call_id} ({outcome}): {part.text}"
+                yield from (_shown(each) for each in parts if not isinstance(each, Text))
+
+
+def _shown(part: Image | File) -> str:
+    text = f"\n{text_of(part)}" if isinstance(part, File) and is_text(part) else ""
+    return f"[{label(part)}]{text}"

@@ -6,7 +6,8 @@ from attrs import evolve, frozen
 
 from bareloop.compaction.estimate import BYTES_PER_TOKEN, estimate_text, estimate_tokens
 from bareloop.conversation.history import last_prompt
-from bareloop.conversation.messages import Message, Role, Source, ToolResult
+from bareloop.conversation.media import is_text, label, left_out, text_of
+from bareloop.conversation.messages import File, Image, Message, Role, Source, ToolResult
 from bareloop.conversation.rules import storable_result
 
 _LEAST_RESULT_CHARS = 200
@@ -78,8 +79,13 @@ def _within(result: ToolResult, tokens: int) -> ToolResult:
     if estimate_tokens([Message(Role.TOOL, [result])]) <= tokens:
         return result
     text = result.text
-    if len(result.parts) > bool(text):
+    if any(isinstance(part, Image) for part in result.parts):
         text += "\n[Images were left out to save space.]"
+    for file in result.parts:
+        if isinstance(file, File) and is_text(file):
+            text += f"\n[The text of {label(file)}:]\n{text_of(file)}"
+        elif isinstance(file, File):
+            text += "\n" + left_out(file, "it takes too much space")
     chars_per_token = min(len(text) / max(estimate_text(text), 1), BYTES_PER_TOKEN)
     chars = max(int((tokens - 8) * chars_per_token), _LEAST_RESULT_CHARS)
     return storable_result(ToolResult(result.call_id, text, result.outcome), chars)

@@ -1,5 +1,6 @@
 """Token counts without a tokenizer. The loop corrects them by what the provider reports."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from bareloop.conversation.history import last_prompt
@@ -10,6 +11,7 @@ _PER_PART = 4
 _PER_IMAGE = 1600
 _PER_PAGE = 2000  # Of a PDF, which providers read both as text and as a picture.
 _BYTES_PER_PAGE = 100_000
+_PAGE = re.compile(rb"/Type\s?/Page\b")
 
 
 def estimate_tokens(messages: Iterable[Message]) -> int:
@@ -37,7 +39,9 @@ def _part(part: Part) -> int:
     if isinstance(part, File):
         if part.media_type == "text/plain":
             return _PER_PART + len(part.data) // BYTES_PER_TOKEN
-        return _PER_PAGE * (1 + len(part.data) // _BYTES_PER_PAGE)
+        # A PDF that compresses its list of pages can be judged only by its size.
+        pages = len(_PAGE.findall(part.data)) or 1 + len(part.data) // _BYTES_PER_PAGE
+        return _PER_PAGE * pages
     if isinstance(part, Opaque):
         # Mostly encrypted or base64 text, which takes far fewer tokens than its length suggests.
         return _PER_PART + estimate_text(str(part.native)) // 4

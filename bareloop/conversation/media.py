@@ -1,22 +1,89 @@
-"""Which images the providers take. One that is refused would poison each later request."""
+"""Which images and files the providers take. One that is refused would poison later requests."""
 
+import re
 import struct
 
-from bareloop.conversation.messages import Image
+from bareloop.conversation.messages import File, Image
 
 # Anthropic's limits are the tightest: 5 MiB once encoded as base64, and 8,000 pixels a side.
 MAX_IMAGE_BYTES = 5 * 1024 * 1024 * 3 // 4
 MAX_SIDE = 8000
+# As base64, such a PDF leaves room for text in Anthropic's 32 MB a request.
+MAX_PDF_BYTES = 20 * 1024 * 1024
+# About a million tokens, which is the largest window.
+MAX_TEXT_BYTES = 4 * 1024 * 1024
+MAX_NAME_CHARS = 255
+
+_NOT_IN_NAMES = re.compile(r"[\x00-\x1f\ud800-\udfff]")
+
+
+def media_problem(part: Image | File) -> str | None:
+    return image_problem(part) if isinstance(part, Image) else file_problem(part)
+
+
+def label(part: Image | File) -> str:
+    """What to call it in a note or an error."""
+    if isinstance(part, Image):
+        return "an image"
+    return f"the file {part.name!r}" if part.name and not _name_problem(part.name) else "a file"
+
+
+def left_out(part: Image | File, why: str) -> str:
+    """What the model is told in its place."""
+    name = label(part)
+    return f"[{name[0].upper()}{name[1:]} was left out: {why}]"
+
+
+def is_text(file: File) -> bool:
+    return file.media_type == "text/plain"
+
+
+def text_of(file: File) -> str:
+    return file.data.decode("utf-8-sig", "replace")
+
+
+def file_problem(file: File) -> str | None:
+    if file.name is not None and (problem := _name_problem(file.name)):
+        return problem
+    if file.url is not None:
+        return _url_problem(file)
+    if not isinstance(file.data, bytes):
+        return f"its data is a {type(file.data).__name__}; pass bytes, as from Path.read_bytes()"
+    if (size := len(file.data)) > (limit := MAX_TEXT_BYTES if is_text(file) else MAX_PDF_BYTES):
+        kind = "anything but a PDF" if is_text(file) else "a PDF"
+        return f"it has {size:,} bytes and the limit for {kind} is {limit:,}; send a part of it"
+    if not is_text(file):
+        return None
+    try:
+        text = file.data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" not in text:
+        return None if text.strip() else "it is empty"
+    if Image(file.data).media_type:
+        return "it is an image; pass it as Image(data)"
+    return "it is neither a PDF nor UTF-8 text; save it as one of those"
+
+
+def _name_problem(name: object) -> str | None:
+    if isinstance(name, str) and len(name) <= MAX_NAME_CHARS and not _NOT_IN_NAMES.search(name):
+        return None
+    return f"its name must be a str of one line and at most {MAX_NAME_CHARS} characters"
+
+
+def _url_problem(part: Image | File) -> str | None:
+    if part.data:
+        return "it has both data and a url; give one"
+    url = part.url if isinstance(part.url, str) else ""
+    if not url.startswith(("https://", "http://")) or not url.isprintable():
+        kind = type(part).__name__
+        return f"its url is not an http(s) address; pass a file's bytes as {kind}(data)"
+    return None
 
 
 def image_problem(image: Image) -> str | None:
     if image.url is not None:
-        if image.data:
-            return "it has both data and a url; give one"
-        url = image.url if isinstance(image.url, str) else ""
-        if not url.startswith(("https://", "http://")) or not url.isprintable():
-            return "its url is not an http(s) address; pass a file's bytes as Image(data)"
-        return None
+        return _url_problem(image)
     if not isinstance(image.data, bytes) or image.media_type is None:
         return "its data is not the bytes of a PNG, JPEG, GIF or WebP file"
     if len(image.data) > MAX_IMAGE_BYTES:
@@ -29,6 +96,14 @@ def image_problem(image: Image) -> str | None:
     if max(width, height) > MAX_SIDE:
         return f"it is {width} by {height} pixels and the limit is {MAX_SIDE} a side; scale it down"
     return None
+
+
+def longest_side(image: Image) -> int:
+    """In pixels, or 0 if that cannot be told, as for a url."""
+    try:
+        return max(_size(image))
+    except struct.error:
+        return 0
 
 
 def _size(image: Image) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ Valid: a strict provider accepts it.
   - It starts with a user message, and no message is blank.
   - An assistant message with calls is followed by one tool message, which has one result for
     each call, in call order. Call ids are unique, and arguments are a JSON object.
-  - Text is valid Unicode, and images are within every provider's limits.
+  - Text is valid Unicode, and images and files are within every provider's limits.
   - Provider data, reasoning included, goes back only to where it came from.
 
 True: it says what happened.
@@ -13,13 +13,15 @@ True: it says what happened.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from attrs import evolve
 
 from bareloop.conversation.arguments import arguments_problem
-from bareloop.conversation.media import image_problem
+from bareloop.conversation.media import is_text, label, left_out, media_problem, text_of
 from bareloop.conversation.messages import (
+    Content,
+    File,
     Image,
     Message,
     Opaque,
@@ -37,11 +39,12 @@ from bareloop.errors import ConfigError
 
 TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 MAX_RESULT_IMAGES = 20
+MAX_RESULT_FILES = 20
 
-Prompt = str | Sequence[str | Text | Image]
+Prompt = str | Sequence[str | Text | Image | File]
 
 _ALLOWED: dict[Role, tuple[type, ...]] = {
-    Role.USER: (Text, Image),
+    Role.USER: (Text, Image, File),
     Role.ASSISTANT: (Text, Reasoning, Image, Opaque, ToolCall),
     Role.TOOL: (ToolResult,),
 }
@@ -55,19 +58,19 @@ def unfinished(call_id: str, *, began: bool) -> ToolResult:
 
 
 def user_message(prompt: Prompt, turn_id: str, source: Source | None = None) -> Message:
-    given = [prompt] if isinstance(prompt, str | Text | Image) else prompt
-    if not isinstance(given, Sequence) or not all(isinstance(p, str | Text | Image) for p in given):
-        raise ConfigError("a prompt is a string, or a sequence of strings, Text and Image")
+    given = [prompt] if isinstance(prompt, str | Content) else prompt
+    if not isinstance(given, Sequence) or not all(isinstance(p, str | Content) for p in given):
+        raise ConfigError("a prompt is a string, or a sequence of strings, Text, Image and File")
     parts: list[Part] = []
     for part in given:
-        if not isinstance(part, Image):
+        if isinstance(part, str | Text):
             parts.append(Text(valid_unicode(part if isinstance(part, str) else part.text)))
-        elif problem := image_problem(part):
-            raise ConfigError(f"cannot send an image of the prompt: {problem}")
+        elif problem := media_problem(part):
+            raise ConfigError(f"cannot send {label(part)} of the prompt: {problem}")
         else:
             parts.append(part)
     if not (parts := _without_blanks(parts)):
-        raise ConfigError("the prompt is empty: give some text or an image")
+        raise ConfigError("the prompt is empty: give some text, an image or a file")
     return Message(Role.USER, parts, source=source, turn_id=turn_id)
 
 
@@ -75,7 +78,7 @@ def storable(reply: Message) -> Message | None:
     """An identified reply as the history keeps it, or None if it says nothing."""
     parts = [
         _storable_call(part) if isinstance(part, ToolCall) else part
-        for part in _without_blanks(reply.parts)
+        for part in _without_blanks(_unjoined(reply.parts, _is_padding))
         if not isinstance(part, ToolResult)
     ]
     return as_reply(reply, parts) if _says_something(parts) else None
@@ -97,17 +100,34 @@ def _storable_call(call: ToolCall) -> ToolCall:
 def storable_result(result: ToolResult, max_chars: int | None) -> ToolResult:
     """A result within its cap, with a note in place of whatever a provider would refuse."""
     texts = [part.text for part in result.parts if isinstance(part, Text)]
-    images = [part for part in result.parts if isinstance(part, Image)]
-    problems = [image_problem(image) for image in images[:MAX_RESULT_IMAGES]]
-    texts += [f"[An image was left out: {problem}]" for problem in problems if problem]
-    if len(images) > MAX_RESULT_IMAGES:
-        texts.append(f"[Only the first {MAX_RESULT_IMAGES} of {len(images)} images are kept.]")
-    images = [image for image, problem in zip(images, problems, strict=False) if not problem]
+    media: list[Image | File] = []
+    for kind, name, most in (Image, "images", MAX_RESULT_IMAGES), (File, "files", MAX_RESULT_FILES):
+        given = [p for p in result.parts if isinstance(p, kind) and not isinstance(p, Text)]
+        for part in given[:most]:
+            if problem := media_problem(part):
+                texts.append(left_out(part, problem))
+            else:
+                media.append(part)
+        if len(given) > most:
+            texts.append(f"[Only the first {most} of {len(given)} {name} are kept.]")
     text = "\n".join(texts)
-    text = valid_unicode(text if max_chars is None else shorten(text, max_chars))
+    if max_chars is not None:
+        text, media = shorten(text, max_chars), _within(media, max_chars)
     if not text.strip():
-        return ToolResult(result.call_id, images or "(no output)", result.outcome)
-    return ToolResult(result.call_id, (text, *images), result.outcome)
+        return ToolResult(result.call_id, media or "(no output)", result.outcome)
+    return ToolResult(result.call_id, (valid_unicode(text), *media), result.outcome)
+
+
+def _within(media: list[Image | File], max_chars: int) -> list[Image | File]:
+    """Text documents share a cap like that of the result's own text."""
+    texts = {n: text_of(p) for n, p in enumerate(media) if isinstance(p, File) and is_text(p)}
+    if sum(map(len, texts.values())) <= max_chars:
+        return media
+    share = max_chars // len(texts)
+    return [
+        evolve(part, data=shorten(texts[n], share).encode()) if n in texts else part
+        for n, part in enumerate(media)
+    ]
 
 
 def replay(message: Message, origin: str) -> tuple[Part, ...]:
@@ -121,8 +141,28 @@ def replay(message: Message, origin: str) -> tuple[Part, ...]:
     )
 
 
+def without(parts: Sequence[Part], unwanted: Callable[[Part], bool]) -> list[Part]:
+    """The other parts, with no provider data on reasoning that the removal joins to more."""
+    return [part for part in _unjoined(parts, unwanted) if not unwanted(part)]
+
+
+def _unjoined(parts: Sequence[Part], unwanted: Callable[[Part], bool]) -> Iterator[Part]:
+    """Claude takes two runs of reasoning that have come together for one that was altered."""
+    after_reasoning = joined = False
+    for part in parts:
+        if unwanted(part):
+            joined = after_reasoning
+        elif not (after_reasoning := isinstance(part, Reasoning)):
+            joined = False
+        yield Reasoning(part.text) if joined and isinstance(part, Reasoning) else part
+
+
 def _is_blank(part: Part) -> bool:
     return isinstance(part, Text) and not part.text.strip()
+
+
+def _is_padding(part: Part) -> bool:
+    return isinstance(part, Text) and not part.native and not part.text.strip()
 
 
 def _says_something(parts: Iterable[Part]) -> bool:
@@ -133,7 +173,7 @@ def _without_blanks(parts: Iterable[Part]) -> list[Part]:
     """Blank text joins the text before it, or goes, unless it carries provider data."""
     kept: list[Part] = []
     for part in parts:
-        if not isinstance(part, Text) or part.native or part.text.strip():
+        if not isinstance(part, Text) or not _is_padding(part):
             kept.append(part)
         elif kept and isinstance(last := kept[-1], Text):
             kept[-1] = evolve(last, text=last.text + part.text)
@@ -186,8 +226,8 @@ def _part_problem(part: Part, seen: set[str]) -> str | None:
             return "it has a blank text part; leave that out"
         case Text(text) | Reasoning(text) if valid_unicode(text) != text:
             return "its text is not valid Unicode"
-        case Image():
-            return image_problem(part)
+        case Image() | File():
+            return media_problem(part)
         case ToolCall(call_id, name, arguments):
             if not call_id or call_id in seen:
                 return f"the call id {call_id!r} is empty or used twice"
@@ -197,7 +237,7 @@ def _part_problem(part: Part, seen: set[str]) -> str | None:
             if problem := arguments_problem(arguments):
                 return f"the arguments of {call_id!r} must be a JSON object, as text: {problem}"
         case ToolResult(call_id, parts):
-            if not parts or not all(isinstance(each, Text | Image) for each in parts):
-                return f"the result of {call_id!r} must hold text or images"
+            if not parts or not all(isinstance(each, Content) for each in parts):
+                return f"the result of {call_id!r} must hold text, images or files"
             return next(filter(None, (_part_problem(each, seen) for each in parts)), None)
     return None

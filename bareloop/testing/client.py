@@ -47,7 +47,8 @@ class ScriptedClient:
     """Answers each request with the next step, and when they are spent with `default`.
 
     A request that it has no step for, or that a strict provider would refuse, is a `ScriptError`.
-    One larger than `context_window` tokens overflows, and takes no step.
+    One larger than `context_window` tokens overflows, and takes no step. A compactor that has no
+    window of its own takes this one. `requests` holds each `Request`.
     """
 
     def __init__(
@@ -56,18 +57,19 @@ class ScriptedClient:
         require_number("context_window", context_window, least=1, whole=True, optional=True)
         self.requests: list[Request] = []
         self._script = Script(steps, default)
-        self._context_window = context_window
+        self.context_window = context_window
 
     def add(self, *steps: Step) -> None:
+        """Extend the script."""
         self._script.add(steps)
 
     async def send(self, request: Request, emit: Emit, /) -> Reply:
         self.requests.append(request)
         _check(request)
         tokens = count_tokens(request.messages, request.system)
-        if tokens > (self._context_window or tokens) and not is_probe(request.messages):
+        if tokens > (self.context_window or tokens) and not is_probe(request.messages):
             await trio.lowlevel.checkpoint()
-            message = f"the prompt is too long: {tokens} tokens > {self._context_window} maximum"
+            message = f"the prompt is too long: {tokens} tokens > {self.context_window} maximum"
             raise ApiError(message, kind=ApiErrorKind.CONTEXT_OVERFLOW, status=400)
         taken = self._script.take(request.messages)
         await trio.lowlevel.checkpoint()

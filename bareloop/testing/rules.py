@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import NoReturn
 
-from bareloop import Image, Message, Opaque, Role, Text, ToolCall, ToolResult
+from bareloop import File, Image, Message, Opaque, Role, Text, ToolCall, ToolResult
 from bareloop.testing.script import ScriptError
 
 NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
@@ -63,8 +63,17 @@ def _check_content(message: Message) -> None:
                 check_unicode(each.text)
                 # Providers themselves put signatures on empty text.
                 require(each.text.strip() or each.native, f"a {message.role} text block is blank")
-        said |= isinstance(part, Image | Opaque | ToolCall | ToolResult)
+            elif isinstance(each, File):
+                _check_file(each)
+        said |= isinstance(part, Image | File | Opaque | ToolCall | ToolResult)
     require(said or message.text.strip(), f"a {message.role} message is blank")
+
+
+def _check_file(file: File) -> None:
+    require(file.url or file.data, "a file is empty")
+    if file.media_type == "text/plain":
+        is_text = file.data.decode(errors="replace").encode() == file.data
+        require(is_text, "a file is neither a PDF nor UTF-8 text")
 
 
 def _check_call(call: ToolCall) -> None:

@@ -65,6 +65,11 @@ class FaultServer:
         self._script.add(steps)
 
     def base_url(self, wire: str = "openai-chat") -> str:
+        """The address to give a client of this wire or provider."""
+        if wire.startswith("vertex"):
+            return f"{self.url}/v1/projects/test/locations/global"
+        if wire in ("bedrock", "bedrock-mantle", "foundry"):
+            return f"{self.url}/anthropic"
         return self.url if wire in ("anthropic", "gemini") else f"{self.url}/v1"
 
     def client(
@@ -74,7 +79,7 @@ class FaultServer:
         from bareloop import open_client
 
         wire, _, model = wire.partition(":")
-        model = model or ("gemini-3-test" if wire == "gemini" else "test-model")
+        model = model or ("gemini-3-test" if wire in ("gemini", "vertex") else "test-model")
         options = {"base_url": self.base_url(wire), "api_key": "test-key", **options}
         return open_client(f"{wire}:{model}", **options)
 
@@ -172,7 +177,7 @@ class FaultServer:
         if isinstance(step, BaseException):
             raise ScriptError(f"a server cannot raise {step!r}; use Status or StreamError")
         if isinstance(step, Raw) and step.status == 200:
-            dialect.trusting = True
+            dialect.saw(step.body)
         if not isinstance(step, Say):
             return plan_reply(step, request, dialect, len(self.requests))
         # The port keeps the ids of two servers apart, when a conversation moves between them.

@@ -17,12 +17,18 @@ from attrs import evolve
 
 from bareloop.clients.models import profile_of
 from bareloop.clients.presets import Preset
+from bareloop.clients.wires.attachments import Capacity, attachments, lightened, load_of, replaced
 from bareloop.clients.wires.data import Json, dumps, overlay, to_bytes
 from bareloop.clients.wires.decoder import Decoder
 from bareloop.clients.wires.errors import error_from_response
 from bareloop.clients.wires.memory import Encoded, LastRequest, Memo
+from bareloop.clients.wires.schemas import parameters_of
 from bareloop.clients.wires.settings import Settings
+from bareloop.conversation.media import is_text, label, left_out, text_of
 from bareloop.conversation.messages import (
+    Content,
+    File,
+    Image,
     Message,
     Part,
     Reasoning,
@@ -48,6 +54,7 @@ _LATE_FIELDS = ("tool_choice", "toolConfig", "stream", "stream_options")
 class Wire(ABC):
     _decoder: ClassVar[type[Decoder]]
     _history_field: ClassVar[str] = "messages"
+    _capacity = Capacity()
 
     def __init__(
         self, provider: str, preset: Preset, model: str, settings: Settings, base_url: str | None
@@ -59,7 +66,12 @@ class Wire(ABC):
         self.origin = f"{provider}:{model}"
         if base_url and _place(base_url) != _place(preset.base_url or ""):
             self.origin += f"@{_digest(_place(base_url))}"  # Hashed: a path may hold a secret.
+        self._effort = settings.effort_among(self.profile.reasoning)
+        self._max_tokens = settings.max_tokens and min(
+            settings.max_tokens, self.profile.max_output_tokens or settings.max_tokens
+        )
         self._messages: Memo[Encoded] = Memo()
+        self._lightened: Memo[tuple[int, Message]] = Memo()
         self._specs: Memo[bytes] = Memo()
         self._conversations: Memo[LastRequest] = Memo()
         self._extra = dict(settings.extra_body)
@@ -82,7 +94,7 @@ class Wire(ABC):
 
     def decoder(self, request: Request, *, max_depth: int = MAX_JSON_DEPTH) -> Decoder:
         id_stem = f"call_{len(request.messages)}"
-        return self._decoder(self.origin, id_stem, max_depth, self.settings.max_tokens)
+        return self._decoder(self.origin, id_stem, max_depth, self._max_tokens)
 
     def error(self, status: int, headers: Mapping[str, str], text: str) -> ApiError:
         """The error in a response whose status is not a success."""
@@ -92,10 +104,19 @@ class Wire(ABC):
 
     def check(self, message: Message) -> None:
         """Raise a `ConfigError` if this prompt holds something that cannot be sent."""
-        return
+        for part in attachments(message):
+            if refusal := self._refusal(part):
+                raise ConfigError(
+                    f"cannot send {label(part)} to {self.model}: {refusal}; "
+                    f"pass {'its bytes' if part.url else 'its text'}, or use another provider"
+                )
+        if excess := self._capacity.excess(load_of(message)):
+            raise ConfigError(f"the prompt is too much for {self.model}: {excess}; split it")
 
     def encode(self, request: Request) -> bytes:
         """The JSON body."""
+        if is_forced(request) and self.profile.forced_calls == "never":
+            request = _asked_in_words(request)
         request = self._adapt(request)
         fields = overlay(self._fields(request), self._extra)
         late = {name: fields.pop(name) for name in _LATE_FIELDS if name in fields}
@@ -138,12 +159,33 @@ class Wire(ABC):
     def _takes_id(self, call_id: str, own: bool) -> bool:
         return own or bool(re.fullmatch(r"[a-zA-Z0-9_-]{1,40}", call_id))
 
+    def _refusal(self, part: Image | File) -> str | None:
+        """Why this provider cannot take it, if so."""
+        return None
+
+    def _document(self, file: File) -> Content:
+        """A text document. As plain text, every model can read it."""
+        name = f" name={dumps(file.name)}" if file.name else ""
+        return Text(f"<document{name}>\n{text_of(file)}\n</document>")
+
     def _adapt(self, request: Request) -> Request:
         return request
 
     def _system_message(self, request: Request) -> bytes:
         """For a wire whose system prompt opens the history, and is not one of the fields."""
         return b""
+
+    def _reasons(self, effort: str | None) -> bool:
+        """Whether the model is known to think, when it is sent this effort."""
+        given = self._extra.get("reasoning")
+        given = given.get("effort") if isinstance(given, dict) else None
+        effort = given or self._extra.get("reasoning_effort") or effort
+        return effort != "none" if effort else bool(self.profile.reasons_by_default)
+
+    def _temperature(self, effort: str | None) -> float | None:
+        when = self.profile.temperature
+        refused = when == "never" or (when == "without_reasoning" and self._reasons(effort))
+        return None if refused else self.settings.temperature
 
     # Tools and history
 
@@ -158,7 +200,24 @@ class Wire(ABC):
         return known.values.get(id(first)) or known.put(first, LastRequest())
 
     def _history(self, request: Request, last: LastRequest) -> list[Encoded]:
-        return last.encode(self._arranged(request.messages), self._remembered)
+        messages = self._arranged(request.messages)
+        history = last.encode(messages, self._remembered)
+        loads = list(map(attrgetter("load"), history))
+        for index, count in self._capacity.shed(loads).items() if any(loads) else ():
+            history[index] = self._lighter(messages[index], count, history[index].answers)
+        return history
+
+    def _lighter(self, message: Message, count: int, answers: tuple[ToolCall, ...]) -> Encoded:
+        known = self._lightened.values.get(id(message))
+        if not known or known[0] != count:
+            light = lightened(replaced(message, self._sendable), count)
+            known = self._lightened.put(message, (count, light))
+        return self._remembered(known[1], answers, set())
+
+    def _sendable(self, part: Image | File) -> Content:
+        if refusal := self._refusal(part):
+            return Text(left_out(part, refusal))
+        return self._document(part) if isinstance(part, File) and is_text(part) else part
 
     def _arranged(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Only its origin can go on from a paused reply. Any other must be asked to."""
@@ -180,12 +239,14 @@ class Wire(ABC):
         return self._messages.put(message, self._message(message, answers, taken))
 
     def _message(self, message: Message, answers: tuple[ToolCall, ...], taken: set[str]) -> Encoded:
-        if message.role is Role.TOOL:
+        if message.role is not Role.ASSISTANT:
+            message = replaced(message, self._sendable)
+            load = load_of(message)
+            if message.role is Role.USER:
+                return self._user(message.parts)._replace(load=load)
             if len(message.tool_results) != len(answers):
                 raise ConfigError("a tool message must answer each call of the message before it")
-            return self._results(message, answers)._replace(answers=answers)
-        if message.role is Role.USER:
-            return self._user(message.parts)
+            return self._results(message, answers)._replace(answers=answers, load=load)
         own = message.origin == self.origin
         calls: dict[str, ToolCall] = {}
         for part in replay(message, self.origin):
@@ -204,11 +265,21 @@ class Wire(ABC):
         return without_loose_ends([next(renamed) if isinstance(p, ToolCall) else p for p in parts])
 
 
-def declaration(spec: ToolSpec, schema_field: str) -> Json:
+def is_forced(request: Request) -> bool:
+    return request.tool_choice not in ("auto", "none")
+
+
+def _asked_in_words(request: Request) -> Request:
+    """At the very end, so that all before it is still found in the provider's cache."""
+    choice = request.tool_choice
+    tool = f"the tool {choice.name}" if isinstance(choice, ToolSpec) else "one of your tools"
+    order = Message(Role.USER, f"Call {tool} now. Do not answer without calling it.")
+    return evolve(request, messages=(*request.messages, order), tool_choice="auto")
+
+
+def declaration(spec: ToolSpec, schema_field: str, schema: Json | None = None) -> Json:
     described = {"description": spec.description} if spec.description.strip() else {}
-    # OpenAI refuses an object schema without `properties`.
-    schema = {"type": "object", "properties": {}, **spec.parameters}
-    return {"name": spec.name, **described, schema_field: schema}
+    return {"name": spec.name, **described, schema_field: schema or parameters_of(spec)}
 
 
 def values(*items: Json, opening: bytes = b"") -> Encoded:

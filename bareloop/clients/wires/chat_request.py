@@ -1,26 +1,42 @@
 """Requests for OpenAI's Chat Completions and its look-alikes."""
 
+import json
 import re
 from collections.abc import Sequence
 
 from attrs import evolve
 
+from bareloop.clients.wires.attachments import claude_capacity, pdf_name
 from bareloop.clients.wires.base import (
     SKIP_SIGNATURE,
     Wire,
     declaration,
     instructed,
+    is_forced,
     values,
     with_stand_in,
 )
 from bareloop.clients.wires.chat_reply import ChatDecoder
 from bareloop.clients.wires.data import Json, present, url_of
 from bareloop.clients.wires.memory import Encoded, LastRequest
-from bareloop.clients.wires.schemas import openai_format
-from bareloop.conversation.messages import Image, Message, Part, Reasoning, Role, Text, ToolCall
+from bareloop.clients.wires.schemas import openai_format, openai_parameters, without_root_union
+from bareloop.conversation.media import is_text
+from bareloop.conversation.messages import (
+    Content,
+    File,
+    Image,
+    Message,
+    Part,
+    Reasoning,
+    Role,
+    Text,
+    ToolCall,
+)
 from bareloop.protocols import Request, ToolSpec
 
 _BRIDGE = {"role": "assistant", "content": "I have the results."}
+_MARKER = {"type": "ephemeral"}
+_NEWER_GPT = re.compile(r"gpt-(5\.6|[6-9])\b")
 
 
 class ChatWire(Wire):
@@ -35,6 +51,18 @@ class ChatWire(Wire):
         self._is_gemini = model.removeprefix("models/").startswith("gemini-")
         self._takes_reasoning = "deepseek-r1" not in model
         self._think_tags = any(name in model for name in self.preset.think_tags)
+        self._marks = self._is_claude and self.preset.cache_markers and self.settings.cache
+        if self._is_claude:
+            self._capacity = claude_capacity(self.profile, self.preset)
+        if "gemma" in model and self.settings.profile is None:
+            self._effort = self.settings.effort  # Its two levels are a rule of Google's server.
+
+    def _refusal(self, part: Image | File) -> str | None:
+        if isinstance(part, Image) or is_text(part):
+            return None
+        if not self.preset.pdfs:
+            return "this provider's Chat Completions takes no PDF"
+        return "Chat Completions takes no PDF by url" if part.url else None
 
     def _adapt(self, request: Request) -> Request:
         if request.output_schema is not None and self.preset.native_schema != "always":
@@ -47,11 +75,12 @@ class ChatWire(Wire):
         return with_stand_in(request) if self._is_claude else request
 
     def _fields(self, request: Request) -> Json:
+        effort = self._effort_for(request)
         fields = {
             "model": self.model,
-            self.preset.limit_field: self.settings.max_tokens,
-            "temperature": self.settings.temperature,
-            **self._reasoning(request),
+            self.preset.limit_field: self._max_tokens,
+            "temperature": self._temperature(effort),
+            **(self._reasoning(effort) if effort else {}),
             "stream": request.stream,
         }
         if request.stream and self.preset.stream_options:
@@ -65,18 +94,26 @@ class ChatWire(Wire):
             fields["response_format"] = {"type": "json_schema", "json_schema": schema}
         return present(fields)
 
-    def _reasoning(self, request: Request) -> Json:
-        effort, budget = self.settings.effort, self.settings.exact_budget
-        switch = self.preset.reasoning_switch
-        if switch == "thinking" and request.tool_choice not in ("auto", "none"):
-            effort = "none"  # A model that thinks cannot be made to call a tool.
-        if effort is None:
-            return {}
-        match switch:
+    def _effort_for(self, request: Request) -> str | None:
+        effort, profile = self._effort, self.profile
+        unwilling = effort and profile.forced_calls == "without_reasoning"
+        if is_forced(request) and (unwilling or self.preset.reasoning_switch == "thinking"):
+            return "none"  # A model that thinks cannot be made to call a tool.
+        # On this wire, OpenAI refuses tools to the newer models unless their reasoning is off.
+        if effort is None and request.tools and _NEWER_GPT.match(self.model):
+            return "none" if "none" in (profile.reasoning or ()) else None
+        return effort
+
+    def _reasoning(self, effort: str) -> Json:
+        budget = effort != "none" and self.settings.exact_budget
+        match self.preset.reasoning_switch:
             case "object":
                 return {"reasoning": {"max_tokens": budget} if budget else {"effort": effort}}
+            case "thinking" if effort == "none":
+                return {"thinking": {"type": "disabled"}}
             case "thinking":
-                return {"thinking": {"type": "disabled" if effort == "none" else "enabled"}}
+                level = effort if self.profile.reasoning else None
+                return {"thinking": {"type": "enabled"}, "reasoning_effort": level}
             case "template" if effort == "none":
                 return {"chat_template_kwargs": {"enable_thinking": False}}
             case "template":
@@ -85,7 +122,13 @@ class ChatWire(Wire):
         return {"reasoning_effort": effort}
 
     def _tool(self, spec: ToolSpec) -> Json:
-        return {"type": "function", "function": declaration(spec, "parameters")}
+        if self._is_claude:
+            function = declaration(without_root_union(spec), "parameters")
+        elif spec.strict and (schema := openai_parameters(spec)):
+            function = {**declaration(spec, "parameters", schema), "strict": True}
+        else:
+            function = declaration(spec, "parameters")
+        return {"type": "function", "function": function}
 
     def _takes_id(self, call_id: str, own: bool) -> bool:
         if self.preset.mistral_rules:
@@ -98,14 +141,16 @@ class ChatWire(Wire):
 
     def _history(self, request: Request, last: LastRequest) -> list[Encoded]:
         history = super()._history(request, last)
+        if self._marks and history and request.messages[-1].role is not Role.ASSISTANT:
+            history[-1] = _marked(history[-1])
         return _bridged(history) if self.preset.mistral_rules else history
 
     def _system_message(self, request: Request) -> bytes:
         if not request.system:
             return b""
         content: object = request.system
-        if self._is_claude and self.preset.cache_markers and self.settings.cache:
-            content = [{**_text(request.system), "cache_control": {"type": "ephemeral"}}]
+        if self._marks:
+            content = [{**_text(request.system), "cache_control": _MARKER}]
         return values({"role": "system", "content": content}).data
 
     def _user(self, parts: Sequence[Part]) -> Encoded:
@@ -129,12 +174,15 @@ class ChatWire(Wire):
 
     def _add_reasoning(self, message: Json, text: str, native: Json) -> None:
         """Reasoning goes back in the fields it came in."""
-        message.update(present(native, "field"))
         field, said = native.get("field"), message["content"] or ""
         if field == "content":
-            thinking = {"type": "thinking", "thinking": [_text(text)]}
-            message["content"] = [thinking, _text(said)] if said else [thinking]
-        elif field and self._think_tags:
+            thinking = {"type": "thinking", "thinking": [_text(text)], **present(native, "field")}
+            chunks = said if isinstance(said, list) else [_text(said)] * bool(said)
+            before = [each for each in chunks if each["type"] == "thinking"]
+            message["content"] = [*before, thinking, *chunks[len(before) :]]
+            return
+        message.update(present(native, "field"))
+        if field and self._think_tags:
             message["content"] = f"<think>{text}</think>{said}"
         elif field:
             message[field] = text
@@ -150,10 +198,12 @@ class ChatWire(Wire):
         messages: list[Json] = []
         shown: list[Part] = []
         for call, result in zip(calls, message.tool_results, strict=True):
-            text = result.text or "The result is in the images that follow."
+            media = [part for part in result.parts if not isinstance(part, Text)]
+            kind = "files" if any(isinstance(part, File) for part in media) else "images"
+            text = result.text or f"The result is in the {kind} that follow."
             messages.append({"role": "tool", "tool_call_id": call.id, "content": text})
-            if images := [part for part in result.parts if isinstance(part, Image)]:
-                shown += Text(f"Images from the {call.name} call {call.id}:"), *images
+            if media:
+                shown += Text(f"{kind.title()} from the {call.name} call {call.id}:"), *media
         if shown:  # A tool message holds only text.
             messages += [_BRIDGE] * self.preset.mistral_rules + [_user(shown)]
         return values(*messages)
@@ -166,14 +216,24 @@ def _text(text: str) -> Json:
 def _user(parts: Sequence[Part]) -> Json:
     if len(parts) == 1 and isinstance(parts[0], Text):
         return {"role": "user", "content": parts[0].text}
-    content = [
-        _text(part.text)
-        if isinstance(part, Text)
-        else {"type": "image_url", "image_url": {"url": url_of(part)}}
-        for part in parts
-        if isinstance(part, Text | Image)
-    ]
-    return {"role": "user", "content": content}
+    return {"role": "user", "content": [_block(p) for p in parts if isinstance(p, Content)]}
+
+
+def _block(part: Content) -> Json:
+    if isinstance(part, Text):
+        return _text(part.text)
+    if isinstance(part, Image):
+        return {"type": "image_url", "image_url": {"url": url_of(part)}}
+    return {"type": "file", "file": {"filename": pdf_name(part), "file_data": url_of(part)}}
+
+
+def _marked(end: Encoded) -> Encoded:
+    """With a cache marker on its last block: the history is cached only up to one."""
+    *_, last = messages = json.loads(b"[%s]" % end.data)
+    if isinstance(last["content"], str):
+        last["content"] = [_text(last["content"])]
+    last["content"][-1]["cache_control"] = _MARKER
+    return values(*messages)
 
 
 def _alternating(messages: Sequence[Message]) -> list[Message]:

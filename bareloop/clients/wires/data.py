@@ -4,7 +4,7 @@ import base64
 import json
 from typing import Any
 
-from bareloop.conversation.messages import Image
+from bareloop.conversation.messages import File, Image
 from bareloop.conversation.text import valid_unicode
 
 Json = dict[str, Any]
@@ -70,9 +70,9 @@ def overlay(base: Json, extra: Json) -> Json:
     return merged
 
 
-def base64_of(image: Image) -> str:
-    return base64.b64encode(image.data).decode()
+def base64_of(part: Image | File) -> str:
+    return base64.b64encode(part.data).decode()
 
 
-def url_of(image: Image) -> str:
-    return image.url or f"data:{image.media_type};base64,{base64_of(image)}"
+def url_of(part: Image | File) -> str:
+    return part.url or f"data:{part.media_type};base64,{base64_of(part)}"

@@ -12,6 +12,7 @@ from bareloop.clients.wires.base import (
     Wire,
     declaration,
     instructed,
+    is_forced,
     values,
 )
 from bareloop.clients.wires.data import Json, base64_of, overlay, present
@@ -19,6 +20,8 @@ from bareloop.clients.wires.gemini_reply import GeminiDecoder
 from bareloop.clients.wires.memory import Encoded
 from bareloop.conversation.arguments import parse_arguments
 from bareloop.conversation.messages import (
+    Content,
+    File,
     Image,
     Message,
     Opaque,
@@ -31,7 +34,8 @@ from bareloop.conversation.messages import (
 from bareloop.protocols import Request, ToolSpec
 
 _MODEL = b'{"role":"model","parts":['
-_LEVELS = {"none": "MINIMAL", "minimal": "MINIMAL", "low": "LOW", "medium": "MEDIUM"}
+_MIXED = "includeServerSideToolInvocations"
+_USUAL_LEVELS = ("minimal", "low", "medium", "high")
 
 
 class GeminiWire(Wire):
@@ -40,7 +44,8 @@ class GeminiWire(Wire):
 
     def path(self, request: Request) -> str:
         method = "streamGenerateContent?alt=sse" if request.stream else "generateContent"
-        return f"/v1beta/{self._resource}:{method}"
+        root = "publishers/google" if self.preset.cloud == "vertex" else "v1beta"
+        return f"/{root}/{self._resource}:{method}"
 
     def _configure(self) -> None:
         collection, _, name = self.model.partition("/")
@@ -49,20 +54,25 @@ class GeminiWire(Wire):
         self._resource = f"{collection}/{quote(name, safe='')}"
         found = re.match(r"gemini-(\d+)", name)
         self._is_recent = (int(found[1]) if found else math.inf) >= 3
+        self._is_gemma = name.startswith("gemma")
+        tools = self.settings.extra_body.get("tools") or ()
+        has_own = any(isinstance(t, dict) and "functionDeclarations" not in t for t in tools)
+        # Needed for functions beside its own tools. Older models refuse it, and Vertex lacks it.
+        self._mixes_tools = has_own and self._is_recent and self.preset.cloud != "vertex"
 
     def _adapt(self, request: Request) -> Request:
         if request.output_schema is None:
             return request
         if (request.tools or self._extra_tools) and not self._is_recent:
             return evolve(request, system=instructed(request), output_schema=None)
-        if request.tool_choice not in ("auto", "none"):
+        if is_forced(request):
             return evolve(request, output_schema=None)  # A forced call cannot be a JSON reply.
         return request
 
     def _fields(self, request: Request) -> Json:
         config = {
-            "maxOutputTokens": self.settings.max_tokens,
-            "temperature": self.settings.temperature,
+            "maxOutputTokens": self._max_tokens,
+            "temperature": self._temperature(self._effort),
             "thinkingConfig": self._thinking(),
             "responseMimeType": None if request.output_schema is None else "application/json",
             "responseJsonSchema": request.output_schema,
@@ -70,20 +80,30 @@ class GeminiWire(Wire):
         fields: Json = {"generationConfig": present(config) or None}
         if request.system:
             fields["systemInstruction"] = {"parts": [{"text": request.system}]}
-        if request.tools and (choice := request.tool_choice) != "auto":
-            calling: Json = {"mode": "NONE" if choice == "none" else "ANY"}
-            if isinstance(choice, ToolSpec):
-                calling["allowedFunctionNames"] = [choice.name]
-            fields["toolConfig"] = {"functionCallingConfig": calling}
+        if request.tools:
+            mixed = self._mixes_tools or None
+            tools = {"functionCallingConfig": self._calling(request), _MIXED: mixed}
+            fields["toolConfig"] = present(tools) or None
         return present(fields)
 
+    def _calling(self, request: Request) -> Json | None:
+        if isinstance(choice := request.tool_choice, ToolSpec):
+            return {"mode": "ANY", "allowedFunctionNames": [choice.name]}
+        if choice != "auto":
+            return {"mode": "NONE" if choice == "none" else "ANY"}
+        # One switch holds every call to its schema, as a forced call always is.
+        strict = not self._is_gemma and any(spec.strict for spec in request.tools)
+        return {"mode": "VALIDATED"} if strict else None
+
     def _thinking(self) -> Json | None:
-        if (effort := self.settings.effort) is None:
+        settings, levels = self.settings, self.profile.reasoning
+        if (level := settings.effort_among(_USUAL_LEVELS if levels is None else levels)) is None:
             return None
-        shown = {"includeThoughts": effort != "none"}
-        if self._is_recent and not self.settings.exact_budget:
-            return {**shown, "thinkingLevel": _LEVELS.get(effort, "HIGH")}
-        return {**shown, "thinkingBudget": self.settings.budget}
+        shown = {"includeThoughts": settings.effort != "none"}
+        takes_budget = not self._is_recent or level == "none"
+        if takes_budget or (settings.exact_budget and not self._is_gemma):
+            return {**shown, "thinkingBudget": settings.budget}
+        return {**shown, "thinkingLevel": level.upper()}
 
     def _tool(self, spec: ToolSpec) -> Json:
         return declaration(spec, "parametersJsonSchema")
@@ -112,7 +132,7 @@ class GeminiWire(Wire):
                     signature = native if own else {"thoughtSignature": SKIP_SIGNATURE}
                     said.append({**signature, "functionCall": call})
                 case Image():
-                    said.append(overlay(_image(part), native))
+                    said.append(overlay(_media(part), native))
                 case Opaque():
                     said.append(native)
         return values(*said, opening=_MODEL)
@@ -122,13 +142,14 @@ class GeminiWire(Wire):
         shown: list[Part] = []
         for call, result in zip(calls, message.tool_results, strict=True):
             key = "output" if result.outcome is Outcome.OK else "error"
-            text = result.text or "The result is in the images."
+            media = [part for part in result.parts if not isinstance(part, Text)]
+            kind = "files" if any(isinstance(part, File) for part in media) else "images"
+            text = result.text or f"The result is in the {kind}."
             response: Json = {**_id(call), "name": call.name, "response": {key: text}}
-            images = [part for part in result.parts if isinstance(part, Image)]
-            if images and self._is_recent and not any(image.url for image in images):
-                response["parts"] = [_image(image) for image in images]
-            elif images:
-                shown += Text(f"Images from the {call.name} call:"), *images
+            if media and self._is_recent and not any(part.url for part in media):
+                response["parts"] = [_media(part) for part in media]
+            elif media:
+                shown += Text(f"{kind.title()} from the {call.name} call:"), *media
             results.append({"functionResponse": response})
         return values({"role": "user", "parts": results}, *([_user(shown)] if shown else []))
 
@@ -137,18 +158,18 @@ def _id(call: ToolCall) -> Json:
     return {"id": call.id} if "functionCall" in (call.native or {}) else {}
 
 
-def _image(image: Image) -> Json:
-    if image.url is None:
-        return {"inlineData": {"mimeType": image.media_type, "data": base64_of(image)}}
-    suffix = urlsplit(image.url).path.rpartition(".")[2].lower()
-    media_type = f"image/{suffix}" if suffix in ("png", "gif", "webp") else "image/jpeg"
-    return {"fileData": {"mimeType": media_type, "fileUri": image.url}}
+def _media(part: Image | File) -> Json:
+    if part.url is None:
+        return {"inlineData": {"mimeType": part.media_type, "data": base64_of(part)}}
+    suffix = urlsplit(part.url).path.rpartition(".")[2].lower()
+    guess = f"image/{suffix}" if suffix in ("png", "gif", "webp") else "image/jpeg"
+    return {"fileData": {"mimeType": part.media_type or guess, "fileUri": part.url}}
 
 
 def _user(parts: Sequence[Part]) -> Json:
     said = [
-        {"text": part.text} if isinstance(part, Text) else _image(part)
+        {"text": part.text} if isinstance(part, Text) else _media(part)
         for part in parts
-        if isinstance(part, Text | Image)
+        if isinstance(part, Content)
     ]
     return {"role": "user", "parts": said}

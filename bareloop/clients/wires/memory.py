@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from bareloop.clients.wires.attachments import Load
 from bareloop.conversation.messages import Message, ToolCall
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ class Encoded(NamedTuple):
     #: Its calls, with their ids on the wire, and the calls before it that it was encoded for.
     calls: tuple[ToolCall, ...] = ()
     answers: tuple[ToolCall, ...] = ()
+    load: Load = ()
 
 
 #: Encodes a message, given the calls just before it and the call ids that are taken.

@@ -3,12 +3,22 @@
 import re
 from collections.abc import Sequence
 
+from bareloop.clients.wires.attachments import pdf_name
 from bareloop.clients.wires.base import Wire, declaration, values
 from bareloop.clients.wires.data import Json, present, url_of
 from bareloop.clients.wires.memory import Encoded
 from bareloop.clients.wires.responses_reply import ResponsesDecoder
-from bareloop.clients.wires.schemas import openai_format
-from bareloop.conversation.messages import Image, Message, Opaque, Part, Reasoning, Text, ToolCall
+from bareloop.clients.wires.schemas import openai_format, openai_parameters
+from bareloop.conversation.messages import (
+    Content,
+    Image,
+    Message,
+    Opaque,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+)
 from bareloop.protocols import Request, ToolSpec
 
 _SAID = {"type": "message", "role": "assistant"}
@@ -23,20 +33,27 @@ class ResponsesWire(Wire):
 
     def _configure(self) -> None:
         # These refuse to be asked for encrypted reasoning.
-        self._reasons = not re.match(r"(ft:)?(gpt-[34]|chatgpt-)", self.model)
+        self._encrypts = not re.match(r"(ft:)?(gpt-[34]|chatgpt-)", self.model)
         self._stored = self._extra.get("store") is True
+        # These put `instructions` after the input, where they are never cached.
+        self._leads_input = bool(re.match(r"gpt-(6\.[2-9]|[7-9])\b", self.model))
+
+    def _system_message(self, request: Request) -> bytes:
+        if request.system and self._leads_input:
+            return values({"role": "developer", "content": request.system}).data
+        return b""
 
     def _fields(self, request: Request) -> Json:
         fields: Json = {
             "model": self.model,
-            "instructions": request.system,
+            "instructions": None if self._leads_input else request.system,
             "store": False,
-            "include": ["reasoning.encrypted_content"] if self._reasons else None,
-            "max_output_tokens": self.settings.max_tokens,
-            "temperature": self.settings.temperature,
+            "include": ["reasoning.encrypted_content"] if self._encrypts else None,
+            "max_output_tokens": self._max_tokens,
+            "temperature": self._temperature(self._effort),
             "stream": request.stream,
         }
-        if effort := self.settings.effort:
+        if effort := self._effort:
             summary = None if effort == "none" else "auto"
             fields["reasoning"] = present({"effort": effort, "summary": summary})
         if isinstance(choice := request.tool_choice, ToolSpec):
@@ -49,8 +66,13 @@ class ResponsesWire(Wire):
         return present(fields)
 
     def _tool(self, spec: ToolSpec) -> Json:
+        schema = openai_parameters(spec) if spec.strict else None
         # Left unsaid, the server makes every optional parameter a required one.
-        return {"type": "function", **declaration(spec, "parameters"), "strict": False}
+        return {
+            "type": "function",
+            **declaration(spec, "parameters", schema),
+            "strict": bool(schema),
+        }
 
     def _takes_id(self, call_id: str, own: bool) -> bool:
         return own or bool(re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", call_id))
@@ -101,10 +123,14 @@ class ResponsesWire(Wire):
 def _content(parts: Sequence[Part]) -> str | list[Json]:
     if len(parts) == 1 and isinstance(parts[0], Text):
         return parts[0].text
-    return [
-        {"type": "input_text", "text": part.text}
-        if isinstance(part, Text)
-        else {"type": "input_image", "image_url": url_of(part), "detail": "auto"}
-        for part in parts
-        if isinstance(part, Text | Image)
-    ]
+    return [_block(part) for part in parts if isinstance(part, Content)]
+
+
+def _block(part: Content) -> Json:
+    if isinstance(part, Text):
+        return {"type": "input_text", "text": part.text}
+    if isinstance(part, Image):
+        return {"type": "input_image", "image_url": url_of(part), "detail": "auto"}
+    if part.url:
+        return {"type": "input_file", "file_url": part.url}
+    return {"type": "input_file", "filename": pdf_name(part), "file_data": url_of(part)}

@@ -2,12 +2,12 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from attrs import field, frozen
 
-from bareloop.clients.models import ModelProfile
+from bareloop.clients.models import LEVELS, ModelProfile
 from bareloop.errors import ConfigError
 from bareloop.support import require_number
 
@@ -66,6 +66,13 @@ class Settings:
         # Only the efforts that every reasoning model knows.
         enough = (e for e in ("none", "low", "medium") if self.reasoning <= _BUDGETS[e])
         return next(enough, "high")
+
+    def effort_among(self, levels: Sequence[str] | None) -> str | None:
+        """The effort, or the next of a model's `levels` above it, or else the highest."""
+        if self.effort is None or levels is None:
+            return self.effort
+        enough = (each for each in LEVELS[LEVELS.index(self.effort) :] if each in levels)
+        return next(enough, levels[-1] if levels else None)
 
     @property
     def budget(self) -> int:

@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from attrs import evolve
 
-from bareloop import Image, Message, Opaque, Part, Reasoning, Role, Text, ToolCall, ToolResult
+from bareloop import File, Image, Message, Opaque, Part, Reasoning, Role, Text, ToolCall, ToolResult
 from bareloop.testing.dialects.base import (
     Dialect,
     Json,
@@ -16,8 +18,10 @@ from bareloop.testing.dialects.base import (
     event,
     image_at,
     object_or_none,
+    pdf_at,
     tool_names,
 )
+from bareloop.testing.dialects.claude_rules import check_claude, check_media
 from bareloop.testing.rules import NAME, require
 from bareloop.testing.script import Speech, halves
 from bareloop.testing.steps import Call
@@ -46,18 +50,43 @@ def _event(kind: str, **fields: object) -> bytes:
 
 class Anthropic(Dialect):
     name = "anthropic"
-    endings = ("/messages",)
+    endings = ("/messages", ":rawPredict", ":streamRawPredict")
     id_prefix = "toolu"
     request_id_header = "request-id"
     ping = _event("ping")
 
+    def __init__(self) -> None:
+        super().__init__()
+        #: The signatures of thinking blocks that came with something between them and the last.
+        self._apart: set[str] = set()
+
+    def target(self, path: str, body: Json) -> tuple[str, bool]:
+        if not (vertex := re.search(r"/publishers/anthropic/models/(.+):(\w+)", path)):
+            return super().target(path, body)
+        require("model" not in body, "on Vertex the model goes in the path, not the body")
+        stream = vertex[2] == "streamRawPredict"
+        require(stream == (body.get("stream") is True), "stream does not match the path")
+        return unquote(vertex[1]), stream
+
+    def saw(self, body: bytes) -> None:
+        super().saw(body)
+        blocks = _blocks_in(body.decode(errors="replace"))
+        for before, block in itertools.pairwise(blocks):
+            if _is_thinking(block) and not _is_thinking(before):
+                self._apart.add(str(block.get("signature") or block.get("data")))
+
     def read(self, request: Received) -> Received:
         body = request.json
-        _check_settings(request)
+        check_claude(request)
         messages: list[Message] = []
         for role, same in itertools.groupby(body["messages"], lambda given: given["role"]):
             require(role in ("user", "assistant"), f"there is no role {role!r}")
-            parts = [self._part(request, block) for given in same for block in _blocks(given)]
+            blocks = [block for given in same for block in _blocks(given)]
+            for before, block in itertools.pairwise(blocks):
+                if _is_thinking(before) and _is_thinking(block):
+                    joined = (block.get("signature") or block.get("data")) in self._apart
+                    require(not joined, "thinking blocks cannot be modified: two were joined")
+            parts = [self._part(request, block) for block in blocks]
             results = [part for part in parts if isinstance(part, ToolResult)]
             require(parts[: len(results)] == results, "results must come before other content")
             require(not results or role == "user", "results must be in a user message")
@@ -69,14 +98,15 @@ class Anthropic(Dialect):
             end = messages[-1].parts[-1]
             padded = isinstance(end, Text) and end.text != end.text.rstrip()
             require(not padded, "a final assistant message may not end in whitespace")
+        check_media(request, messages)
         system = "".join(block["text"] for block in _system(body)) or None
         tools = tool_names(body.get("tools", []))
         return evolve(request, system=system, tools=tools, messages=tuple(messages))
 
     def _part(self, request: Received, block: Json) -> Part:
         match block["type"]:
-            case "text" | "image":
-                return _text_or_image(block)
+            case "text" | "image" | "document":
+                return _content(block)
             case "thinking":
                 require("cache_control" not in block, "a thinking block cannot have cache_control")
                 self.verify(request, block["thinking"], block.get("signature"))
@@ -90,7 +120,7 @@ class Anthropic(Dialect):
                 outcome = "error" if block.get("is_error") else "ok"
                 plain = outcome == "ok" or all(each["type"] == "text" for each in content)
                 require(plain, "a result with is_error must hold only text")
-                return ToolResult(block["tool_use_id"], map(_text_or_image, content), outcome)
+                return ToolResult(block["tool_use_id"], map(_content, content), outcome)
         require(self.trusting, f"a block of type {block['type']!r} is not from this model")
         return Opaque(block)
 
@@ -143,6 +173,7 @@ class Anthropic(Dialect):
                 "cache_creation_input_tokens": usage.cache_write_tokens,
                 "cache_read_input_tokens": usage.cache_read_tokens,
                 "output_tokens": usage.output_tokens,
+                "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
             },
         }
 
@@ -157,24 +188,6 @@ class Anthropic(Dialect):
         return event(error, "error")
 
 
-def _check_settings(request: Received) -> None:
-    body = request.json
-    require("anthropic-version" in request.headers, "the anthropic-version header is missing")
-    require(isinstance(body.get("max_tokens"), int), "max_tokens is missing")
-    require(all(block["text"].strip() for block in _system(body)), "a system text block is blank")
-    blocks = [block for message in body["messages"] for block in _blocks(message)]
-    markable = [body, *_system(body), *body.get("tools", ()), *blocks]
-    require(sum("cache_control" in each for each in markable) <= 4, "over 4 have cache_control")
-    thinking = body.get("thinking", {"type": "disabled"})
-    if thinking["type"] != "disabled":
-        require(body.get("temperature", 1) == 1, "temperature cannot be set when thinking")
-    if thinking["type"] == "enabled":
-        fits = 1024 <= thinking["budget_tokens"] < body["max_tokens"]
-        require(fits, "budget_tokens must be at least 1024 and below max_tokens")
-        forced = body.get("tool_choice", {}).get("type") in ("any", "tool")
-        require(not forced, "a call cannot be forced when thinking has a budget")
-
-
 def _system(body: Json) -> list[Json]:
     return _blocks({"content": body["system"]}) if body.get("system") else []
 
@@ -185,8 +198,29 @@ def _blocks(holder: Json) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _text_or_image(block: Json) -> Text | Image:
+def _content(block: Json) -> Text | Image | File:
     if block["type"] == "text":
         return Text(block["text"])
     source = block["source"]
-    return image_at(source.get("url") or f"data:;base64,{source['data']}")
+    if source["type"] == "text":
+        return File(source["data"].encode(), block.get("title"))
+    url = source.get("url") or f"data:{source['media_type']};base64,{source['data']}"
+    return image_at(url) if block["type"] == "image" else pdf_at(url, block.get("title"))
+
+
+def _is_thinking(block: Json) -> bool:
+    return block.get("type") in ("thinking", "redacted_thinking")
+
+
+def _blocks_in(reply: str) -> list[Json]:
+    """The blocks of a reply, streamed or whole, with their signatures. It may be any junk."""
+    blocks: list[Any] = []
+    for line in re.findall(r"^data:(.*)", reply, re.M) or [reply]:
+        match object_or_none(line):
+            case {"content_block": dict(block)}:
+                blocks.append(block)
+            case {"delta": {"signature": str(signature)}} if blocks:
+                blocks[-1] = {**blocks[-1], "signature": signature}
+            case {"content": list(content)}:
+                blocks += [each for each in content if isinstance(each, dict)]
+    return blocks

@@ -8,7 +8,7 @@ from typing import Any
 
 from attrs import field, frozen
 
-from bareloop import Image, Message, Reasoning
+from bareloop import File, Image, Message, Reasoning
 from bareloop.testing.rules import NAME, require
 from bareloop.testing.script import Speech, sign
 
@@ -63,11 +63,30 @@ def image_at(url: str) -> Image:
     return Image(base64.b64decode(url.partition(";base64,")[2], validate=True))
 
 
+def pdf_at(url: str, name: str | None = None) -> File:
+    if not url.startswith("data:"):
+        return File(name=name, url=url)
+    head, _, data = url.partition(";base64,")
+    file = File(base64.b64decode(data, validate=True), name)
+    require(head == f"data:{file.media_type}" == "data:application/pdf", "a file is not a PDF")
+    return file
+
+
 def tool_names(tools: list[Json]) -> tuple[str, ...]:
     names = tuple(each["name"] for each in tools if "name" in each)
     require(all(map(NAME.fullmatch, names)), f"a tool name does not match {NAME.pattern}: {names}")
     require(len(set(names)) == len(names), f"a tool name is repeated: {names}")
     return names
+
+
+def objects_in(schema: Json) -> Iterator[Json]:
+    """The schemas of objects that are inside a schema, itself included."""
+    if "properties" in schema:
+        yield schema
+    named = *schema.get("properties", {}).values(), *schema.get("$defs", {}).values()
+    for each in *named, *schema.get("anyOf", ()), schema.get("items"):
+        if isinstance(each, dict):
+            yield from objects_in(each)
 
 
 def object_or_none(text: str) -> Json | None:
@@ -113,6 +132,10 @@ class Dialect(ABC):
 
     @abstractmethod
     def overflow(self, tokens: int, window: int) -> Json: ...
+
+    def saw(self, body: bytes) -> None:
+        """Take note of a `Raw` reply."""
+        self.trusting = True
 
     def error_event(self, error: Json) -> bytes:
         return event(error)

@@ -5,7 +5,7 @@ from typing import Any
 
 from attrs import evolve
 
-from bareloop import Image, Message, Part, Reasoning, Role, Text, ToolCall, ToolResult
+from bareloop import File, Image, Message, Part, Reasoning, Role, Text, ToolCall, ToolResult
 from bareloop.testing.dialects.base import (
     Dialect,
     Json,
@@ -13,8 +13,10 @@ from bareloop.testing.dialects.base import (
     Received,
     event,
     image_at,
+    pdf_at,
     tool_names,
 )
+from bareloop.testing.dialects.model_rules import check_chat
 from bareloop.testing.rules import require
 from bareloop.testing.script import Speech, halves
 from bareloop.testing.steps import Call
@@ -55,6 +57,7 @@ class Chat(OpenAI):
         require(request.stream or "stream_options" not in body, "stream_options needs stream")
         require(body.get("tools") != [], "tools is an empty list")
         require("tools" in body or "tool_choice" not in body, "tool_choice needs tools")
+        check_chat(request)
         system = None
         messages: list[Message] = []
         for given in body["messages"]:
@@ -72,6 +75,8 @@ class Chat(OpenAI):
                 require(given.get("tool_calls") != [], "tool_calls is an empty list")
                 calls = map(_call, given.get("tool_calls") or ())
                 messages.append(Message(role, [*self._reasoning(request, given), *content, *calls]))
+        pdfs = any(isinstance(part, File) for message in messages for part in message.parts)
+        require(not (pdfs and "api-key" in request.headers), "Azure's Chat takes no file")
         tools = tool_names([each["function"] for each in body.get("tools", ())])
         return evolve(request, system=system, tools=tools, messages=tuple(messages))
 
@@ -124,13 +129,17 @@ class Chat(OpenAI):
         return {**_head(request, "chat.completion"), "choices": [choice], "usage": _usage(speech)}
 
 
-def _content(content: Any) -> list[Text | Image]:
+def _content(content: Any) -> list[Text | Image | File]:
     if isinstance(content, str | None):
         return [Text(content)] if content else []
-    return [
-        image_at(part["image_url"]["url"]) if part["type"] == "image_url" else Text(part["text"])
-        for part in content
-    ]
+    return [_part(part) for part in content if part["type"] != "thinking"]  # That is Mistral's.
+
+
+def _part(part: Json) -> Text | Image | File:
+    if part["type"] == "file":
+        require(part["file"]["file_data"].startswith("data:"), "file_data must be a data URL")
+        return pdf_at(part["file"]["file_data"], part["file"]["filename"])
+    return image_at(part["image_url"]["url"]) if part["type"] == "image_url" else Text(part["text"])
 
 
 def _call(given: Json) -> ToolCall:
@@ -165,6 +174,7 @@ def _usage(speech: Speech) -> Json:
         "prompt_tokens": usage.input_tokens,
         "completion_tokens": usage.output_tokens,
         "total_tokens": usage.input_tokens + usage.output_tokens,
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         "prompt_tokens_details": {
             "cached_tokens": usage.cache_read_tokens,
             "cache_write_tokens": usage.cache_write_tokens,

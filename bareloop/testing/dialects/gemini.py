@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from attrs import evolve
 
-from bareloop import Image, Message, Opaque, Part, Reasoning, Role, Text, ToolCall, ToolResult
+from bareloop import File, Image, Message, Opaque, Part, Reasoning, Role, Text, ToolCall, ToolResult
 from bareloop.testing.dialects.base import (
     Dialect,
     Json,
@@ -16,8 +16,10 @@ from bareloop.testing.dialects.base import (
     event,
     image_at,
     object_or_none,
+    pdf_at,
     tool_names,
 )
+from bareloop.testing.dialects.model_rules import check_gemini
 from bareloop.testing.rules import require
 from bareloop.testing.script import Speech, halves
 from bareloop.testing.steps import Call
@@ -54,6 +56,7 @@ class Gemini(Dialect):
 
     def read(self, request: Received) -> Received:
         body = request.json
+        check_gemini(request)
         forced = body.get("toolConfig", {}).get("functionCallingConfig", {}).get("mode") == "ANY"
         as_json = body.get("generationConfig", {}).get("responseMimeType") == "application/json"
         require(not (forced and as_json), "a call cannot be forced in a JSON reply")
@@ -96,7 +99,7 @@ class Gemini(Dialect):
         if "text" in part:
             return Text(part["text"], native=part if "thoughtSignature" in part else None)
         if "inlineData" in part or "fileData" in part:
-            return _image(part)
+            return _media(part)
         require(self.trusting, f"a part with {list(part)} is not from this model")
         return Opaque(part)
 
@@ -162,15 +165,15 @@ def _results(answers: list[Json], calls: tuple[ToolCall, ...]) -> Iterator[ToolR
         require(isinstance(response, dict), "a result's response is not a JSON object")
         said = response.get("output", response.get("error", response))
         parts = [said if isinstance(said, str) else json.dumps(said)] if said != "" else []
-        images = map(_image, answer.get("parts", ()))
+        media = map(_media, answer.get("parts", ()))
         outcome = "error" if "error" in response else "ok"
-        yield ToolResult(answer.get("id", call.id), [*parts, *images], outcome)
+        yield ToolResult(answer.get("id", call.id), [*parts, *media], outcome)
 
 
-def _image(part: Json) -> Image:
-    if "fileData" in part:
-        return Image(url=part["fileData"]["fileUri"])
-    return image_at(f"data:;base64,{part['inlineData']['data']}")
+def _media(part: Json) -> Image | File:
+    given = part.get("fileData") or part["inlineData"]
+    url = given.get("fileUri") or f"data:{given['mimeType']};base64,{given['data']}"
+    return pdf_at(url) if given.get("mimeType") == "application/pdf" else image_at(url)
 
 
 def _response(request: Received, parts: list[Json], usage: Json, finish: str = "") -> Json:
@@ -193,6 +196,7 @@ def _usage(speech: Speech) -> Json:
     return {
         "promptTokenCount": usage.input_tokens,
         "cachedContentTokenCount": usage.cache_read_tokens,
-        "candidatesTokenCount": usage.output_tokens,
+        "candidatesTokenCount": usage.output_tokens - usage.reasoning_tokens,
+        "thoughtsTokenCount": usage.reasoning_tokens,
         "totalTokenCount": usage.input_tokens + usage.output_tokens,
     }

@@ -6,9 +6,18 @@ from typing import Any
 
 from attrs import evolve
 
-from bareloop import Image, Message, Opaque, Part, Reasoning, Role, Text, ToolCall, ToolResult
-from bareloop.testing.dialects.base import Json, Piece, Received, event, image_at, tool_names
+from bareloop import File, Image, Message, Opaque, Part, Reasoning, Role, Text, ToolCall, ToolResult
+from bareloop.testing.dialects.base import (
+    Json,
+    Piece,
+    Received,
+    event,
+    image_at,
+    pdf_at,
+    tool_names,
+)
 from bareloop.testing.dialects.chat import OpenAI
+from bareloop.testing.dialects.model_rules import check_responses
 from bareloop.testing.rules import require
 from bareloop.testing.script import Speech, halves
 from bareloop.testing.steps import Call
@@ -26,6 +35,7 @@ class Responses(OpenAI):
 
     def read(self, request: Received) -> Received:
         body = request.json
+        check_responses(request)
         items, system = body["input"], body.get("instructions")
         messages: list[Message] = []
         for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
@@ -131,7 +141,7 @@ class Responses(OpenAI):
                     "cache_write_tokens": usage.cache_write_tokens,
                 },
                 "output_tokens": usage.output_tokens,
-                "output_tokens_details": {"reasoning_tokens": 0},
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
                 "total_tokens": usage.input_tokens + usage.output_tokens,
             },
         }
@@ -140,15 +150,22 @@ class Responses(OpenAI):
         return event({"type": "error", "sequence_number": 0, **error}, "error")
 
 
-def _content(content: Any, text_type: str) -> list[Text | Image]:
+def _content(content: Any, text_type: str) -> list[Text | Image | File]:
     if isinstance(content, str):
         return [Text(content)]
-    parts: list[Text | Image] = []
+    parts: list[Text | Image | File] = []
     for part in content:
-        allowed = text_type, "input_image" if text_type == "input_text" else "refusal"
+        allowed = (
+            text_type,
+            *(("input_image", "input_file") if text_type == "input_text" else ["refusal"]),
+        )
         require(part["type"] in allowed, f"a {part['type']} part is where {text_type} belongs")
         if part["type"] == "input_image":
             parts.append(image_at(part["image_url"]))
+        elif "file_url" in part:
+            parts.append(pdf_at(part["file_url"]))
+        elif part["type"] == "input_file":
+            parts.append(pdf_at(part["file_data"], part["filename"]))
         else:
             parts.append(Text(part["refusal" if part["type"] == "refusal" else "text"]))
     return parts
