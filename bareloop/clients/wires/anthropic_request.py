@@ -60,7 +60,7 @@ _LEAST_BUDGET = 1024
 _VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d))?(?!\d)")
 # The server's tools that run code. The web tools do since February 2026, to filter their results.
 _RUNS_CODE = re.compile(r"code_execution_\d+|web_(search|fetch)_(?!2025)\d+")
-# The limits on all strict schemas of a request: tools, optional parameters, and those of union type.
+# The limits on all strict schemas of a request: tools, optional parameters, and unions.
 _STRICT_LIMITS = (20, 24, 16)
 
 

@@ -143,7 +143,7 @@ async def test_a_user_after_results():
 
 
 async def test_gemini_is_told_to_skip_signatures_that_it_did_not_make():
-    for provider in ("gemini", "openai-chat:gemini-3-pro"):
+    for provider in ("gemini", "openai-chat:gemini-3.8-flash"):
         body = await body_for(provider, HI, *answered("a"))
         assert "skip_thought_signature_validator" in json.dumps(body)
 
