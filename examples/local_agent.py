@@ -1,4 +1,9 @@
-"""An agent on the local model: it calls a tool, is cancelled mid-reply, and carries on."""
+"""An agent on the local model: it calls a tool, is cancelled mid-reply, and carries on.
+
+Give another model as the argument, such as local:HuggingFaceTB/SmolLM2-1.7B-Instruct.
+"""
+
+import sys
 
 import trio
 
@@ -35,8 +40,8 @@ async def cancel_when_talking(loop: BareLoop, talking: trio.Event) -> None:
     loop.cancel("heard enough")
 
 
-async def main() -> None:
-    async with open_client("local:default", max_tokens=100, temperature=0) as client:
+async def main(model: str = "local:default") -> None:
+    async with open_client(model, max_tokens=100, temperature=0) as client:
         loop = BareLoop(client, tools=[weather], on_event=show)
 
         print("> What is the weather in Lima?")
@@ -62,4 +67,4 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
-    trio.run(main)
+    trio.run(main, *sys.argv[1:])

@@ -3,10 +3,13 @@
 import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from typing import Any
 
 from bareloop import (
+    ConfigError,
     Delta,
     Emit,
+    File,
     Message,
     Progress,
     Reasoning,
@@ -37,36 +40,64 @@ _REPETITION_PENALTY = 1.1
 async def open_local(
     model: str = "default", *, max_tokens: int | None = None, temperature: float | None = None
 ) -> AsyncIterator["LocalClient"]:
-    """Load a model, by its Hugging Face id or its folder, downloading it if need be."""
+    """Load a model, by its Hugging Face id or its folder, downloading it if need be.
+
+    `open_client("local:MODEL")` calls this. A reply ends after `max_tokens`, 512 by default.
+    `temperature` is 0.3 by default, among the 20 likeliest tokens.
+    """
     require_trio()
-    require_number("max_tokens", max_tokens, least=1, whole=True, optional=True)
-    require_number("temperature", temperature, optional=True)
+    sampling = _sampling(max_tokens, temperature)
     require_extra("local", "mistralrs", "huggingface_hub")
     async with open_plain_nursery() as nursery:
         engine = Engine(nursery, model)
-        yield LocalClient(
-            engine,
-            await engine.load(),
-            max_tokens or _MAX_TOKENS,
-            _TEMPERATURE if temperature is None else temperature,
-        )
+        yield LocalClient(engine, await engine.load(), sampling)
         nursery.cancel_scope.cancel()
 
 
+def _sampling(max_tokens: int | None, temperature: float | None) -> Line:
+    require_number("max_tokens", max_tokens, least=1, whole=True, optional=True)
+    require_number("temperature", temperature, optional=True)
+    return {
+        "max_tokens": max_tokens or _MAX_TOKENS,
+        "temperature": _TEMPERATURE if temperature is None else temperature,
+    }
+
+
 class LocalClient:
+    """`ModelClient` documents it."""
+
     provider = "local"
 
-    def __init__(self, engine: Engine, model: str, max_tokens: int, temperature: float) -> None:
+    def __init__(self, engine: Engine, model: str, sampling: Line) -> None:
         self.model = model
+        self.context_window = engine.window
         self._engine = engine
-        self._sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_k": 20}
+        self._sampling = sampling
+
+    def check(self, message: Message, /) -> None:
+        for part in message.parts:
+            if isinstance(part, File) and not prompt.is_readable(part):
+                raise ConfigError(
+                    "the local model cannot read a PDF; send its text, or use a provider that can"
+                )
+
+    def using(self, model: str | None = None, **settings: Any) -> "LocalClient":
+        others = sorted(settings.keys() - self._sampling.keys())
+        if model not in (None, self.model, f"local:{self.model}"):
+            others.append("the model")
+        if others:
+            raise ConfigError(
+                f"using() changes a local: model's max_tokens and temperature, not "
+                f"{' or '.join(others)}; open another client for another model"
+            )
+        return LocalClient(self._engine, self.model, _sampling(**self._sampling | settings))
 
     def __repr__(self) -> str:
         return f"<LocalClient local:{self.model}>"
 
     async def send(self, request: Request, emit: Emit, /) -> Reply:
         tools = prompt.callable_tools(request)
-        job: Line = {"messages": prompt.chat(request, tools), **self._sampling}
+        job: Line = {"messages": prompt.chat(request, tools), "top_k": 20, **self._sampling}
         if grammar := prompt.grammar(request, tools):
             job |= {"grammar": grammar, "grammar_type": "lark"}
         else:

@@ -21,6 +21,7 @@ import trio
 
 from bareloop import ApiError, ApiErrorKind, ConfigError, LoopError
 from bareloop.adapters import open_plain_nursery
+from bareloop.integrations.local.leftovers import remove_leftovers
 
 # How long a cancelled job may go on reading its prompt. Loading again costs about as much.
 _GRACE = 2.0
@@ -34,6 +35,7 @@ class Engine:
     def __init__(self, nursery: trio.Nursery, model: str) -> None:
         self._nursery = nursery
         self._process = _Process(model)
+        self.window: int | None = None
         nursery.start_soon(self._process.run)
 
     async def load(self) -> str:
@@ -41,7 +43,7 @@ class Engine:
         await self._process.loaded.wait()
         if self._process.failure:
             raise self._process.failure
-        self._folder = self._process.folder
+        self._folder, self.window = self._process.folder, self._process.window
         return self._process.model
 
     async def generate(self, job: Line, on_token: Callable[[Line], Awaitable[None]]) -> Line:
@@ -63,6 +65,7 @@ class _Process:
     def __init__(self, model: str) -> None:
         self.model = model
         self.folder = ""
+        self.window: int | None = None
         self.loaded = trio.Event()
         self.ended = False
         self.failure: LoopError | None = None
@@ -74,6 +77,7 @@ class _Process:
         self._abandoned: dict[int, float] = {}
         self._watchdog = trio.CancelScope()
         self._mid_line = False
+        self._download: Path | None = None
 
     async def generate(self, job: Line, on_token: Callable[[Line], Awaitable[None]]) -> Line | None:
         """None if the process ended first. Without a `failure`, the job had given no output."""
@@ -143,6 +147,8 @@ class _Process:
             process.kill()
             with trio.CancelScope(shield=True):
                 await process.wait()
+            if self._download:
+                remove_leftovers(self._download)
         return process.returncode
 
     async def _write(self, stdin: trio.abc.SendStream) -> None:
@@ -172,14 +178,16 @@ class _Process:
             case {"id": id} if id in self._readers:
                 self._answering.add(id)
                 self._readers[id].send_nowait(line)
+            case {"download": repository}:
+                self._download = Path(repository)
             case {"note": text}:
                 self._note(text)
             case {"error": text, "kind": kind}:
                 self.failure = ApiError(text, kind=kind)
             case {"error": text}:
                 self.failure = ConfigError(text)
-            case {"model": model, "folder": folder}:
-                self.model, self.folder = model, folder
+            case {"model": model, "folder": folder, "window": window}:
+                self.model, self.folder, self.window = model, folder, window
                 self._abandoned.clear()  # They never began, and will end at once.
                 self.loaded.set()
 

@@ -13,9 +13,11 @@ from huggingface_hub.errors import HfHubHTTPError
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from bareloop import ApiError, ApiErrorKind, ConfigError, LoopError
+from bareloop.integrations.local.leftovers import remove_leftovers
 
 DEFAULT = "Qwen/Qwen3-0.6B"
-FALLBACK = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Those under 1 GB, by their score in benchmarks/tool_tasks.py.
+FALLBACKS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 _HUB_ID = re.compile(r"\w+([.-]\w+)*/\w+([.-]\w+)*")
 _SETTINGS = ("config.json", "tokenizer.json", "tokenizer_config.json")
@@ -24,13 +26,14 @@ _SMALL = (*_SETTINGS, _INDEX, "generation_config.json", "chat_template.jinja")
 _WEIGHTS = "model*.safetensors"
 _LAYOUT = "a model needs safetensors weights, " + ", ".join(_SETTINGS)
 
-Write = Callable[[str], None]
+#: Takes `note=`, text for the user's stderr, or `download=`, the folder that is being filled.
+Tell = Callable[..., None]
 
 
-def find(model: str, write: Write) -> tuple[str, Path]:
-    """The model's full name and its folder. `write` takes text for the user's stderr."""
+def find(model: str, tell: Tell) -> tuple[str, Path]:
+    """The model's full name and its folder."""
     if model in ("", "default"):
-        return _default(write)
+        return _default(tell)
     folder = Path(model).expanduser()
     if folder.is_dir():
         if absent := _absent(folder):
@@ -41,23 +44,28 @@ def find(model: str, write: Write) -> tuple[str, Path]:
             f"{model!r} is not a folder, nor a Hugging Face id such as {DEFAULT}; "
             "give one of those, or use local:default"
         )
-    return model, _cached(model) or _download(model, _listing(model), write)
+    return model, _cached(model) or _download(model, _listing(model), tell)
 
 
-def _default(write: Write) -> tuple[str, Path]:
-    if folder := _cached(DEFAULT):
-        return DEFAULT, folder
-    spare = _cached(FALLBACK)
-    try:
-        # With another model at hand, a slow hub is not worth waiting for.
-        return DEFAULT, _download(DEFAULT, _listing(DEFAULT, timeout=3 if spare else 30), write)
-    except LoopError as error:
-        refused = isinstance(error, ConfigError)
-        if not (refused or spare):
-            raise
-    why = "the hub refused" if refused else "could not download"
-    write(f"bareloop: {why} {DEFAULT}; using the smaller {FALLBACK}\n")
-    return FALLBACK, spare or _download(FALLBACK, _listing(FALLBACK), write)
+def _default(tell: Tell) -> tuple[str, Path]:
+    """The best model that is cached or can be downloaded."""
+    cached = {model: _cached(model) for model in (DEFAULT, *FALLBACKS)}
+    has_spare = any(cached.values())
+    failures: list[LoopError] = []
+    for model, folder in cached.items():
+        refused = all(isinstance(each, ConfigError) for each in failures)
+        if not (folder or refused):
+            continue  # The network is down.
+        try:
+            # With another model at hand, a slow hub is not worth waiting for.
+            listing = set() if folder else _listing(model, timeout=3 if has_spare else 30)
+            if failures:
+                why = "the hub refused" if refused else "could not download"
+                tell(note=f"bareloop: {why} {DEFAULT}; using the smaller {model}\n")
+            return model, folder or _download(model, listing, tell)
+        except LoopError as error:
+            failures.append(error)
+    raise failures[-1]
 
 
 def _absent(folder: Path) -> str | None:
@@ -83,11 +91,11 @@ def _listing(model: str, timeout: float = 30) -> set[str]:
         raise _explain(model, error) from error
 
 
-def _download(model: str, listing: set[str], write: Write) -> Path:
+def _download(model: str, listing: set[str], tell: Tell) -> Path:
     class Bar(tqdm):  # type: ignore[misc]
         def __init__(self, **options: Any) -> None:
             ours = {
-                "file": SimpleNamespace(write=write),
+                "file": SimpleNamespace(write=lambda text: tell(note=text)),
                 "disable": hub.constants.HF_HUB_DISABLE_PROGRESS_BARS,
                 "desc": options.get("desc", "").rpartition("/")[2],
                 "mininterval": 0.5,
@@ -98,11 +106,14 @@ def _download(model: str, listing: set[str], write: Write) -> Path:
     weights = sorted(name for name in listing if fnmatch(name, _WEIGHTS) and "/" not in name)
     if not (weights and listing.issuperset(_SETTINGS)):
         raise ConfigError(f"{model} is not in a format that runs here; {_LAYOUT}")
+    repository = Path(hub.constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
+    remove_leftovers(repository)
+    tell(download=str(repository))
     try:
         for name in sorted(listing.intersection(_SMALL)):
             hub.hf_hub_download(model, name)
         # The weights come last, so a folder that has them has everything.
-        write(f"bareloop: downloading {model}, once, to {hub.constants.HF_HUB_CACHE}\n")
+        tell(note=f"bareloop: downloading {model}, once, to {hub.constants.HF_HUB_CACHE}\n")
         paths = [hub.hf_hub_download(model, name, tqdm_class=Bar) for name in weights]
     except Exception as error:
         raise _explain(model, error) from error

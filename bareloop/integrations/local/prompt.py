@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from bareloop import ApiError, Image, Message, Outcome, Request, Role, Text, ToolSpec
+from bareloop import ApiError, File, Image, Message, Outcome, Part, Request, Role, Text, ToolSpec
 
 CALL_START = "["
 CALL_END = "}]"
@@ -102,14 +102,16 @@ def chat(request: Request, tools: Sequence[ToolSpec]) -> list[dict[str, str]]:
                 kind="bad_request",
             )
         role = "assistant" if message.role is Role.ASSISTANT else "user"
-        entries.append((role, message.text))
+        if any(isinstance(part, File) for part in message.parts):
+            entries += [(role, _as_text(part)) for part in message.parts]
+        else:
+            entries.append((role, message.text))
         for call in message.tool_calls:
             names[call.id] = call.name
             entries.append((role, call_head(call.name) + call.arguments + CALL_END))
         for result in message.tool_results:
             verb = "returned" if result.outcome is Outcome.OK else "failed"
-            texts = [part.text if isinstance(part, Text) else _NO_IMAGE for part in result.parts]
-            text = "\n".join(texts)
+            text = "\n".join(map(_as_text, result.parts))
             entries.append((role, f"The tool {names.get(result.call_id)} {verb}: {text}"))
 
     merged: list[dict[str, str]] = []
@@ -119,6 +121,24 @@ def chat(request: Request, tools: Sequence[ToolSpec]) -> list[dict[str, str]]:
         elif text:
             merged.append({"role": role, "content": text})
     return merged
+
+
+def is_readable(file: File) -> bool:
+    return file.media_type == "text/plain"
+
+
+def _as_text(part: Part) -> str:
+    match part:
+        case Text(text):
+            return text
+        case Image():
+            return _NO_IMAGE
+        case File(data, name):
+            named = f" {_json(name)}" if name else ""
+            if not is_readable(part):
+                return f"[a PDF file{named}, which you cannot read]"
+            return f"The file{named} says:\n{data.decode('utf-8-sig', 'replace')}"
+    return ""
 
 
 def _system(request: Request, tools: Sequence[ToolSpec]) -> str:

@@ -1,7 +1,8 @@
 """The engine's process: lines of JSON in on stdin, and out on stdout.
 
 In:  {"id", "messages", ...options} starts a job, and {"id", "stop"} ends it early.
-Out: {"note"} is for the user's stderr. Then comes one {"model"} when it is loaded, or {"error"}.
+Out: {"note"} is for the user's stderr, and {"download"} names a folder to tidy if we are killed.
+     Then comes one {"model"} when it is loaded, or {"error"}.
      A job gives {"id", "text", "reasoning"} for each token, then one line with "end".
 """
 
@@ -49,11 +50,12 @@ class Worker:
 
     def _load(self, model: str) -> None:
         try:
-            model, folder = find(model, lambda text: self._send(note=text))
+            model, folder = find(model, self._send)
             self._markers = _markers(folder)
             plain: Any = mistralrs.Which.Plain(model_id=str(folder))
             self._runner = mistralrs.Runner(plain, token_source="none")
-            self._window = self._runner.max_sequence_length() or sys.maxsize
+            window = self._runner.max_sequence_length()
+            self._window = window or sys.maxsize
         except ApiError as error:
             self._send(error=str(error), kind=error.kind)
         except LoopError as error:
@@ -61,7 +63,7 @@ class Worker:
         except BaseException as error:  # A panic in Rust is no `Exception`.
             self._send(error=f"mistral.rs cannot load {model}: {_one_line(error)}")
         else:
-            self._send(model=model, folder=str(folder))
+            self._send(model=model, folder=str(folder), window=window)
             self._loaded.set()
 
     def _run(self, id: int, job: dict[str, Any]) -> None:

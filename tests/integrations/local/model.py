@@ -10,9 +10,8 @@ from tests.outside import missing
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _FIND = f"""
-import sys
 from bareloop.integrations.local.models import find
-print(find({MODEL!r}, sys.stderr.write)[1])
+print(find({MODEL!r}, lambda **said: None)[1])
 """
 
 

@@ -11,12 +11,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
+from filelock import FileLock
 
 from bareloop import ApiError, BareLoop, ConfigError, open_client
 from tests.integrations.local import tiny
-from tests.integrations.local.model import MODEL as FALLBACK
+from tests.integrations.local.model import MODEL as SMALLEST
 
 DEFAULT = "Qwen/Qwen3-0.6B"
+FALLBACK = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FILES = tiny.model_files()
 COMMIT = "c" * 40
 
@@ -87,7 +89,7 @@ async def test_the_default_is_downloaded_once(hub, capfd):
 
 
 async def test_a_refused_default_falls_back(hub, go_offline, capfd):
-    hub.models = {FALLBACK}
+    hub.models = {FALLBACK, SMALLEST}
     assert await use("default") == FALLBACK
     notice = capfd.readouterr().err.splitlines()[0]
     assert notice == f"bareloop: the hub refused {DEFAULT}; using the smaller {FALLBACK}"
@@ -98,6 +100,24 @@ async def test_a_refused_default_falls_back(hub, go_offline, capfd):
     assert FALLBACK in notice
 
 
+async def test_the_smallest_model_is_the_last_resort(hub, go_offline):
+    hub.models = {SMALLEST}
+    assert await use("default") == SMALLEST
+    go_offline()
+    assert await use("default") == SMALLEST
+
+
+async def test_partial_files_are_removed_unless_they_are_being_written(tmp_path):
+    name = f"models--{DEFAULT.replace('/', '--')}"
+    blobs = tmp_path / "cache" / name / "blobs"
+    blobs.mkdir(parents=True)
+    for blob in ("dead", "live"):
+        (blobs / f"{blob}.1234.incomplete").touch()
+    with FileLock(tmp_path / "cache" / ".locks" / name / "live.lock"):
+        await use("default")
+    assert [file.name for file in blobs.glob("*.incomplete")] == ["live.1234.incomplete"]
+
+
 async def test_no_network(go_offline):
     go_offline()
     with pytest.raises(ApiError, match="needs a network connection") as caught:
@@ -106,7 +126,10 @@ async def test_no_network(go_offline):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
-async def test_ctrl_c_during_the_download(hub):
+async def test_ctrl_c_during_the_download(hub, tmp_path):
+    def partial_files():
+        return list(tmp_path.rglob("*.incomplete"))
+
     def interrupt():
         command = [sys.executable, "-m", "bareloop", "hi"]
         pipes = dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
@@ -116,6 +139,11 @@ async def test_ctrl_c_during_the_download(hub):
                 more = process.stderr.read1()
                 assert more, seen
                 seen += more
+            [file] = partial_files()
+            # Other programs know by this lock that the file is not theirs to remove.
+            [lock] = tmp_path.glob(f"cache/.locks/*/{file.name.partition('.')[0]}.lock")
+            with pytest.raises(TimeoutError):
+                FileLock(lock).acquire(blocking=False)
             process.send_signal(signal.SIGINT)
             out, err = process.communicate()
         hub.hung_up.wait()
@@ -123,6 +151,7 @@ async def test_ctrl_c_during_the_download(hub):
 
     hub.stall = True
     assert interrupt() == (130, b"", False)
+    assert not partial_files()
     hub.stall = False
     assert await use("default") == DEFAULT
 

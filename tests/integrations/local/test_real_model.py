@@ -1,6 +1,5 @@
 """A trained model, for what random weights cannot show."""
 
-import os
 import re
 import subprocess
 import sys
@@ -30,10 +29,8 @@ async def test_the_model_chooses_between_a_call_and_text():
 
 
 def test_the_example():
-    model_folder()
     done = subprocess.run(
-        [sys.executable, ROOT / "examples" / "local_agent.py"],
-        env=os.environ | {"HF_HUB_OFFLINE": "1"},  # So that it never fetches the large default.
+        [sys.executable, ROOT / "examples" / "local_agent.py", f"local:{model_folder()}"],
         capture_output=True,
         text=True,
     )
