@@ -74,30 +74,42 @@ def _covers(entry: str, url: httpx.URL) -> bool:
 
 
 def tls_context(verify: Verify) -> Callable[[], ssl.SSLContext]:
-    """A function that gives the context. Loading CAs takes 20 ms, so all clients share them."""
+    """A function that gives the context.
+
+    Loading the machine's CAs takes 30 ms, so it waits for a connection, and all clients share them.
+    """
     if isinstance(verify, ssl.SSLContext):
         return lambda: verify
-    file: str | None
-    folder: str | None
-    if verify is None:
-        source = "SSL_CERT_FILE"
-        file, folder = os.environ.get(source) or None, os.environ.get("SSL_CERT_DIR") or None
-        if not (file or folder):
-            return _system_context
-    else:
-        source, path = "verify", os.fspath(verify)
-        file, folder = (None, path) if os.path.isdir(path) else (path, None)
+    if verify is not None:
+        path = os.fspath(verify)
+        places = (None, path) if os.path.isdir(path) else (path, None)
+        context = _loader("verify", *places)()
+        return lambda: context
+    file, folder = os.environ.get("SSL_CERT_FILE") or None, os.environ.get("SSL_CERT_DIR") or None
+    return _loader("SSL_CERT_FILE", file, folder) if file or folder else _system_context
+
+
+def _loader(source: str, file: str | None, folder: str | None) -> Callable[[], ssl.SSLContext]:
+    problem = f"{source} must name a PEM file of CA certificates, but {file!r} gave:"
     try:
-        context = _named_context(file, folder, None if file is None else Path(file).read_bytes())
+        content = b"" if file is None else Path(file).read_bytes()
     except (OSError, ValueError) as error:
-        raise ConfigError(
-            f"{source} must name a PEM file of CA certificates, but {file!r} gave: {error}"
-        ) from None
-    return lambda: context
+        raise ConfigError(f"{problem} {error}") from None
+
+    @functools.cache
+    def load() -> ssl.SSLContext:
+        try:
+            return _named_context(file, folder, content)
+        except (ssl.SSLError, FileNotFoundError) as error:
+            raise ConfigError(f"{problem} {error}") from None
+
+    if file and b"CERTIFICATE-----" not in content:
+        load()  # Refuse it now.
+    return load
 
 
 @functools.lru_cache(maxsize=8)
-def _named_context(file: str | None, folder: str | None, content: bytes | None) -> ssl.SSLContext:
+def _named_context(file: str | None, folder: str | None, content: bytes) -> ssl.SSLContext:
     """`content` is there so that a file that has changed is loaded again."""
     return ssl.create_default_context(cafile=file, capath=folder)
 

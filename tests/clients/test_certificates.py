@@ -4,6 +4,7 @@ import sys
 import pytest
 import trustme
 
+from bareloop import ConfigError
 from bareloop.clients import environment
 from bareloop.testing import Reset, open_fault_server
 from tests.clients.support import CA, SUBJECT_HASH, ask, failure, server_tls, still_open
@@ -44,6 +45,17 @@ async def test_certificates_are_loaded_once_and_only_for_tls(tls, tmp_path, monk
             async with server.client() as client:
                 await failure(client)
     assert (server.connections_made, len(loads)) == (3, int(tls))
+
+
+@pytest.mark.parametrize("content", [None, "", "junk", "-----BEGIN CERTIFICATE-----\njunk"])
+async def test_a_bad_file_of_cas_is_named(content, tmp_path, monkeypatch):
+    if content is not None:
+        (tmp_path / "ca.pem").write_text(content)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    async with open_fault_server(tls=server_tls()) as server:
+        with pytest.raises(ConfigError, match=r"SSL_CERT_FILE must name .*ca\.pem"):
+            async with server.client() as client:
+                await ask(client)
 
 
 async def test_a_file_of_cas_that_has_changed_is_read_again(tmp_path):

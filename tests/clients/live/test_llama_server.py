@@ -16,16 +16,14 @@ import trio
 from bareloop import (
     ApiError,
     BareLoop,
-    Message,
     TextDelta,
-    ToolCall,
     ToolCallDelta,
-    ToolResult,
     TurnCancelled,
     open_client,
     tool,
 )
 from tests.clients.live import gguf_file
+from tests.clients.live.examples import CAPITALS, REPORTS
 from tests.integrations.local.model import model_folder
 from tests.outside import TOOLS, program
 
@@ -95,11 +93,7 @@ def connect(server, wire, max_tokens=40, **options):
 async def test_text_turn(server, wire, stream):
     events = []
     async with connect(server, wire) as client:
-        history = [
-            Message("user", "What is the capital of Peru?"),
-            Message("assistant", "The capital of Peru is Lima."),
-        ]
-        loop = BareLoop(client, history=history, stream=stream, on_event=events.append)
+        loop = BareLoop(client, history=CAPITALS, stream=stream, on_event=events.append)
         output = await loop.turn("What is the capital of France?")
     deltas = [event.text for event in events if isinstance(event, TextDelta)]
     assert "Paris" in output.text
@@ -111,15 +105,6 @@ async def test_text_turn(server, wire, stream):
     assert output.usage.output_tokens > 1
 
 
-def exchange(city, report):
-    return [
-        Message("user", f"What is the weather in {city}?"),
-        Message("assistant", [ToolCall(f"call_{city}", "weather", json.dumps({"city": city}))]),
-        Message("tool", [ToolResult(f"call_{city}", report)]),
-        Message("assistant", f"It is {report} in {city}."),
-    ]
-
-
 async def test_tool_turn(server, wire):
     asked, events = [], []
 
@@ -129,10 +114,8 @@ async def test_tool_turn(server, wire):
         asked.append(city)
         return "17 C and foggy"
 
-    # A model this small calls a tool only by imitation.
-    history = [*exchange("Oslo", "3 C and snowy"), *exchange("Cairo", "31 C and sunny")]
     async with connect(server, wire) as client:
-        loop = BareLoop(client, tools=[weather], history=history, on_event=events.append)
+        loop = BareLoop(client, tools=[weather], history=REPORTS, on_event=events.append)
         output = await loop.turn("What is the weather in Lima?")
     assert asked == ["Lima"]
     pieces = [event.text for event in events if isinstance(event, ToolCallDelta)]
