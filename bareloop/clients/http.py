@@ -1,7 +1,5 @@
 """The `ApiClient` that carries a wire over HTTP."""
 
-from codecs import BOM_UTF8
-from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
@@ -15,18 +13,17 @@ from bareloop.clients.credentials import Credentials
 from bareloop.clients.faults import is_out_of_files, name_proxy, transport_error
 from bareloop.clients.limits import ReplyLimits, too_large
 from bareloop.clients.presets import PRESETS
+from bareloop.clients.reading import ReplyReader
 from bareloop.clients.routes import needs_chat, sibling
-from bareloop.clients.sse import Failure, SseDecoder
-from bareloop.clients.wires import Decoder, Settings, make_wire
+from bareloop.clients.wires import Settings, make_wire
 from bareloop.clients.wires.errors import request_id_of
 from bareloop.conversation.messages import Message
 from bareloop.errors import ApiError, ApiErrorKind, ConfigError
-from bareloop.protocols import Delta, Emit, Progress, Reply, Request
+from bareloop.protocols import Emit, Progress, Reply, Request
 from bareloop.support import require_trio
 
 ERROR_BODY_TIMEOUT = 5.0
 _MAX_REDIRECTS = 5
-_PADDING = b" \t\r\n" + BOM_UTF8
 
 # Compressing a stream makes proxies hold it back, and costs 40 KiB for as long as it is open.
 _STREAMED = {"accept": "text/event-stream, application/json", "accept-encoding": "identity"}
@@ -93,11 +90,17 @@ class HttpClient:
     async def send(self, request: Request, emit: Emit, /) -> Reply:
         require_trio()
         key = await self._credentials.key()
+        reader = ReplyReader(self._wire, request, self._limits, emit)
         response = None
         try:
             try:
-                response = await self._post(request, key)
-                return await self._receive(request, response, emit)
+                # No name holds the body, so that it is freed while the reply streams.
+                response = await self._post(request, key, self._wire.encode(request))
+                while (reply := await self._receive(response, reader, emit)) is None:
+                    response = None
+                    rest = reader.continued(self._wire.encode(request))
+                    response = await self._post(request, key, rest)
+                return reply
             except Exception as error:
                 # A first request loads modules and CAs, which takes a file descriptor too.
                 broken = isinstance(error, self._connections.library.HTTPError)
@@ -116,13 +119,13 @@ class HttpClient:
             raise
 
     @trio.lowlevel.enable_ki_protection
-    async def _post(self, request: Request, key: str) -> Response:
+    async def _post(self, request: Request, key: str, body: bytes) -> Response:
         if self._connections.closed:
             raise ConfigError(
                 "this client is closed; use it inside its `async with open_client(...)` block, "
                 "and keep any http_client open for as long"
             )
-        url, body = self._url(self._wire.path(request)), self._wire.encode(request)
+        url = self._url(self._wire.path(request))
         accept = _STREAMED if request.stream else _WHOLE
         headers = accept | self._wire.headers(self._credentials.headers(key))
         for _ in range(_MAX_REDIRECTS + 1):
@@ -153,7 +156,7 @@ class HttpClient:
         return self._urls[path]
 
     @trio.lowlevel.enable_ki_protection
-    async def _receive(self, request: Request, response: Response, emit: Emit) -> Reply:
+    async def _receive(self, response: Response, reader: ReplyReader, emit: Emit) -> Reply | None:
         drain = False
         try:
             request_id = request_id_of(response.headers)
@@ -161,58 +164,11 @@ class HttpClient:
             if not 200 <= response.status < 300:
                 error, drain = await self._refusal(response)
                 raise error
-
-            decoder = self._wire.decoder(request, max_depth=self._limits.json_depth)
-            chunks, body = response.chunks(), bytearray()
-            # Servers ignore `stream` and mislabel what they send, so go by how the body begins.
-            async for chunk in chunks:
-                self._extend(body, chunk)
-                if chunk.strip(_PADDING):
-                    break
-            if _is_stream(body, response):
-                await self._stream(body, chunks, decoder, emit if request.stream else _discard)
-                reply = decoder.finish()
-            else:
-                async for chunk in chunks:
-                    self._extend(body, chunk)
-                reply = decoder.whole(_text(body))
+            reply = await reader.read(response.chunks(), response.headers.get("content-type", ""))
             drain = True
             return reply
         finally:
             await response.aclose(drain=drain)
-
-    async def _stream(
-        self, start: bytearray, chunks: AsyncIterator[bytes], decoder: Decoder, emit: Emit
-    ) -> None:
-        sse = SseDecoder(self._limits.event_bytes)
-        room = self._limits.reply_bytes - len(start)
-        events, ended = sse.feed(bytes(start)), False
-        start.clear()
-        while True:
-            for event in events:
-                if type(event) is str:
-                    for delta in decoder.feed(event):
-                        await emit(delta)
-                    if decoder.done:
-                        ended = True
-                        break
-                elif isinstance(event, Failure):
-                    decoder.fail(event)
-                else:
-                    decoder.stray(event)
-            if ended:
-                break
-            events.clear()
-            try:
-                chunk = await chunks.__anext__()
-            except StopAsyncIteration:
-                events, ended = sse.finish(), True
-            else:
-                if (room := room - len(chunk)) < 0:
-                    raise self._too_large()
-                events = sse.feed(chunk)
-        for delta in decoder.flush():
-            await emit(delta)
 
     async def _refusal(self, response: Response) -> tuple[ApiError, bool]:
         """The error, and whether its body was read. The status counts even if the body fails."""
@@ -225,38 +181,14 @@ class HttpClient:
                     break
             else:
                 whole = True
-        text = _text(body[:limit])
+        # Not "utf-8-sig", which is loaded on first use, when no file descriptor may be free.
+        text = body[:limit].decode(errors="replace").removeprefix("\ufeff")
         error = self._wire.error(response.status, response.headers, text)
         name_proxy(error, text, self._credentials.url, self._connections.proxy)
         if len(body) > limit:
             error.args = (f"{error}; {too_large('its body', 'error_bytes', limit)}",)
             error.retryable = False
         return error, whole
-
-    def _extend(self, body: bytearray, chunk: bytes) -> None:
-        body += chunk
-        if len(body) > self._limits.reply_bytes:
-            body.clear()  # The traceback keeps this frame.
-            raise self._too_large()
-
-    def _too_large(self) -> ApiError:
-        return too_large("the reply", "reply_bytes", self._limits.reply_bytes)
-
-
-def _text(body: bytearray) -> str:
-    # "utf-8-sig" is loaded on first use, which takes a file descriptor that may not be free.
-    return body.decode(errors="replace").removeprefix("\ufeff")
-
-
-def _is_stream(start: bytearray, response: Response) -> bool:
-    first = bytes(start.lstrip(_PADDING)[:1])
-    if "text/event-stream" in response.headers.get("content-type", "").lower():
-        return first not in (b"{", b"[")
-    return first in b"deir:"  # data, event, id, retry, a comment, or nothing at all.
-
-
-async def _discard(delta: Delta) -> None:
-    """A reply that was asked for whole is shown whole, however it comes."""
 
 
 def _origin(url: httpx.URL) -> str:
