@@ -56,7 +56,10 @@ class ServerConfig:
         return text
 
 
-def load_servers(config: str | os.PathLike[str] | Mapping[str, Any]) -> list[ServerConfig]:
+def load_servers(
+    config: str | os.PathLike[str] | Mapping[str, Any], variables: bool = True
+) -> dict[str, ServerConfig | ConfigError]:
+    """Each server that is switched on, or what is wrong with its entry."""
     if isinstance(config, Mapping):
         path, source, project = None, "the MCP settings", Path.cwd()
     elif isinstance(config, str | os.PathLike) and not os.fspath(config).lstrip().startswith("{"):
@@ -66,16 +69,19 @@ def load_servers(config: str | os.PathLike[str] | Mapping[str, Any]) -> list[Ser
             project = project.parent
     else:
         raise ConfigError("open_mcp takes the path of a JSON file, or its content as a dict")
-    where = source
     try:
-        servers = []
-        for name, entry in _entries(read_jsonc(path) if path else config):
-            where = f"the MCP server {name!r} in {source}"
-            reader = _Reader(entry, project)
-            if not reader.flag("disabled", False) and reader.flag("enabled", True):
-                servers.append(reader.server(str(name), where))
+        entries = _entries(read_jsonc(path) if path else config)
     except ConfigError as exc:
-        raise ConfigError(f"cannot use {where}: {exc}") from None
+        raise ConfigError(f"cannot use {source}: {exc}") from None
+    servers: dict[str, ServerConfig | ConfigError] = {}
+    for name, entry in entries:
+        where = f"the MCP server {name!r} in {source}"
+        try:
+            reader = _Reader(entry, project, variables)
+            if not reader.flag("disabled", False) and reader.flag("enabled", True):
+                servers[name] = reader.server(str(name), where)
+        except ConfigError as exc:
+            servers[name] = ConfigError(f"cannot use {where}: {exc}")
     return servers
 
 
@@ -102,11 +108,12 @@ def _entries(data: object) -> list[tuple[str, Any]]:
 class _Reader:
     """Reads one server's entry. Keys that it does not know belong to other hosts."""
 
-    def __init__(self, entry: object, project: Path) -> None:
+    def __init__(self, entry: object, project: Path, variables: bool) -> None:
         if not isinstance(entry, Mapping):
             raise ConfigError("it must be an object with a 'command' or a 'url'")
         self._entry = {_plain(key): value for key, value in entry.items() if value is not None}
         self._known = {"workspaceFolder": str(project), "userHome": os.path.expanduser("~")}
+        self._variables = variables
         self._expanded: list[str] = []
 
     def server(self, name: str, label: str) -> ServerConfig:
@@ -192,7 +199,7 @@ class _Reader:
             return json.dumps(value)
         if not isinstance(value, str | os.PathLike) or "\0" in (text := os.fspath(value)):
             raise ConfigError(f"{key!r} must be a string, without NUL characters")
-        return _VARIABLE.sub(self._expand, text)
+        return _VARIABLE.sub(self._expand, text) if self._variables else text
 
     def _expand(self, match: re.Match[str]) -> str:
         name, default = match.groups()

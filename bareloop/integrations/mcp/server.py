@@ -15,9 +15,9 @@ from bareloop import SessionError, SessionErrorKind
 from bareloop.adapters import shorten
 from bareloop.integrations.mcp.config import ServerConfig
 from bareloop.integrations.mcp.links import HttpLink, StdioLink
+from bareloop.integrations.mcp.listing import Listing
 
 CLOSE_TIMEOUT = 5.0
-MAX_PAGES = 1000
 
 # Or the SDK prints tracebacks for faults that are reported here as errors.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
@@ -26,7 +26,8 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())
 class Server:
     def __init__(self, config: ServerConfig, nursery: trio.Nursery, start_timeout: float) -> None:
         self.config = config
-        self.tools: list[types.Tool] = []
+        self.listing = Listing()
+        self.instructions = ""
         self._nursery = nursery
         self._start_timeout = start_timeout
         self._connections: list[_Connection] = []
@@ -35,7 +36,7 @@ class Server:
     async def connect(self) -> "_Connection":
         if self._closed:
             raise _error(f"{self.config.label} is closed; use its tools inside the open_mcp block")
-        if not self._connections or self._connections[-1].link.lost:
+        if not self._connections or self._connections[-1].lost:
             for old in self._connections:
                 old.close_if_spent()
             self._connections = [each for each in self._connections if each.calls]
@@ -45,7 +46,8 @@ class Server:
         await connection.settled.wait()
         if connection.client is None:
             raise connection.failure("did not start", connection.problem)
-        self.tools = connection.tools
+        self.listing = connection.listing
+        self.instructions = (connection.client.instructions or "").strip()
         return connection
 
     async def call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
@@ -71,29 +73,34 @@ class Server:
 
 class _Connection:
     def __init__(self, config: ServerConfig) -> None:
-        self.link = StdioLink(config) if config.transport == "stdio" else HttpLink(config)
+        self.link = _link(config)
         #: Set once there is a `client`, or a `problem`.
         self.settled = trio.Event()
         self.client: Client | None = None
         self.problem = "it was closed"
-        self.tools: list[types.Tool] = []
+        self.listing = Listing()
         self.calls = 0
         self._config = config
         self._scope = trio.CancelScope(shield=True)
         self._closing = trio.Event()
+        self._greeted = False
+
+    @property
+    def lost(self) -> bool:
+        return self.settled.is_set() and self.link.lost
 
     async def run(self, start_timeout: float) -> None:
         self._scope.deadline = trio.current_time() + start_timeout
         try:
             with self._scope:
-                # A result that misses its own schema is still the result of a call that ran.
-                async with Client(self.link.open(), validate_tool_results=False) as client:
-                    self.tools = await _list_tools(client)
-                    self._scope.deadline = math.inf
-                    self.link.mark_started()
-                    self.client = client
-                    self.settled.set()
-                    await self._closing.wait()
+                try:
+                    await self._hold("auto")
+                except Exception:
+                    if self._greeted:
+                        raise
+                    # Some servers die of the request that asks which protocol they speak.
+                    self.link = _link(self._config)
+                    await self._hold("legacy")
             if not self._closing.is_set():
                 self.problem = f"it was not ready after {start_timeout:g} s (start_timeout)"
         except Exception as exc:
@@ -101,6 +108,22 @@ class _Connection:
         finally:
             self.link.lost = True
             self.settled.set()
+
+    async def _hold(self, mode: str) -> None:
+        async with Client(
+            self.link.open(),
+            mode=mode,
+            middleware=[self.listing.screen],
+            # A result that misses its own schema is still the result of a call that ran.
+            validate_tool_results=False,
+        ) as client:
+            self._greeted = True
+            await self.listing.read(client)
+            self._scope.deadline = math.inf
+            self.link.mark_started()
+            self.client = client
+            self.settled.set()
+            await self._closing.wait()
 
     async def call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
         assert self.client is not None
@@ -130,18 +153,8 @@ class _Connection:
         return _error(f"{self._config.label} {what}: {why}", self.link.exit_code)
 
 
-async def _list_tools(client: Client) -> list[types.Tool]:
-    if client.server_capabilities.tools is None:
-        return []
-    tools: dict[str, types.Tool] = {}
-    cursor = None
-    for _ in range(MAX_PAGES):
-        page = await client.list_tools(cursor=cursor)
-        tools |= {tool.name: tool for tool in page.tools}
-        if not page.next_cursor or page.next_cursor == cursor:
-            return list(tools.values())
-        cursor = page.next_cursor
-    raise ValueError(f"its list of tools does not end after {MAX_PAGES:,} pages")
+def _link(config: ServerConfig) -> StdioLink | HttpLink:
+    return StdioLink(config) if config.transport == "stdio" else HttpLink(config)
 
 
 def _describe(error: BaseException) -> str:
