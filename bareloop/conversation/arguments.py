@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from typing import Any
 
 from bareloop.conversation.text import parse_json
 
@@ -56,7 +57,7 @@ def repair_arguments(text: str) -> str:
             if re.match(r'\{(?:\s|\\n)*+\\"', inner):  # Encoded twice, less the outer quotes.
                 inner = f'"{inner}"'
             inner = standard_json(inner) or "null"
-            match parse_json(inner):
+            match read_json(inner):
                 case None | []:
                     return "{}"
                 case str(encoded):
@@ -65,9 +66,17 @@ def repair_arguments(text: str) -> str:
                     inner = inner[1:-1]
                 case _:
                     parse_arguments(inner)
-                    json.loads(inner, object_pairs_hook=_refuse_rivals)
                     return inner
     return text
+
+
+def read_json(text: str) -> Any:
+    """The one value that JSON, or nearly JSON, stands for. Otherwise a `ValueError`."""
+    text = standard_json(text)
+    value = parse_json(text)
+    if isinstance(value, dict | list):
+        json.loads(text, object_pairs_hook=_refuse_rivals)
+    return value
 
 
 def standard_json(text: str) -> str:

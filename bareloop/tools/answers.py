@@ -1,41 +1,163 @@
 """Structured output: the schema to ask for, and the value in the reply."""
 
+import contextlib
+import copy
+import functools
+import json
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+from bareloop.conversation.arguments import read_json, standard_json
 from bareloop.conversation.text import parse_json
+from bareloop.conversation.thinking import without_reasoning
 from bareloop.errors import ConfigError
-from bareloop.tools.schema import Schema, fields_of, is_record, object_schema
-from bareloop.tools.values import structure
+from bareloop.tools.conform import Schema, conforming, map_schemas
+from bareloop.tools.excerpts import completed, excerpts
+from bareloop.tools.hints import Namespace
+from bareloop.tools.schema import Builder
+from bareloop.tools.values import Load, Mismatch, read, same_json
 
-_FENCE = re.compile(r"```(?:json)?", re.I)
+# Providers want an object at the root, so any other answer is asked for as this field of one.
+_KEY = "value"
+_ROOT_KEYWORDS = ["$schema", "$defs", "definitions"]
+_FENCED = re.compile(r"```(?:json\b|[a-z]*+\n)?([^`]*+)```", re.I)
 
 
-def answer_schema(output_type: type) -> Schema:
-    if not is_record(output_type):
-        raise ConfigError(
-            f"output_type is an attrs class, a dataclass or a TypedDict, not {output_type!r}; "
-            "make anything else a field of one"
-        )
-    return object_schema(fields_of(output_type), output_type.__name__)
+class _Answer(NamedTuple):
+    schema: Schema
+    load: Load
+    is_wrapped: bool
+
+    def unwrap(self, data: Any) -> list[Any]:
+        """What the data may mean, the likeliest first."""
+        is_wrapper = self.is_wrapped and isinstance(data, dict) and data.keys() == {_KEY}
+        return [data[_KEY], data] if is_wrapper else [data]
+
+    def read(self, data: object) -> Any:
+        problems = []
+        for each in self.unwrap(data):
+            try:
+                return read(self.load, each)
+            except Mismatch as exc:
+                problems.append(exc)
+        raise problems[0]
+
+
+def answer_schema(output_type: Any) -> Schema:
+    """The schema of an object, for a type hint or a JSON schema."""
+    return copy.deepcopy(_answer(output_type).schema)
+
+
+def parse_answer(text: str, output_type: Any) -> Any:
+    """The one fitting value in a reply, or a `ValueError` written for the model."""
+    answer = _answer(output_type)
+    text = without_reasoning(text).strip().removeprefix("\ufeff")
+    found, problem = _values_in(text, scalars=answer.is_wrapped)
+    fitting: list[tuple[object, object]] = []
+    for data in found:
+        if fitting and same_json(answer.unwrap(data)[0], fitting[0][0]):
+            continue
+        try:
+            fitting.append((answer.unwrap(data)[0], answer.read(data)))
+        except Mismatch as exc:
+            if isinstance(data, dict) or not isinstance(problem, Mismatch):
+                problem = exc
+        if len(fitting) > 1:
+            raise ValueError("it holds several different answers; give exactly one")
+    if fitting:
+        return fitting[0][1]
+    if answer.is_wrapped and text and not re.search(r'\{\s*"', text) and text[0] not in "{[":
+        with contextlib.suppress(Mismatch):  # A string that is written without its quotes.
+            return answer.read(text)
+    raise problem or ValueError("it is not JSON")
+
+
+def _values_in(text: str, *, scalars: bool) -> tuple[list[object], ValueError | None]:
+    try:
+        return [read_json(text)], None
+    except ValueError as exc:
+        problem = ValueError(f"it is not JSON: {exc}")
+    pieces = []
+    for piece, is_closed in excerpts(text):
+        if not is_closed and not re.match(r"\[\s*[-\d]|.\s*\Z", piece):
+            # What came before may be a draft of this one.
+            raise ValueError("it is not JSON: an object or array in it is never closed")
+        pieces.append(piece)
+    if scalars:
+        pieces += [piece for piece in _FENCED.findall(text) if piece.lstrip()[:1] not in "{["]
+    found = []
+    for piece in dict.fromkeys(pieces):
+        try:
+            found.append(read_json(piece))
+        except ValueError as exc:
+            problem = ValueError(f"it is not JSON: {exc}")
+    return found, problem
 
 
 def partial_answer(text: str, output_type: Any) -> Any:
     """The JSON of a reply that may still be streaming, or None if there is none yet."""
-    try:
-        return parse_json(text)
-    except ValueError:
-        return None
+    is_wrapped = output_type is not None and _answer(output_type).is_wrapped
+    # A space at the end may be inside an open string.
+    text = without_reasoning(text).strip() + " " * text.endswith(" ")
+    bare = re.sub(r"\A```\w*\s*", "", text).rstrip().rstrip("`\n")
+    is_scalar = re.fullmatch(r'"(?:[^"\\]|\\.)*+["\\]?|[-+.\deE]+|true|false', bare, re.S)
+    if is_scalar and (is_wrapped or output_type is None):
+        pieces = [bare]
+    else:
+        pieces = [piece for piece, _ in excerpts(text)]
+        # An array beside an object is more likely a footnote than the answer.
+        objects = [piece for piece in pieces if piece[0] == "{"]
+        pieces = objects or (pieces if is_wrapped or output_type is None else [])
+    for piece in reversed(pieces):
+        with contextlib.suppress(ValueError):
+            data = parse_json(standard_json(completed(piece)))
+            is_wrapper = is_wrapped and isinstance(data, dict) and data.keys() <= {_KEY}
+            return data.get(_KEY) if is_wrapper else data
+    return None
 
 
-def parse_answer(text: str, output_type: type) -> Any:
-    """The value, or a `ValueError` written for the model."""
-    text = text.strip()
-    # A model that is only asked for JSON, not held to it, tends to put it in a code block.
-    if not text.startswith("{") and (fence := _FENCE.search(text)):
-        text = text[fence.end() :].rpartition("```")[0]
+def _answer(output_type: Any) -> _Answer:
+    if isinstance(output_type, Mapping):
+        return _of_schema(output_type)
     try:
-        data = parse_json(text)
-    except ValueError as exc:
-        raise ValueError(f"it is not JSON: {exc}") from None
-    return structure(data, output_type)
+        hash(output_type)
+    except TypeError:
+        return _of_hint.__wrapped__(output_type, "")
+    return _of_hint(output_type, repr(output_type))
+
+
+@functools.lru_cache(128)
+def _of_hint(hint: Any, spelling: str) -> _Answer:
+    """Unions in another order are equal, so the cache needs `spelling` to tell them apart."""
+    if isinstance(hint, str):
+        raise ConfigError(f"output_type is a type or a JSON schema, not the string {hint!r}")
+    builder = Builder(Namespace({}))
+    schema, load = builder.shape(hint, "output_type")
+    return _with_object_root(builder.finish(schema), load)
+
+
+def _of_schema(given: Mapping[str, Any]) -> _Answer:
+    try:
+        schema = json.loads(json.dumps({**given}, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as exc:
+        raise ConfigError(f"output_type is a dict, but not a JSON schema: {exc}") from None
+    if "properties" in schema:
+        schema = {"type": "object", **schema}
+    return _with_object_root(schema, conforming(schema))
+
+
+def _with_object_root(schema: Schema, load: Load) -> _Answer:
+    if schema.get("type") == "object" and schema.keys().isdisjoint(["anyOf", "oneOf"]):
+        return _Answer(schema, load, False)
+
+    def moved(part: Schema) -> Schema:
+        part = map_schemas(moved, part)
+        if re.match(r"#(?:$|/(?!\$defs/|definitions/))", str(part.get("$ref"))):
+            part["$ref"] = f"#/properties/{_KEY}{part['$ref'][1:]}"
+        return part
+
+    inner = moved(schema)
+    outer = {key: inner.pop(key) for key in _ROOT_KEYWORDS if key in inner}
+    wrapper = {"properties": {_KEY: inner}, "required": [_KEY], "additionalProperties": False}
+    return _Answer({"type": "object", **wrapper, **outer}, load, True)

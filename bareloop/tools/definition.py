@@ -1,13 +1,22 @@
 """`Tool` and `@tool`."""
 
-import functools
 import inspect
 import json
 import sys
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    Literal,
+    Self,
+    TypedDict,
+    Unpack,
+    overload,
+)
 
 from attrs import evolve, field, frozen
 
@@ -15,15 +24,29 @@ from bareloop.conversation.rules import TOOL_NAME
 from bareloop.errors import ConfigError
 from bareloop.protocols import ToolSpec
 from bareloop.support import require_number
+from bareloop.tools import signatures
+from bareloop.tools.conform import Schema, conforming
 from bareloop.tools.context import ToolContext
-from bareloop.tools.docstrings import parse_docstring
-from bareloop.tools.schema import UNIONS, Field, object_schema, unwrap
-from bareloop.tools.values import Mismatch, structure_fields
+from bareloop.tools.signatures import Signature
+from bareloop.tools.values import read
+
+# A tool is generic in its whole function, so that a list of different tools is still one of tools.
+if TYPE_CHECKING:  # With a default, so that a plain `Tool` is a whole annotation.
+    from typing_extensions import TypeVar
+
+    F_co = TypeVar("F_co", covariant=True, default=Any)
+else:
+    F_co = typing.TypeVar("F_co", covariant=True)
+P = typing.ParamSpec("P")
+R = typing.TypeVar("R")
+S = typing.TypeVar("S")
 
 OnCancel = Literal["wait", "abandon", "shield"]
 
 
 class ToolOptions(TypedDict, total=False):
+    """The keywords that every way of making a tool takes. `Tool` says what they mean."""
+
     timeout: float | None
     on_cancel: OnCancel
     grace: float
@@ -32,28 +55,32 @@ class ToolOptions(TypedDict, total=False):
 
 
 @frozen(kw_only=True, eq=False)
-class Tool:
+class Tool(Generic[F_co]):
     """A function that the model may call. Make one with `@tool` or `Tool.from_schema`.
 
-    `on_cancel` says what a cancel does to a call that is running:
+    `timeout` is the seconds that a call may run; by default there is no limit. `on_cancel` says
+    what a cancel or that timeout does to a call that is running:
 
     - "wait": an async tool is cancelled. A sync one cannot be, so the turn waits for its result.
     - "abandon": a sync tool's thread is left to run on, and its result is dropped.
-    - "shield": the tool gets `grace` more seconds, and is then cancelled or abandoned.
+    - "shield": after a cancel the tool gets `grace` more seconds (10 by default), and is then
+      cancelled or abandoned.
 
     A tool that runs `alone` starts after the calls before it end, and ends before the next start.
+    The option `strict=True` has the provider hold the arguments to the schema, where it can.
     """
 
     spec: ToolSpec
+    #: None for a tool that someone else runs.
     function: Callable[..., Any] | None
     timeout: float | None = None
     on_cancel: OnCancel = "wait"
     grace: float = 10
     alone: bool = False
-    # None passes the arguments as one dict.
-    _fields: list[Field] | None = field(default=None, repr=False)
-    _context_parameter: str | None = field(default=None, repr=False)
+    #: Whether this is a method that was taken from its class, and so cannot be called yet.
     needs_instance: bool = field(default=False, repr=False)
+    _is_classmethod: bool = field(default=False, repr=False)
+    _signature: Signature = field(factory=Signature, repr=False)
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.name, str) or not TOOL_NAME.fullmatch(self.name):
@@ -66,8 +93,13 @@ class Tool:
             raise ConfigError(f"on_cancel is 'wait', 'abandon' or 'shield', not {self.on_cancel!r}")
         if self.on_cancel == "abandon" and self.is_async:
             raise ConfigError(f"{self.name} is async: it can be cancelled, but not abandoned")
-        if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
-            raise ConfigError(f"{self.name} is a generator; a tool must return its result")
+        function: Any = self.function
+        yields = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+        if yields and inspect.signature(function).return_annotation is inspect.Signature.empty:
+            raise ConfigError(
+                f"{self.name} is a generator; return its result, or say that its items are the "
+                "result with a hint such as `-> Iterator[str]`"
+            )
 
     @classmethod
     def from_schema(
@@ -80,7 +112,9 @@ class Tool:
     ) -> "Tool":
         """A tool whose function takes the arguments as one dict, and perhaps a `ToolContext`.
 
-        Only `required` is checked here; the rest of the schema is the function's to enforce.
+        The arguments are checked against `parameters`, a JSON schema; a keyword that cannot be
+        judged refuses nothing. With None as its function, the tool is run by someone else: each
+        valid call suspends the turn until it is resolved.
         """
         try:
             schema = {"type": "object", **json.loads(json.dumps({**parameters}, allow_nan=False))}
@@ -88,13 +122,13 @@ class Tool:
             raise ConfigError(f"the schema of {name} is not a JSON object: {exc}") from None
         if schema["type"] != "object" or not isinstance(schema.get("required", []), list):
             raise ConfigError(f"the schema of {name} needs type 'object', and a list as 'required'")
-        parameters_of = inspect.signature(function).parameters.values() if function else ()
-        context = [p.name for p in parameters_of if "ToolContext" in str(p.annotation)]
-        return cls(
-            spec=ToolSpec(name, description, schema, strict=options.pop("strict", False)),
-            function=function,
-            context_parameter=context[0] if context else None,
-            **options,
+        if function is not None and not callable(function):
+            raise ConfigError(f"the function of {name} is {function!r}; give a function, or None")
+        signature = Signature()
+        if function is not None:
+            signature = signatures.of_raw_function(function, _names_of_caller()(function))
+        return _make(
+            cls, name, description, schema, function=function, signature=signature, **options
         )
 
     @property
@@ -107,14 +141,24 @@ class Tool:
 
     @property
     def is_async(self) -> bool:
-        function = self.function
+        function = signatures.innermost(self.function)
         return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: "Tool[Callable[P, R]]", *args: P.args, **kwargs: P.kwargs) -> R:
         """Call the function itself, as a unit test would."""
-        return (self.function or _run_elsewhere)(*args, **kwargs)
+        return typing.cast(R, (self.function or _run_elsewhere)(*args, **kwargs))
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Tool[Callable[Concatenate[S, P], R]]", instance: S, owner: type | None = None
+    ) -> "Tool[Callable[P, R]]": ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Self: ...
     def __get__(self, instance: object, owner: type | None = None) -> "Tool":
+        if self._is_classmethod:
+            instance = owner or type(instance)
         if instance is None or self.function is None or not self.needs_instance:
             return self
         return evolve(
@@ -122,29 +166,34 @@ class Tool:
         )
 
     def bind(self, arguments: dict[str, Any], context: ToolContext | None) -> Callable[[], Any]:
-        """The function with the model's arguments filled in, or a `ValueError` saying why not."""
-        extra = {self._context_parameter: context} if self._context_parameter else {}
-        if self._fields is not None:
-            values = structure_fields(arguments, self._fields)
-            return functools.partial(self.function or _run_elsewhere, **values, **extra)
-        if missing := [n for n in self.spec.parameters.get("required", []) if n not in arguments]:
-            raise Mismatch(f"required fields are missing: {missing}")
-        return functools.partial(self.function or _run_elsewhere, arguments, **extra)
+        """The function with the model's arguments filled in.
+
+        A `ValueError` says what is wrong with them. Any other exception is a bug in a validator.
+        """
+        if self._signature.load:
+            values = read(self._signature.load, arguments)
+        else:
+            values = {"arguments": read(conforming(self.spec.parameters), arguments)}
+        return self._signature.fill(self.function or _run_elsewhere, values, context)
+
+
+class _Decorator(typing.Protocol):
+    def __call__(self, function: Callable[P, R], /) -> Tool[Callable[P, R]]: ...
 
 
 @overload
 def tool(
-    function: Callable[..., Any],
+    function: Callable[P, R],
     /,
     *,
     name: str | None = None,
     description: str | None = None,
     **options: Unpack[ToolOptions],
-) -> Tool: ...
+) -> Tool[Callable[P, R]]: ...
 @overload
 def tool(
     *, name: str | None = None, description: str | None = None, **options: Unpack[ToolOptions]
-) -> Callable[[Callable[..., Any]], Tool]: ...
+) -> _Decorator: ...
 def tool(
     function: Callable[..., Any] | None = None,
     /,
@@ -152,69 +201,56 @@ def tool(
     name: str | None = None,
     description: str | None = None,
     **options: Unpack[ToolOptions],
-) -> Tool | Callable[[Callable[..., Any]], Tool]:
-    """Make a `Tool` of a typed function or method. Its hints and docstring give the schema."""
-    # A postponed annotation may name a class that is local to the caller.
-    caller = sys._getframe(1)
-    place, local_names = f"{caller.f_code.co_qualname}.", dict(caller.f_locals)
-    strict = options.pop("strict", False)
+) -> Tool | _Decorator:
+    """Make a `Tool` of a typed function or method. Its hints and docstring give the schema.
 
-    def make(function: Callable[..., Any]) -> Tool:
+    `name` and `description` replace the function's own. The other options are those of `Tool`.
+    A hint that has no JSON form is a `ConfigError`.
+    """
+    names_for = _names_of_caller()
+
+    def make(function: Any) -> Tool:
+        if inspect.ismethod(function) and isinstance(function.__func__, Tool):
+            return function.__func__.__get__(function.__self__)  # Under @classmethod, from 3.13.
+        is_classmethod = isinstance(function, classmethod)
+        if isinstance(function, classmethod | staticmethod):
+            function = function.__func__
         if not callable(function):
             raise ConfigError(f"@tool goes on a function, not {function!r}; options go by keyword")
-        inner = function.func if isinstance(function, functools.partial) else function
+        inner = signatures.innermost(function)
         label = name or getattr(inner, "__name__", type(inner).__name__)
-        scope = local_names if getattr(inner, "__qualname__", "").startswith(place) else {}
-        summary, notes = parse_docstring(inspect.getdoc(inner) or "")
-        parameters = list(inspect.signature(function).parameters.values())
-        if needs_instance := bool(parameters) and parameters[0].name == "self":
-            del parameters[0]
-        given = function.keywords if isinstance(function, functools.partial) else ()
-        fields, context = [], None
-        for parameter in (each for each in parameters if each.name not in given):
-            hint = _hint(parameter, inner, scope, label)
-            if _is_context(hint):
-                context = parameter.name
-            else:
-                required = parameter.default is parameter.empty
-                note = notes.get(parameter.name)
-                fields.append(Field(parameter.name, hint, required, note, parameter.default))
-        text = summary if description is None else description
-        return Tool(
-            spec=ToolSpec(label, text, object_schema(fields, label), strict=strict),
+        is_method = is_classmethod or signatures.takes_self(function)
+        signature, summary, schema = signatures.of_typed_function(
+            function, label, names_for(inner), is_method=is_method
+        )
+        return _make(
+            Tool,
+            label,
+            summary if description is None else description,
+            schema,
             function=function,
-            fields=fields,
-            context_parameter=context,
-            needs_instance=needs_instance,
+            signature=signature,
+            needs_instance=is_method,
+            is_classmethod=is_classmethod,
             **options,
         )
 
     return make if function is None else make(function)
 
 
-def _hint(parameter: inspect.Parameter, function: Any, scope: dict[str, Any], label: str) -> Any:
-    where = f"{label}.{parameter.name}"
-    if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-        raise ConfigError(
-            f"{where} is {parameter.kind.description}; a tool's parameters need names"
-        )
-    if parameter.annotation is parameter.empty:
-        raise ConfigError(f"{where} has no type hint; add one, such as `{parameter.name}: str`")
-    # One at a time, so that a return hint known only to the type checker does no harm.
-    holder = types.SimpleNamespace(__annotations__={"hint": parameter.annotation})
-    function = inspect.unwrap(function)
-    names = getattr(function, "__globals__", None) or vars(sys.modules[function.__module__])
-    try:
-        return typing.get_type_hints(holder, names, scope, include_extras=True)["hint"]
-    except (NameError, AttributeError, SyntaxError, TypeError) as exc:
-        raise ConfigError(
-            f"cannot resolve the hint of {where}: {exc}; import it at run time"
-        ) from None
+def _make(
+    cls: type[Tool], name: str, text: str, schema: Schema, *, strict: bool = False, **fields: Any
+) -> Tool:
+    if not isinstance(strict, bool):
+        raise ConfigError(f"strict is True or False, not {strict!r}")
+    return cls(spec=ToolSpec(name, text, schema, strict=strict), **fields)
 
 
-def _is_context(hint: Any) -> bool:
-    hint = unwrap(hint)
-    return ToolContext in (typing.get_args(hint) if typing.get_origin(hint) in UNIONS else [hint])
+def _names_of_caller() -> Callable[[object], Mapping[str, Any]]:
+    """A postponed hint may name a class that is local to where its function was defined."""
+    caller = sys._getframe(2)
+    place, names = f"{caller.f_code.co_qualname}.", dict(caller.f_locals)
+    return lambda function: names if getattr(function, "__qualname__", "").startswith(place) else {}
 
 
 def _run_elsewhere(*args: object, **kwargs: object) -> None:

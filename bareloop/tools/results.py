@@ -1,26 +1,114 @@
 """What a tool returned, as the model gets it."""
 
-from bareloop.conversation.messages import Image, Text, ToolResult
-from bareloop.tools.values import to_json
+import inspect
+import json
+from collections.abc import AsyncIterable, Iterable
+from typing import Any
+
+import trio
+
+from bareloop.conversation.messages import Content, File, Image, Text, ToolResult
+from bareloop.tools.plain import Declared, Writer, as_plain
+
+#: How much is read from iterators when results have no limit.
+MAX_ITERATED_CHARS = 10_000_000
+_encode = json.JSONEncoder(ensure_ascii=False).encode
+_CUT = "[... cut: there are more items than fit in a result]"
 
 
 async def as_result(call_id: str, value: object, max_chars: int | None) -> ToolResult:
-    if isinstance(value, ToolResult):
-        return ToolResult(call_id, map(_as_part, value.parts), value.outcome)
-    items = value if isinstance(value, list | tuple) else [value]
-    if any(isinstance(item, Text | Image) for item in items):
-        return ToolResult(call_id, map(_as_part, items))
-    return ToolResult(call_id, [] if value is None else [_as_part(value)])
+    """There is a checkpoint only if the value holds an iterator, so a cancel loses no other."""
+    bare = value.value if isinstance(value, Declared) else value
+    if isinstance(bare, ToolResult):
+        return ToolResult(call_id, await _as_parts(bare.parts, max_chars), bare.outcome)
+    if isinstance(bare, list | tuple) and any(isinstance(item, Content) for item in bare):
+        return ToolResult(call_id, await _as_parts(bare, max_chars))
+    return ToolResult(call_id, await _as_parts([] if bare is None else [value], max_chars))
 
 
-def _as_part(value: object) -> str | Image:
-    if isinstance(value, Text):
-        value = value.text
-    if isinstance(value, str | Image):
-        return value
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    try:
-        return to_json(value)
-    except Exception:  # The tool has done its work, so an odd value must not make it a failure.
-        return repr(value)
+async def _as_parts(values: Iterable[object], max_chars: int | None) -> list[str | Content]:
+    parts: list[str | Content] = []
+    for value in values:
+        value = value.text if isinstance(value, Text) else value
+        if isinstance(value, str | Image | File):
+            parts.append(value)
+        elif isinstance(value, bytes | bytearray):
+            parts.append(as_plain(value))
+        else:
+            writer = _Reader(MAX_ITERATED_CHARS if max_chars is None else max_chars)
+            try:
+                data = await writer.write_all(value)
+                is_text = isinstance(value, Declared) and isinstance(value.value, str)
+                text = data if is_text and isinstance(data, str) else _encode(data)
+            except RecursionError:
+                raise ValueError(
+                    "the tool ran, but its result holds itself or is nested too deeply"
+                ) from None
+            parts += [text, *writer.media]
+    return parts
+
+
+class _Reader(Writer):
+    """Reads iterators up to a size: sync ones in a thread that a cancel abandons."""
+
+    def __init__(self, max_size: int) -> None:
+        super().__init__()
+        self._max_size = max_size
+        self._in_thread = False
+
+    async def write_all(self, value: object) -> object:
+        data = self.write(value)
+        try:
+            while self.unread:
+                iterable, items = self.unread.pop(0)
+                if isinstance(iterable, AsyncIterable) and not isinstance(iterable, Iterable):
+                    await self._read_async(iterable, items)
+                    continue
+                self._in_thread = True
+                # Its own limiter, so that a stuck iterator cannot hold up DNS look-ups.
+                await trio.to_thread.run_sync(
+                    self._read,
+                    iterable,
+                    items,
+                    abandon_on_cancel=True,
+                    limiter=trio.CapacityLimiter(1),
+                )
+                self._in_thread = False
+        finally:
+            self._max_size = -1  # Stops an abandoned thread at its next item.
+        return data
+
+    def later(self, iterable: Any) -> list[object]:
+        if not (self._in_thread and isinstance(iterable, Iterable)):
+            return super().later(iterable)
+        items: list[object] = []
+        self._read(iterable, items)  # Now: a group of `groupby` is gone once its parent moves on.
+        return items
+
+    def _read(self, iterable: Iterable[object], items: list[object]) -> None:
+        iterator = iter(iterable)
+        try:
+            for item in iterator:
+                if not self._add(item, items):
+                    break
+        finally:
+            if inspect.isgenerator(iterator):
+                iterator.close()
+
+    async def _read_async(self, iterable: AsyncIterable[object], items: list[object]) -> None:
+        iterator = aiter(iterable)
+        try:
+            async for item in iterator:
+                if not self._add(item, items):
+                    break
+                if len(items) % 100 == 0:  # The iterator may have no checkpoint of its own.
+                    await trio.lowlevel.checkpoint()
+        finally:
+            if inspect.isasyncgen(iterator):
+                await iterator.aclose()
+
+    def _add(self, item: object, items: list[object]) -> bool:
+        fits = self.size <= self._max_size
+        self.size += 2 if items else 0
+        items.append(self.write(item) if fits else _CUT)
+        return fits

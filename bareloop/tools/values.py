@@ -1,195 +1,275 @@
-"""Between a model's JSON and Python values, through cattrs.
+"""From a model's JSON to Python values.
 
-By default cattrs coerces: "false" would be True, 1.9 would be 1, and "abc" three letters. A
-model is better told of its mistake, so these hooks take only what the schema allows.
+Each function here makes a `Load`. A load takes only what fits, unless its `Reading` is loose:
+then a string that does not fit may be read as the JSON that it quotes.
 """
 
-import contextvars
-import datetime
 import decimal
-import enum
-import functools
-import json
-import pathlib
+import dis
+import math
 import reprlib
-import uuid
-from collections.abc import Callable
-from typing import Any, Literal, get_args, get_origin
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-import cattrs
-
-from bareloop.tools.schema import ARRAYS, MAPPINGS, UNIONS, Field, fields_of, is_record, unwrap
-
-_FROM_TEXT: dict[type, Callable[[str], object]] = {
-    str: str,
-    pathlib.Path: pathlib.Path,
-    decimal.Decimal: decimal.Decimal,
-    uuid.UUID: uuid.UUID,
-    datetime.date: datetime.date.fromisoformat,
-    datetime.datetime: datetime.datetime.fromisoformat,
-}
-
-# What each union has made of each value in this parse. Every member of a recursive union parses
-# the same children, which would take exponential time.
-_tried = contextvars.ContextVar[dict[tuple[int, int], object]]("tried")
+from bareloop.conversation.arguments import read_json
+from bareloop.tools.scalars import Scalar
 
 
 class Mismatch(ValueError):
-    """A value that does not fit its hint. The message is written for the model."""
+    """A value that does not fit. The message is written for the model."""
 
     def __init__(self, problem: str, path: str = "") -> None:
         super().__init__(f"{path.lstrip('.')}: {problem}" if path else problem)
         self.problem, self.path = problem, path
 
 
-def structure_fields(data: object, fields: list[Field]) -> dict[str, Any]:
-    data = _expect(data, dict, "an object")
-    names = [field.name for field in fields]
-    if unknown := [key for key in data if key not in names]:
-        raise Mismatch(f"unknown field {reprlib.repr(unknown[0])}; the fields are {names}")
-    if missing := [field.name for field in fields if field.required and field.name not in data]:
-        raise Mismatch(f"required fields are missing: {missing}")
-    values = {}
-    for field in fields:
-        if field.name in data:
-            try:
-                values[field.name] = _at(f".{field.name}", data[field.name], field.hint)
-            except Mismatch:
-                # Providers' strict modes make a model write null for a field it leaves out.
-                if field.required or data[field.name] is not None:
-                    raise
-    return values
+class Reading(NamedTuple):
+    loose: bool
+    # What each union has made of each value. Every member of a recursive union reads the same
+    # children, which would take exponential time.
+    tried: dict[tuple[int, int, bool], tuple[object, object]]
 
 
-def structure(data: object, hint: Any) -> Any:
+Load = Callable[[Any, Reading], Any]
+
+
+class Slot(NamedTuple):
+    """A field of an object. Its `keys` are what the JSON may call it."""
+
+    name: str
+    keys: Sequence[str]
+    load: Load
+    required: bool
+    make_default: Callable[[], object] | None = None
+
+
+def read(load: Load, data: object) -> Any:
     try:
-        return _converter().structure(data, unwrap(hint))
-    except Mismatch:
-        raise
-    except Exception as exc:  # From the class's own validators, say.
-        raise Mismatch(str(exc.args[0]) if exc.args else type(exc).__name__) from exc
+        return load(data, Reading(True, {}))
+    except RecursionError:
+        raise Mismatch("it is nested too deeply") from None
 
 
-def to_json(value: object) -> str:
-    def plain(each: object) -> object:
-        simpler = _converter().unstructure(each)
-        if isinstance(simpler, set | frozenset):
-            return list(simpler)
-        return str(each) if simpler is each else simpler
-
-    return json.dumps(_converter().unstructure(value), ensure_ascii=False, default=plain)
-
-
-def _at(step: str, data: object, hint: Any) -> Any:
+def at(step: str, load: Load, data: object, reading: Reading) -> Any:
     try:
-        return structure(data, hint)
+        return load(data, reading)
     except Mismatch as exc:
         raise Mismatch(exc.problem, step + exc.path) from None
 
 
-def _expect(data: Any, kind: Any, name: str) -> Any:
-    if not isinstance(data, kind) or (isinstance(data, bool) and kind is not bool):
-        raise Mismatch(f"expected {name}, got {reprlib.repr(data)}")
-    return data
+def unexpected(wanted: str, data: object) -> Mismatch:
+    return Mismatch(f"expected {wanted}, got {reprlib.repr(data)}")
 
 
-def _choice(data: object, hint: Any) -> Any:
-    options = [(x.value if isinstance(x, enum.Enum) else x, x) for x in get_args(hint) or hint]
-    for value, option in options:
-        if value == data and isinstance(value, bool) == isinstance(data, bool):
-            return option
-    raise Mismatch(f"expected one of {[value for value, _ in options]}, got {reprlib.repr(data)}")
-
-
-def _union(data: object, hint: Any) -> Any:
-    tried = _tried.get({})
-    key = id(data), id(hint)
-    if key not in tried:
-        token = _tried.set(tried)
+def unquoting(load: Load) -> Load:
+    def load_or_unquote(data: object, reading: Reading) -> Any:
         try:
-            tried[key] = _first_fit(data, hint)
-        finally:
-            _tried.reset(token)
-    if isinstance(value := tried[key], Mismatch):
-        raise value.with_traceback(None)
-    return value
+            return load(data, reading)
+        except Mismatch as problem:
+            if not (reading.loose and isinstance(data, str)):
+                raise
+            try:
+                inner = read_json(data.lower() if len(data) <= 5 and data.isupper() else data)
+            except ValueError:
+                raise problem from None
+            if isinstance(inner, float) and _was_rounded(data, inner):
+                raise
+        return load_or_unquote(inner, reading)
+
+    return load_or_unquote
 
 
-def _first_fit(data: object, hint: Any) -> object:
+def _was_rounded(text: str, number: float) -> bool:
+    """Whether a number only became whole, or infinite, by being made a float."""
+    try:
+        return math.isinf(number) or (number.is_integer() and decimal.Decimal(text) != number)
+    except ArithmeticError:
+        return True
+
+
+def either(loads: Sequence[Load]) -> Load:
+    """The first that fits as it is. Failing that, the loose reading, if there is only one."""
+
+    def load(data: object, reading: Reading) -> Any:
+        key = id(data), id(loads), reading.loose
+        if key not in reading.tried:  # The data is kept, so that its id is not used again.
+            reading.tried[key] = data, best_fit(loads, data, reading)
+        if isinstance(value := reading.tried[key][1], Mismatch):
+            raise value.with_traceback(None)
+        return value
+
+    return load
+
+
+def best_fit(loads: Sequence[Load], data: object, reading: Reading) -> object:
     """The value, or the `Mismatch`."""
-    problems = []
-    for option in get_args(hint):
-        try:
-            return structure(data, option)
-        except Mismatch as exc:
-            if option is not type(None):
+    for loose in sorted({False, reading.loose}):
+        values, problems = [], []
+        for load in loads:
+            try:
+                values.append(load(data, Reading(loose, reading.tried)))
+            except Mismatch as exc:
                 problems.append(exc)
+            if values and not loose:
+                return values[0]
+    if values:
+        rivals = any(value != values[0] for value in values[1:])
+        return (
+            Mismatch("it can be read in several ways; quote only strings") if rivals else values[0]
+        )
+    problems = [
+        p for p in problems if p.path or not p.problem.startswith("expected null")
+    ] or problems
     if len(problems) == 1:
         return problems[0]
     return Mismatch("; or ".join(str(problem)[:200] for problem in problems))
 
 
-def _array(data: Any, hint: Any) -> Any:
-    origin, args = get_origin(hint) or hint, get_args(hint) or (Any, ...)
-    _expect(data, list, "an array")
-    if origin is not tuple or args[-1] is ...:
-        args = args[:1] * len(data)
-    elif len(args) != len(data):
-        raise Mismatch(f"expected {len(args)} items, got {len(data)}")
-    items = [_at(f"[{n}]", item, args[n]) for n, item in enumerate(data)]
-    if origin in (tuple, set, frozenset):
-        return origin(items)
-    return set(items) if origin.__name__ == "Set" else items
+def anything(data: object, reading: Reading) -> object:
+    return data
 
 
-def _mapping(data: object, hint: Any) -> Any:
-    keys, values = get_args(hint) or (str, Any)
-    items = _expect(data, dict, "an object").items()
-    return {structure(key, keys): _at(f".{key[:80]}", value, values) for key, value in items}
+def null(data: object, reading: Reading) -> None:
+    if data is not None:
+        raise unexpected("null", data)
 
 
-def _record_hook(cls: type) -> Callable[[object, Any], Any]:
-    fields = fields_of(cls)
-    return lambda data, _: cls(**structure_fields(data, fields))
+def boolean(data: object, reading: Reading) -> bool:
+    if not isinstance(data, bool):
+        raise unexpected("true or false", data)
+    return data
 
 
-def _from_text(data: object, cls: type) -> object:
-    text = _expect(data, str, "a string")
+def number(cls: type) -> Load:
+    whole = issubclass(cls, int)
+
+    def load(data: Any, reading: Reading) -> Any:
+        if type(data) not in (int, float) or (whole and data % 1 != 0):
+            raise unexpected("an integer" if whole else "a number", data)
+        return construct(cls, int(data) if whole else data)
+
+    return load
+
+
+def text(cls: type, scalar: Scalar) -> Load:
+    is_numeric = cls.__name__ in ("Decimal", "Fraction", "complex")
+
+    def load(data: Any, reading: Reading) -> Any:
+        # A float keeps 15 digits of what was written.
+        is_exact = type(data) is int or (type(data) is float and float(f"{data:.15g}") == data)
+        if is_numeric and reading.loose and is_exact:
+            data = repr(data)
+        if not isinstance(data, str):
+            raise unexpected("a string", data)
+        try:
+            return scalar.read(cls, data)
+        except (NameError, AttributeError):  # In a subclass of the user's.
+            raise
+        except Exception:  # Each parser has errors of its own.
+            problem = f"{reprlib.repr(data)} is not a valid {cls.__name__}"
+            example = scalar.keywords.get("description")
+            raise Mismatch(f"{problem}. {example}" if example else problem) from None
+
+    return load
+
+
+def same_json(a: Any, b: Any) -> bool:
+    """Equality in which true is not 1."""
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(same_json, a, b))
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(same_json(a[key], b[key]) for key in a)
+    return bool(a == b) and isinstance(a, bool) == isinstance(b, bool)
+
+
+def choice(options: Sequence[tuple[object, object]]) -> Load:
+    """Each option is its JSON and its value."""
+
+    def load(data: object, reading: Reading) -> object:
+        for written, value in options:
+            if same_json(written, data):
+                return value
+        raise unexpected(f"one of {[written for written, _ in options]}", data)
+
+    return load
+
+
+def array(make: Callable[[Any], object], loads: Sequence[Load], *, repeat: bool) -> Load:
+    def load(data: object, reading: Reading) -> object:
+        if not isinstance(data, list):
+            raise unexpected("an array", data)
+        if not repeat and len(loads) != len(data):
+            raise Mismatch(f"expected {len(loads)} items, got {len(data)}")
+        items = [at(f"[{n}]", loads[0 if repeat else n], x, reading) for n, x in enumerate(data)]
+        try:
+            return make(items)
+        except TypeError as exc:  # A list among the items of a set[Any].
+            raise Mismatch(str(exc)) from None
+
+    return load
+
+
+def mapping(make: Callable[[Any], object], keys: Load, values: Load) -> Load:
+    def load(data: object, reading: Reading) -> object:
+        if not isinstance(data, dict):
+            raise unexpected("an object", data)
+        items = {keys(k, reading): at(f".{k[:80]}", values, v, reading) for k, v in data.items()}
+        if len(items) < len(data):
+            raise Mismatch("two of its keys mean the same")
+        return make(items)
+
+    return load
+
+
+def record(make: Callable[..., object], slots: Sequence[Slot]) -> Load:
+    names = [slot.keys[0] for slot in slots]
+    known = {key for slot in slots for key in slot.keys}
+
+    def load(data: object, reading: Reading) -> object:
+        if not isinstance(data, dict):
+            raise unexpected("an object", data)
+        if unknown := [key for key in data if key not in known]:
+            raise Mismatch(f"unknown field {reprlib.repr(unknown[0])}; the fields are {names}")
+        if missing := [s.keys[0] for s in slots if s.required and data.keys().isdisjoint(s.keys)]:
+            raise Mismatch(f"required fields are missing: {missing}")
+        values = {}
+        for slot in slots:
+            if key := next((key for key in slot.keys if key in data), None):
+                try:
+                    values[slot.name] = at(f".{key}", slot.load, data[key], reading)
+                except Mismatch:
+                    # Providers' strict modes make a model write null for a field it leaves out.
+                    if slot.required or data[key] is not None:
+                        raise
+            if slot.make_default and slot.name not in values:
+                values[slot.name] = slot.make_default()
+        return construct(make, **values)
+
+    return load
+
+
+def construct(make: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    """Run the user's validators. Their refusals are for the model, and their bugs are not."""
     try:
-        return _FROM_TEXT[cls](text)
-    except (ValueError, ArithmeticError):
-        raise Mismatch(f"{reprlib.repr(text)} is not a valid {cls.__name__}") from None
+        return make(*args, **kwargs)
+    except Exception as exc:
+        if not _is_refusal(exc, [*args, *kwargs.values()]):
+            raise
+        message = exc.args[0] if exc.args and not isinstance(exc, OSError) else str(exc)
+        raise Mismatch(str(message) or type(exc).__name__) from exc
 
 
-def _scalar(data: object, cls: type) -> object:
-    if isinstance(cls, enum.EnumType):  # An IntEnum or StrEnum is dispatched by its base.
-        return _choice(data, cls)
-    if cls is bool:
-        return _expect(data, bool, "true or false")
-    if cls is float:
-        return float(_expect(data, int | float, "a number"))
-    if cls is int:
-        whole = isinstance(data, float) and data.is_integer()
-        return int(_expect(data, float if whole else int, "an integer"))
-    return _from_text(data, cls)
-
-
-@functools.cache
-def _converter() -> cattrs.Converter:
-    converter = cattrs.Converter()
-    for cls in (int, float, enum.Enum, *_FROM_TEXT):
-        converter.register_structure_hook(cls, _scalar)
-    by_origin: dict[object, Callable[[Any, Any], Any]] = {
-        object: lambda data, _: data,
-        type(None): lambda data, _: _expect(data, type(None), "null"),
-        Literal: _choice,
-        **dict.fromkeys(UNIONS, _union),
-        **dict.fromkeys(ARRAYS, _array),
-        **dict.fromkeys(MAPPINGS, _mapping),
-    }
-    converter.register_structure_hook_factory(
-        lambda hint: (get_origin(hint) or hint) in by_origin,
-        lambda hint: by_origin[get_origin(hint) or hint],
+def _is_refusal(error: BaseException, given: Iterable[object]) -> bool:
+    if isinstance(error, NameError | AttributeError | ImportError | NotImplementedError):
+        return False
+    if isinstance(error, ValueError | OverflowError | decimal.DecimalException):
+        return True
+    if isinstance(error, KeyError) and any(key in given for key in error.args):
+        return True
+    # A TypeError, say, is a refusal where a `raise` or an `assert` made it, and else an accident.
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    return last is not None and (
+        dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
     )
-    converter.register_structure_hook_factory(is_record, _record_hook)
-    return converter
