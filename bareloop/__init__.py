@@ -4,8 +4,8 @@ import logging
 
 from bareloop.clients.failover import Failover
 from bareloop.clients.limits import ReplyLimits
-from bareloop.clients.models import ModelProfile
-from bareloop.clients.opening import open_client
+from bareloop.clients.models import ModelProfile, profile_of
+from bareloop.clients.opening import ModelClient, open_client
 from bareloop.compaction.compactors import SlidingWindow, Summarizer
 from bareloop.compaction.estimate import estimate_tokens
 from bareloop.conversation.history import Status
@@ -71,9 +71,11 @@ from bareloop.events import (
     TurnEnded,
     TurnStarted,
 )
+from bareloop.loop.agents import agent_tool
+from bareloop.loop.control import TurnControl
 from bareloop.loop.core import BareLoop
 from bareloop.loop.limits import Limits
-from bareloop.loop.nested import agent_tool
+from bareloop.loop.plugins import Plugin
 from bareloop.loop.session import Session
 from bareloop.loop.turn import EventStream, Turn
 from bareloop.output import TurnOutput
@@ -95,10 +97,11 @@ from bareloop.serial import from_dict, to_dict
 from bareloop.stores.opening import open_store
 from bareloop.stores.store import Conversation, Store
 from bareloop.streaming.handler import StreamHandler
-from bareloop.tools.context import Approve, Deny, ToolContext
+from bareloop.tools.context import Answer, Approve, Deny, Suspend, ToolContext
 from bareloop.tools.definition import Tool, tool
 
 __all__ = [
+    "Answer",
     "ApiClient",
     "ApiError",
     "ApiErrorKind",
@@ -132,11 +135,13 @@ __all__ = [
     "Message",
     "MessageAdded",
     "MessageCompleted",
+    "ModelClient",
     "ModelProfile",
     "Opaque",
     "Outcome",
     "Part",
     "Phase",
+    "Plugin",
     "Progress",
     "Prompt",
     "Reasoning",
@@ -163,6 +168,7 @@ __all__ = [
     "Store",
     "StreamHandler",
     "Summarizer",
+    "Suspend",
     "Text",
     "TextDelta",
     "Tool",
@@ -179,6 +185,7 @@ __all__ = [
     "Turn",
     "TurnCancelled",
     "TurnClosed",
+    "TurnControl",
     "TurnEnded",
     "TurnOutput",
     "TurnResumed",
@@ -189,6 +196,7 @@ __all__ = [
     "from_dict",
     "open_client",
     "open_store",
+    "profile_of",
     "to_dict",
     "tool",
 ]

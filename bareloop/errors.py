@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 
 class ApiErrorKind(StrEnum):
+    """Why there is no reply. The first four are not worth another try."""
+
     AUTH = "auth"
     BAD_REQUEST = "bad_request"
     CONTEXT_OVERFLOW = "context_overflow"
@@ -24,20 +26,27 @@ class ApiErrorKind(StrEnum):
 
 
 class Phase(StrEnum):
+    """When a request failed: before any output, after some, or in the unstreamed last try."""
+
     INIT = "init"
     STREAM = "stream"
     FALLBACK = "fallback"
 
 
 class LimitKind(StrEnum):
+    """The field of `Limits` that a turn reached, or `time` for its timeout."""
+
     ROUNDS = "rounds"
     TOKENS = "tokens"
     TIME = "time"
     REPEATS = "repeats"
+    CALLS = "calls"
     OUTPUT_RETRIES = "output_retries"
 
 
 class SessionErrorKind(StrEnum):
+    """What is wrong: a turn is running, another owner has it, or a store or process failed."""
+
     BUSY = "busy"
     OWNED = "owned"
     STORE = "store"
@@ -66,7 +75,12 @@ class TurnCancelled(LoopError):
 
 
 class ApiError(LoopError):
-    """The model gave no usable reply. `retryable` follows from `kind` unless it is given."""
+    """The model gave no usable reply. `retryable` follows from `kind` unless it is given.
+
+    `status`, `code` and `request_id` are the provider's, and `retry_after` is its advice in
+    seconds. `earlier` holds the round's previous errors, up to the last 100. A client of your own
+    raises it with a message and a kind, as in `ApiError("no route", kind="network")`.
+    """
 
     def __init__(
         self,

@@ -17,12 +17,14 @@ class TurnOutput(Generic[T_co]):
     `text` is that of the last reply; the other fields cover the whole turn. `messages` is what
     the turn added to the history, its prompt included. In `events`, adjacent deltas are merged
     and discarded ones are dropped. `value` is set when an `output_type` was asked for and given.
+    `pending` holds the calls that wait for `resolve`, if the turn was suspended.
     """
 
     text: str
     stop_reason: StopReason
     usage: Usage
     value: T_co | None = None
+    pending: tuple[ToolCall, ...] = field(default=(), repr=False)
     reasoning: str = field(default="", repr=False)
     messages: tuple[Message, ...] = field(default=(), repr=False)
     events: tuple[Event, ...] = field(default=(), repr=False)

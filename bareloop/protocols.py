@@ -8,6 +8,7 @@ from attrs import field, frozen
 
 from bareloop.conversation.messages import Message, StopReason, Usage
 from bareloop.conversation.records import Record
+from bareloop.errors import ApiError
 from bareloop.events import (
     Cited,
     Event,
@@ -45,6 +46,8 @@ class Request:
     )
     output_schema: dict[str, Any] | None = field(default=None, kw_only=True, hash=False)
     stream: bool = field(default=True, kw_only=True)
+    #: It is asked on the side, as for a summary, so the reader sees nothing of it.
+    aside: bool = field(default=False, kw_only=True)
     #: Tells a client whose `send` was cancelled whether it was for being too slow.
     timed_out: Callable[[], bool] = field(default=bool, kw_only=True, eq=False, repr=False)
 
@@ -84,6 +87,12 @@ Emit = Callable[[Delta], Awaitable[None]]
 
 
 class ApiClient(Protocol):
+    """A way to a model.
+
+    It may also have a `model` name, a `context_window`, and `check(message)`, which raises
+    `ConfigError` for a prompt that it could never send.
+    """
+
     async def send(self, request: Request, emit: Emit, /) -> Reply:
         """Make one attempt: await `emit` as output arrives, and return it all or raise `ApiError`.
 
@@ -112,21 +121,34 @@ class Round(Protocol):
     ) -> Reply:
         """Discard the last attempt, wait for `delay`, and ask the model. One at a time."""
 
+    def reject(self, error: ApiError) -> None:
+        """Count the last attempt's reply as a failure, as if `attempt` had raised `error`."""
+
 
 class RoundHandler(Protocol):
+    """A policy for replies that fail, such as `StreamHandler`."""
+
     async def run(self, round: Round, /) -> Reply:
         """Get the round's reply, by calling `round.attempt` as often as it takes."""
 
 
 class Ask(Protocol):
+    """How a plugin or a compactor reaches a model: through the handler, and counted in usage."""
+
+    @property
+    def client(self) -> ApiClient:
+        """The client that is asked, unless another is given."""
+
     async def __call__(self, request: Request, client: ApiClient | None = None, /) -> Reply:
-        """Ask a model on the side: through the handler and counted in usage, without events."""
+        """Get a reply, in as many attempts as the handler makes."""
 
 
 class Compactor(Protocol):
+    """A way to shorten a history, such as `Summarizer`."""
+
     @property
-    def context_window(self) -> int:
-        """The model's window, in tokens."""
+    def context_window(self) -> int | None:
+        """The model's window in tokens, or None to take the client's."""
 
     async def compact(
         self, messages: Sequence[Message], budget: int, ask: Ask, /
@@ -164,8 +186,9 @@ class TurnControl(Protocol):
 
     def steer(self, text: str) -> bool: ...
 
-    async def save(self) -> None:
-        """Return once all that the turn has accepted, steering included, is in the journal."""
+    @property
+    def save(self) -> Callable[[], Awaitable[None]]:
+        """Returns once all that the turn has accepted, steering included, is in the journal."""
 
 
 @runtime_checkable
@@ -187,11 +210,18 @@ class TurnLink(Protocol):
     id: str
     round: int
     usage: Usage
-    stopping: bool
-    backed_up: bool
 
-    def publish(self, event: Event) -> None: ...
+    @property
+    def stopping(self) -> bool: ...
 
-    async def proceed(self) -> None: ...
+    @property
+    def backed_up(self) -> bool: ...
 
-    async def wait_for_reader(self) -> None: ...
+    @property
+    def publish(self) -> Callable[[Event], None]: ...
+
+    @property
+    def proceed(self) -> Callable[[], Awaitable[None]]: ...
+
+    @property
+    def wait_for_reader(self) -> Callable[[], Awaitable[None]]: ...

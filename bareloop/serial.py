@@ -10,7 +10,7 @@ from enum import StrEnum
 from typing import Any
 
 import cattrs
-from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn
+from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
 
 from bareloop import errors, events
 from bareloop.conversation import messages, records
@@ -55,6 +55,14 @@ _TYPES: dict[str, type] = {
     "snapshot": records.Snapshot,
 }
 _TAGS = {cls: tag for tag, cls in _TYPES.items()}
+# Left out while they have their defaults, so that a plain record reads the same in every format.
+_SPARSE: dict[type, str] = {
+    messages.Text: "citations",
+    messages.Citation: "url title quote document",
+    messages.Message: "usage model",
+    messages.Usage: "reasoning_tokens",
+    records.Snapshot: "before",
+}
 
 # Most specific first. Any other exception keeps only its message.
 _ERRORS: dict[str, tuple[type[BaseException], tuple[str, ...]]] = {
@@ -89,6 +97,13 @@ def from_dict(data: Mapping[str, Any]) -> Any:
         return _error_from_dict(data) if tag in _ERRORS else _structure(data, _TYPES[tag])
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as exc:
         raise ConfigError(f"not a valid {tag!r}: {type(exc).__name__}: {exc}") from exc
+
+
+def storable_error(error: BaseException) -> BaseException:
+    """A copy without frames. An exception from users' code may hold anything, so only its name."""
+    if isinstance(error, LoopError):
+        return _error_from_dict(_error_to_dict(error))
+    return LoopError(f"the turn's code raised {type(error).__name__}")
 
 
 def _structure(data: Mapping[str, Any], cls: type) -> Any:
@@ -138,7 +153,8 @@ def _converter() -> cattrs.Converter:
     )
 
     def unstructure_tagged(cls: type) -> Any:
-        fields = make_dict_unstructure_fn(cls, converter)  # type: ignore[var-annotated]
+        sparse = dict.fromkeys(_SPARSE.get(cls, "").split(), override(omit_if_default=True))
+        fields = make_dict_unstructure_fn(cls, converter, **sparse)  # type: ignore
         return lambda value: {"type": _TAGS[cls], **fields(value)}
 
     converter.register_unstructure_hook_factory(lambda cls: cls in _TAGS, unstructure_tagged)

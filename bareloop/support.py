@@ -2,7 +2,7 @@
 
 import importlib.util
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Generic, TypeVar
 
@@ -46,6 +46,19 @@ def require_attribute(name: str, value: object, attribute: str, example: str) ->
     if isinstance(value, type) or not hasattr(value, attribute):
         given = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
         raise ConfigError(f"{name} should be {example}, not {given}")
+
+
+def require_result(function: object, value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        name = getattr(function, "__qualname__", function)
+        raise ConfigError(f"{name} must return a {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+@trio.lowlevel.disable_ki_protection
+async def call_user(function: Callable[..., Awaitable[T]], *args: object) -> T:
+    """Users' code may block, so Ctrl-C must be able to reach it."""
+    return await function(*args)
 
 
 def seconds(timeout: float | None) -> float:

@@ -16,7 +16,7 @@ settings.load_profile("seeded")
 
 _OUTSIDE = re.compile(
     r"API_KEY$|_BASE_URL$|_PROXY$|^(OPENAI|AZURE|ANTHROPIC|GEMINI|GOOGLE|BARELOOP|OTEL|TEMPORAL)_"
-    r"|^PG[A-Z]+$|^HF_TOKEN$",
+    r"|^(AWS|CLOUD_ML)_|^PG[A-Z]+$|^HF_TOKEN$",
     re.I,
 )
 

@@ -11,7 +11,7 @@ from bareloop.conversation.history import History
 from bareloop.conversation.media import MAX_IMAGE_BYTES
 from bareloop.conversation.rules import unfinished, user_message
 from bareloop.conversation.text import MAX_JSON_DEPTH, parse_json, shorten, valid_unicode
-from bareloop.protocols import SharedJournal, TurnControl
+from bareloop.protocols import SharedJournal
 from bareloop.support import (
     Protected,
     open_plain_nursery,
@@ -27,7 +27,6 @@ __all__ = [
     "History",
     "Protected",
     "SharedJournal",
-    "TurnControl",
     "error_from_response",
     "estimate_text",
     "open_plain_nursery",

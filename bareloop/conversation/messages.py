@@ -206,6 +206,17 @@ class Usage:
             self.reasoning_tokens + other.reasoning_tokens,
         )
 
+    def __sub__(self, other: "Usage") -> "Usage":
+        """What must be added to `other` to give this."""
+        return Usage(
+            self.input_tokens - other.input_tokens,
+            self.output_tokens - other.output_tokens,
+            self.cache_read_tokens - other.cache_read_tokens,
+            self.cache_write_tokens - other.cache_write_tokens,
+            self.complete or not other.complete,
+            self.reasoning_tokens - other.reasoning_tokens,
+        )
+
 
 @frozen
 class Message:

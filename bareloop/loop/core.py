@@ -1,39 +1,56 @@
 """`BareLoop`: a conversation with a model and its tools."""
 
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar, Unpack
 
 import trio
 
-from bareloop.conversation.history import last_prompt
-from bareloop.conversation.messages import Message
-from bareloop.conversation.records import Snapshot
-from bareloop.conversation.rules import Prompt
+from bareloop.compaction.window import Window, window_size
+from bareloop.conversation.history import Status, last_prompt
+from bareloop.conversation.messages import Message, Source, StopReason, ToolCall, ToolResult
+from bareloop.conversation.records import CallSuspended, Snapshot
+from bareloop.conversation.rules import Prompt, user_message
 from bareloop.conversation.text import valid_unicode
 from bareloop.errors import ConfigError
-from bareloop.events import Event
+from bareloop.events import Compacted, Event
+from bareloop.loop.control import TurnControl
 from bareloop.loop.limits import Limits
-from bareloop.loop.recorder import Recorder
-from bareloop.loop.rounds import Rounds, ToolChoice
-from bareloop.loop.turn import EventStream, Turn
-from bareloop.loop.window import Window
+from bareloop.loop.log import Log
+from bareloop.loop.play import opening, play, settle
+from bareloop.loop.plugins import Plugin, checked, hooks
+from bareloop.loop.steps import Steps, ToolChoice
+from bareloop.loop.turn import EventStream, Play, Settle, Turn
 from bareloop.output import TurnOutput
 from bareloop.protocols import ApiClient, Compactor, Journal, RoundHandler
 from bareloop.support import Protected, require_attribute, require_trio
-from bareloop.tools.context import Approve
+from bareloop.tools.context import Approve, Deny
+from bareloop.tools.decisions import resolution
 from bareloop.tools.definition import Tool
 from bareloop.tools.toolset import ToolSet
 
 T = TypeVar("T")
 
 
+class TurnOptions(TypedDict, total=False):
+    timeout: float | None
+    tool_choice: str | Tool
+    turn_id: str | None
+    plugins: Iterable[Plugin]
+    client: ApiClient | None
+    control: TurnControl | None
+
+
 class BareLoop:
     """A `Session` that runs in this process. It holds no resources, and one turn at a time.
 
-    Assigning `client` or `system`, like changing `tools`, takes effect at the next round.
+    `history` seeds the conversation, and a `journal` stores and resumes it. `approve` is asked
+    about each call, `on_event` sees every event, and `stream=False` asks for whole replies.
+    Assigning `client` or `system`, like changing `tools`, takes effect at the next round, and
+    changing the list `plugins` at the next turn.
     """
 
     def __init__(
@@ -50,6 +67,7 @@ class BareLoop:
         compactor: Compactor | None = None,
         journal: Journal | None = None,
         on_event: Callable[[Event], object] | None = None,
+        plugins: Iterable[Plugin] = (),
     ) -> None:
         require_attribute("client", client, "send", "the result of `async with open_client(...)`")
         require_attribute("limits", limits, "rounds", "Limits(...)")
@@ -72,15 +90,19 @@ class BareLoop:
         self.approve = approve
         self.compactor = compactor
         self.on_event = on_event
+        self.plugins = checked(plugins)
         self._tools = ToolSet(tools)
         self._session_id = os.urandom(16).hex() if journal is None else journal.session_id
-        self._recorder = Recorder(history, journal)
-        self._window = Window(self._recorder.history)
-        self._running: Rounds | None = None
+        self._log = Log(history, journal)
+        self._window = Window(self._log.history)
 
     @property
     def session_id(self) -> str:
         return self._session_id
+
+    @property
+    def journal(self) -> Journal | None:
+        return self._log.journal
 
     @property
     def tools(self) -> ToolSet:
@@ -99,95 +121,185 @@ class BareLoop:
     @property
     def history(self) -> tuple[Message, ...]:
         """The conversation, as compacted. While tools run, the last calls have no results yet."""
-        return tuple(self._recorder.history.messages)
+        return tuple(self._log.history.messages)
+
+    @property
+    def status(self) -> Status:
+        """Whether the conversation is `idle`, `running`, `suspended` or `unfinished`."""
+        return Status.RUNNING if self._log.turn else self._log.history.status
+
+    @property
+    def pending(self) -> tuple[ToolCall, ...]:
+        """The calls that wait for `resolve`."""
+        return self._log.history.pending
 
     @trio.lowlevel.enable_ki_protection
     async def turn(
         self,
         prompt: Prompt | None,
         *,
-        timeout: float | None = None,
-        output_type: type[T] | None = None,
-        tool_choice: str | Tool = "auto",
-        turn_id: str | None = None,
+        output_type: type[T] | Any = None,
+        **options: Unpack[TurnOptions],
     ) -> TurnOutput[T]:
-        """Run a turn to its end. A prompt of None goes on with an unfinished one.
+        """Run a turn to its end. A prompt of None goes on with an unfinished or suspended one.
 
-        `tool_choice` is "auto", "none", "required", or a tool or its name; the last three force
-        a call in the first round. `turn_id` replaces the random id on the events and messages.
+        `timeout` is in seconds. `tool_choice` is "auto", "none", "required", or a tool or its
+        name; the last two force a call in the first round. `turn_id` replaces the random id on the
+        events and messages. `plugins` go outside the loop's own, and `client` replaces its client,
+        for this turn only. `control` is a `TurnControl` that you made beforehand.
         """
-        rounds = self._begin(prompt, timeout, output_type, tool_choice, turn_id)
-        return await rounds.turn.run(rounds.play, rounds.settle)
+        turn, work, tidy = self._begin(prompt, output_type, **options)
+        return await turn.run(work, tidy)
 
     def turn_stream(
         self,
         prompt: Prompt | None,
         *,
-        timeout: float | None = None,
-        output_type: type[T] | None = None,
-        tool_choice: str | Tool = "auto",
-        turn_id: str | None = None,
+        output_type: type[T] | Any = None,
+        **options: Unpack[TurnOptions],
     ) -> AbstractAsyncContextManager[EventStream[T]]:
         """Like `turn`, but in a child task whose events the block reads. Leaving it cancels."""
-
-        def begin() -> AbstractAsyncContextManager[EventStream[T]]:
-            rounds = self._begin(prompt, timeout, output_type, tool_choice, turn_id)
-            return rounds.turn.stream(rounds.play, rounds.settle)
-
-        return Protected(begin)
+        return Protected(lambda: Turn.stream(*self._begin(prompt, output_type, **options)))
 
     def cancel(self, reason: str | None = None) -> bool:
         """Stop the running turn, which raises `TurnCancelled`. Returns whether this call did.
 
         Safe from any task, thread or signal handler.
         """
-        running = self._running
-        return running is not None and running.turn.cancel(reason)
+        turn = self._log.turn
+        return turn is not None and turn.cancel(reason)
 
     async def interrupt(self) -> None:
         """Cancel the running turn, if any, and wait until the history is settled."""
         require_trio()
-        if running := self._running:
-            await running.turn.interrupt()
+        if turn := self._log.turn:
+            await turn.interrupt()
         else:
             await trio.lowlevel.checkpoint()
 
     def finish_round(self) -> None:
         """Let this round finish, tools included, and then end the turn normally."""
-        if running := self._running:
-            running.finishing = True
+        if turn := self._log.turn:
+            turn.control.finish_round()
 
     def steer(self, text: str) -> bool:
         """Add a user message after this round. False, with nothing stored, if idle or ending."""
-        running = self._running
-        return running is not None and running.steer(text)
+        turn = self._log.turn
+        return turn is not None and turn.control.steer(text)
 
     @trio.lowlevel.enable_ki_protection
-    async def rewind(self) -> None:
-        """Drop the last turn, from its prompt on."""
+    async def resolve(self, call_id: str, answer: bool | Deny | ToolCall | ToolResult) -> bool:
+        """Answer a pending call, durably, as `approve` would have. `turn(None)` then goes on.
+
+        Returns False, and changes nothing, if the call already has an answer.
+        """
         require_trio()
         await trio.lowlevel.checkpoint()
-        recorder = self._recorder
-        recorder.claim()
-        try:
-            recorder.record(Snapshot("rewound", self.history[: last_prompt(self.history)]))
-            await recorder.save()
-        finally:
-            recorder.busy = False
+        log = self._log
+        log.check_free(even_in_a_turn=True)
+        if not isinstance(call_id, str) or not log.history.knows(call_id):
+            waiting = [call.id for call in self.pending]
+            raise ConfigError(f"there is no call {call_id!r}; the pending ones are {waiting}")
+        entry = log.history.calls.get(call_id)
+        if entry and entry.last is None:
+            raise ConfigError(f"the call {call_id!r} has not been suspended; see `pending`")
+        first = entry is not None and isinstance(entry.last, CallSuspended)
+        if entry and first:
+            log.record(resolution(entry.call, answer, self.tools.by_name.get(entry.call.name)))
+        await log.save()
+        return first
+
+    @trio.lowlevel.enable_ki_protection
+    async def rewind(self, to: str | None = None) -> None:
+        """Drop the last turn, or else the turn with the id `to` and all later ones.
+
+        A turn that has been compacted away can be reached only with a journal from a store.
+        """
+        require_trio()
+        await trio.lowlevel.checkpoint()
+        log, messages = self._log, self.history
+        log.check_free()
+        places = (at for at, each in enumerate(messages) if each.turn_id == to)
+        at = last_prompt(messages) if to is None else next(places, None)
+        kept = messages[:at]
+        from_past = None if to is None else getattr(log.journal, "before", None)
+        # A summary may tell of the turn that follows it.
+        if from_past and (at is None or (kept and kept[-1].source is Source.SUMMARY)):
+            kept = await from_past(to)
+            log.check_free()
+        elif to is not None and at is None:
+            raise ConfigError(f"the history has no turn {to!r}; a message's turn_id names its turn")
+        log.record(Snapshot("rewound", kept, before=to if at is None else messages[at].turn_id))
+        await log.save()
+
+    @trio.lowlevel.enable_ki_protection
+    async def compact(self) -> Compacted | None:
+        """Have the compactor halve the history now. Returns None if nothing could go."""
+        if self.compactor is None or self._log.history.calls:
+            raise ConfigError("compact() needs a compactor, and a conversation with no open call")
+        steps = self._prepare(None, tool_choice="none")
+        steps.turn.control.finish_round()  # So that it takes no steering.
+
+        async def work() -> StopReason:
+            if self.history:
+                await steps.compact()
+            return StopReason.STOPPED
+
+        async def tidy(_: StopReason) -> None:
+            self._log.attach(None)
+
+        self._log.attach(steps.turn)
+        events = (await steps.turn.run(work, tidy)).events
+        return next((each for each in events if isinstance(each, Compacted)), None)
 
     def _begin(
+        self, prompt: Prompt | None, output_type: object, **options: Unpack[TurnOptions]
+    ) -> tuple[Turn, Play, Settle]:
+        steps, log = self._prepare(output_type, **options), self._log
+        turn, client = steps.turn, options.get("client") or self.client
+        message = None if prompt is None else user_message(prompt, turn.id)
+        if message and hasattr(client, "check"):
+            client.check(message)
+        records = opening(log.history, message, turn.id)
+        if message:
+            log.record(*log.history.closing())  # The turn before may have left calls waiting.
+        log.attach(turn)
+        log.record(*records)
+
+        async def tidy(reason: StopReason) -> None:
+            try:
+                steps.keep_partial(reason)
+                await settle(turn, log)
+            finally:
+                log.attach(None)
+
+        return turn, functools.partial(play, turn, log, steps.ask_model, steps.run_calls), tidy
+
+    def _prepare(
         self,
-        prompt: Prompt | None,
-        timeout: float | None,
-        output_type: type | None,
-        tool_choice: str | Tool,
-        turn_id: str | None,
-    ) -> Rounds:
-        if not isinstance(turn_id, str | None):
-            raise ConfigError(f"turn_id is a string, not a {type(turn_id).__name__}")
-        turn = Turn(timeout=timeout, on_event=self.on_event, turn_id=turn_id)
-        self._running = Rounds(self, turn, prompt, output_type, self._choice(tool_choice))
-        return self._running
+        output_type: object,
+        *,
+        timeout: float | None = None,
+        tool_choice: str | Tool = "auto",
+        turn_id: str | None = None,
+        plugins: Iterable[Plugin] = (),
+        client: ApiClient | None = None,
+        control: TurnControl | None = None,
+    ) -> Steps:
+        """It raises with nothing touched."""
+        if control is not None and turn_id not in (None, control.turn_id):
+            raise ConfigError("give the turn's id to its TurnControl, and leave out turn_id")
+        if client is not None:
+            require_attribute("client", client, "send", "the result of open_client")
+        if self.compactor is not None:
+            window_size(self.compactor, client or self.client)
+        plugins = [*checked(plugins), *self.plugins]
+        listeners = [*hooks(plugins, "event"), *filter(None, [self.on_event])]
+        choice = self._choice(tool_choice)
+        self._log.check_free()
+        turn = Turn(timeout=timeout, on_event=listeners, turn_id=turn_id, control=control)
+        turn.output_type = output_type
+        return Steps(self, self._log, self._window, turn, plugins, client, choice)
 
     def _choice(self, choice: str | Tool | None) -> ToolChoice:
         if choice is None or choice == "auto":

@@ -1,12 +1,17 @@
-"""The bounds of one turn."""
+"""The bounds of one turn, and the built-in plugin that holds it to them."""
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 
+import trio
 from attrs import fields, frozen
 
-from bareloop.conversation.messages import Message, Usage
+from bareloop.conversation.messages import Message, Role
 from bareloop.errors import LimitExceeded, LimitKind
+from bareloop.loop.plugins import Plugin
+from bareloop.loop.turn import Turn
+from bareloop.protocols import Ask, Reply, Request
 from bareloop.support import require_number
 
 
@@ -14,17 +19,22 @@ from bareloop.support import require_number
 class Limits:
     """Per turn; None turns one off. The first three are checked before each further round."""
 
+    #: Replies from the model.
     rounds: int | None = 100
     #: Input and output tokens, over all attempts.
     tokens: int | None = None
     #: How many identical calls with identical results are allowed.
     repeats: int | None = None
-    #: How often an answer that does not fit the `output_type` goes back to the model.
+    #: How often an answer goes back to the model, for its `output_type` or from a `review` hook.
     output_retries: int | None = 2
+    #: How many calls one reply may make. A reply with more is not stored, and none of them runs.
+    calls: int | None = 4096
     #: How many calls of a round run at once.
     parallel_tools: int | None = 16
     #: A longer tool result loses its middle.
     result_chars: int | None = 100_000
+    #: How many of the latest rounds the output keeps. Set it for an endless turn in flat memory.
+    kept_rounds: int | None = None
 
     def __attrs_post_init__(self) -> None:
         for name in (field.name for field in fields(Limits)):
@@ -33,32 +43,50 @@ class Limits:
             require_number(f"Limits.{name}", value, least=least, whole=True, optional=True)
 
 
-class Meter:
-    """Holds a turn to its limits."""
+class Meter(Plugin):
+    """It is the outermost plugin, so it counts every round, whoever answers it."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, turn: Turn) -> None:
         self._limits = limits
-        self._calls: Counter[object] = Counter()
-        self._repeats = self._bad_answers = 0
+        self._turn = turn
+        self._seen: Counter[int] = Counter()
+        self._counted: Message | None = None
+        self._repeats = self._corrections = 0
 
-    def count_calls(self, reply: Message, results: Message) -> None:
+    @trio.lowlevel.enable_ki_protection
+    async def model(self, request: Request, ask: Ask) -> Reply:
+        turn = self._turn
         if self._limits.repeats is not None:
-            for call, result in zip(reply.tool_calls, results.tool_results, strict=True):
-                arguments = json.dumps(json.loads(call.arguments), sort_keys=True)
-                key = call.name, arguments, result.parts, result.outcome
-                self._calls[key] += 1
-                self._repeats = max(self._repeats, self._calls[key])
-
-    def count_bad_answer(self, problem: str) -> None:
-        self._bad_answers += 1
-        what = f"the answer does not fit the output type ({problem})"
-        self._hold(LimitKind.OUTPUT_RETRIES, self._bad_answers, what)
-
-    def before_round(self, round: int, usage: Usage) -> None:
-        tokens = usage.input_tokens + usage.output_tokens
+            self._count_repeats(turn.messages)
+        tokens = turn.usage.input_tokens + turn.usage.output_tokens
         self._hold(LimitKind.REPEATS, self._repeats, "the model keeps making the same call")
         self._hold(LimitKind.TOKENS, tokens + 1, f"the turn has used {tokens:,} tokens")
-        self._hold(LimitKind.ROUNDS, round, "the model is not done yet")
+        self._hold(LimitKind.ROUNDS, turn.round + 1, "the model is not done yet")
+        turn.round += 1
+        if (kept := self._limits.kept_rounds) is not None:
+            turn.feed.digest.forget(turn.round - kept)
+            replies = [n for n, each in enumerate(turn.messages) if each.role is Role.ASSISTANT]
+            if len(replies) >= kept:
+                del turn.messages[: [*replies, len(turn.messages)][-kept]]
+        reply = await ask(request)
+        calls = len(reply.message.tool_calls)
+        self._hold(LimitKind.CALLS, calls, f"one reply makes {calls:,} calls")
+        return reply
+
+    def count_correction(self, text: str) -> None:
+        self._corrections += 1
+        what = f"the answer was not accepted ({text})"
+        self._hold(LimitKind.OUTPUT_RETRIES, self._corrections, what)
+
+    def _count_repeats(self, messages: Sequence[Message]) -> None:
+        at = next((n for n in reversed(range(len(messages))) if messages[n].tool_results), 0)
+        if at and messages[at] is not self._counted:
+            reply, self._counted = messages[at - 1 : at + 1]
+            for call, result in zip(reply.tool_calls, self._counted.tool_results, strict=False):
+                arguments = json.dumps(json.loads(call.arguments), sort_keys=True)
+                key = hash((call.name, arguments, result.parts, result.outcome))
+                self._seen[key] += 1
+                self._repeats = max(self._repeats, self._seen[key])
 
     def _hold(self, kind: LimitKind, needed: int, what: str) -> None:
         allowed = getattr(self._limits, kind)

@@ -10,6 +10,8 @@ from bareloop.output import TurnOutput
 
 @runtime_checkable
 class Session(Protocol):
+    """A conversation that runs turns: a `BareLoop`, or an agent in another process."""
+
     @property
     def session_id(self) -> str | None:
         """Stable. A remote session may have none before its first turn."""

@@ -18,6 +18,7 @@ from bareloop.events import (
     ToolCallStarted,
 )
 from bareloop.protocols import ApiClient, Delta, Progress, Reply, Request, TurnLink
+from bareloop.support import call_user, require_result
 
 #: Gives a call the id that it will have in the history, given those taken in this reply.
 FreshId = Callable[[str, Collection[str]], str]
@@ -54,6 +55,7 @@ class Attempt:
         self._usage = Usage(complete=False)
         self._status: int | None = None
         self._request_id: str | None = None
+        self.outcome: Reply | ApiError | None = None
         self.shown = False
         self.paused = 0.0
 
@@ -61,20 +63,18 @@ class Attempt:
         request = evolve(request, timed_out=self._timed_out)
         try:
             with self._scope:
-                reply = await self._send(client, request)
+                sent = await call_user(client.send, request, self._emit)
+                self.outcome = reply = require_result(client.send, sent, Reply)
                 self._usage = reply.usage
                 return reply
             raise self._timeout_error()
         except ApiError as error:
             await self._turn.proceed()  # A cancel that raced with the failure wins.
+            self.outcome = error
             self._complete(error)
             raise
         finally:
             self._turn.usage += self._usage
-
-    @trio.lowlevel.disable_ki_protection
-    async def _send(self, client: ApiClient, request: Request) -> Reply:
-        return await client.send(request, self._emit)
 
     @trio.lowlevel.enable_ki_protection
     async def _emit(self, delta: Delta) -> None:

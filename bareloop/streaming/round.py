@@ -1,54 +1,50 @@
-"""The attempts of one round: what the reader has seen of them, and what must be taken back."""
+"""Getting one reply through a handler, in as many attempts as that makes."""
 
-from collections.abc import Awaitable
-from typing import Literal
+from collections import deque
 
 import trio
 from attrs import evolve
 
-from bareloop.conversation.messages import Message, Reasoning, Text, ToolCall
 from bareloop.errors import ApiError, Phase
-from bareloop.events import (
-    AttemptDiscarded,
-    ReasoningDelta,
-    TextDelta,
-    ToolCallDelta,
-    ToolCallStarted,
-)
 from bareloop.protocols import ApiClient, Reply, Request, RoundHandler, TurnLink
-from bareloop.streaming.attempt import Attempt, FreshId
-from bareloop.support import seconds
+from bareloop.streaming.attempt import Attempt
+from bareloop.streaming.draft import Draft
+from bareloop.support import require_result, seconds
+
+_EARLIER_ERRORS = 100
 
 
-class Attempts:
-    """The `Round` that a handler is given. Without `fresh_id` it publishes no events."""
+async def get_reply(
+    turn: TurnLink, handler: RoundHandler | None, client: ApiClient, request: Request, draft: Draft
+) -> Reply:
+    shown = not (request.aside or draft.taken)
+    round = _Round(turn, client, request, draft if shown else None)
+    draft.taken |= shown
+    try:
+        if handler is None:
+            return await round.attempt()
+        return require_result(handler.run, await handler.run(round), Reply)
+    finally:
+        draft.taken &= not shown
+
+
+class _Round:
+    """Without a `draft` it publishes no events."""
 
     def __init__(
-        self,
-        turn: TurnLink,
-        client: ApiClient,
-        request: Request,
-        fresh_id: FreshId | None = None,
+        self, turn: TurnLink, client: ApiClient, request: Request, draft: Draft | None
     ) -> None:
         self.request = request
-        #: Whether the deltas last shown belong to an attempt that has not failed.
-        self.live = False
         self._turn = turn
         self._client = client
-        self._fresh_id = fresh_id
+        self._draft = draft
         self._began = trio.current_time()
-        self._errors: list[ApiError] = []
-        self._last: Attempt | None = None
-        self._outcome: Reply | ApiError | None = None
-        self._running = self._streamed = False
+        self._errors: deque[ApiError] = deque(maxlen=_EARLIER_ERRORS)
+        self._running = self._streamed = self._fallback = False
 
     @property
     def elapsed(self) -> float:
         return trio.current_time() - self._began
-
-    def through(self, handler: RoundHandler | None) -> Awaitable[Reply]:
-        self._began = trio.current_time()
-        return self.attempt() if handler is None else handler.run(self)
 
     async def attempt(
         self,
@@ -62,40 +58,45 @@ class Attempts:
         if self._running:
             raise RuntimeError("a round runs one attempt at a time")
         request = self.request if stream is None else evolve(self.request, stream=stream)
-        fallback = self._streamed and not request.stream
+        self._fallback, draft = self._streamed and not request.stream, self._draft
         self._streamed |= request.stream
         await self._turn.proceed()
-        if self._last is not None:
-            self._discard("fallback" if fallback else "retry", delay)
+        if draft:
+            draft.discard("fallback" if self._fallback else "retry", delay)
         self._running = True
         try:
-            if delay > 0:
-                await trio.sleep(delay)
+            if delay > 0 or self._errors:
+                await trio.sleep(max(delay, 0))
             await self._turn.proceed()
-            self._last = attempt = Attempt(
+            attempt = Attempt(
                 self._turn,
-                fresh_id=self._fresh_id,
+                fresh_id=draft.fresh_id if draft else None,
                 first_event_timeout=seconds(first_event_timeout),
                 chunk_timeout=seconds(chunk_timeout),
                 timeout=max(seconds(timeout), 0),
             )
-            self.live = True
+            if draft:
+                model = getattr(self._client, "model", None)
+                draft.attempt, draft.model = attempt, model if isinstance(model, str) else None
             try:
-                self._outcome = await attempt.run(self._client, request)
+                return await attempt.run(self._client, request)
             finally:
                 self._began += attempt.paused
-            return self._outcome
         except ApiError as error:
-            self._failed(error, fallback)
+            self._failed(error)
             raise
         finally:
             self._running = False
 
-    def _failed(self, error: ApiError, fallback: bool) -> None:
-        self.live = False
-        self._outcome = error
-        error.earlier = tuple(each for each in self._errors if each is not error)
-        if fallback:
+    def reject(self, error: ApiError) -> None:
+        error.phase = Phase.STREAM
+        if self._draft and self._draft.attempt:
+            self._draft.attempt.outcome = error
+        self._failed(error)
+
+    def _failed(self, error: ApiError) -> None:
+        error.earlier = tuple([each for each in self._errors if each is not error])
+        if self._fallback:
             error.phase = Phase.FALLBACK
             if error.earlier:
                 error.args = (
@@ -103,27 +104,3 @@ class Attempts:
                     f"and so did the request without streaming ({error})",
                 )
         self._errors.append(error)
-
-    def _discard(self, next: Literal["retry", "fallback"], delay: float) -> None:
-        error = self._outcome if isinstance(self._outcome, ApiError) else None
-        self.live, self._last, self._outcome = False, None, None
-        if self._fresh_id:
-            self._turn.publish(AttemptDiscarded(error, next, delay))
-
-    def accept(self, reply: Reply, message: Message) -> None:
-        """See to it that the reader has the deltas of the handler's chosen reply, and no others."""
-        self.live = False
-        if self._last is not None and self._last.shown:
-            if reply is self._outcome:
-                return
-            self._discard("fallback", 0)
-        for part in message.parts:
-            match part:
-                case Text(text) if text:
-                    self._turn.publish(TextDelta(text))
-                case Reasoning(text) if text:
-                    self._turn.publish(ReasoningDelta(text))
-                case ToolCall(call_id, name, arguments):
-                    self._turn.publish(ToolCallStarted(call_id, name))
-                    if arguments:
-                        self._turn.publish(ToolCallDelta(call_id, arguments))

@@ -1,12 +1,16 @@
-"""What a running tool can know, and how `approve` says no."""
+"""What a running tool can know, and what `approve` can answer."""
 
+import contextlib
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
 import trio
 from attrs import frozen
 
-from bareloop.conversation.messages import ToolCall, Usage
+from bareloop.conversation.messages import ToolCall, ToolResult, Usage
+from bareloop.conversation.text import valid_unicode
+from bareloop.events import ToolProgress
 from bareloop.protocols import TurnLink
 
 
@@ -17,25 +21,43 @@ class Deny:
     reason: str = "The user did not allow this call."
 
 
-Approve = Callable[[ToolCall], Awaitable[bool | Deny]]
+@frozen
+class Suspend:
+    """An answer from `approve`: the call waits for `resolve`, and the turn ends `suspended`."""
+
+
+#: True runs the call, and a `ToolCall` runs it with those arguments. A `ToolResult` takes the
+#: tool's place. Anything else but `Suspend()` is a denial.
+Answer = bool | Deny | Suspend | ToolCall | ToolResult
+#: Is asked about each call that has valid arguments, in call order.
+Approve = Callable[[ToolCall], Awaitable[Answer]]
 
 
 class ToolContext:
-    """Given to a tool that has a parameter of this type. The model never sees that parameter."""
+    """Given to a tool that has a parameter of this type. The model never sees that parameter.
 
-    def __init__(self, call: ToolCall, session_id: str, turn: TurnLink) -> None:
+    It has the `call`, and the `session_id`, `turn_id` and `round` that the call belongs to. In a
+    `call` hook, `error` is what the tool raised. `plugins` are the turn's, its approval included.
+    """
+
+    def __init__(
+        self, call: ToolCall, session_id: str, turn: TurnLink, plugins: Sequence[Any] = ()
+    ) -> None:
         self.call = call
         self.session_id = session_id
         self.turn_id = turn.id
         self.round = turn.round
+        self.plugins = plugins
+        self.error: Exception | None = None
+        # Set by the loop: the tool should stop, and the call has its result.
+        self.stopped = self.answered = False
         self._turn = turn
         self._token = trio.lowlevel.current_trio_token()
-        self._stopped = False
 
     @property
     def cancelled(self) -> bool:
         """Whether the call was cancelled or timed out. A long sync tool should poll this."""
-        if self._stopped or self._turn.stopping:
+        if self.stopped or self._turn.stopping:
             return True
         if trio.lowlevel.in_trio_task():
             return trio.current_effective_deadline() == -math.inf
@@ -51,7 +73,18 @@ class ToolContext:
         """Count tokens that this tool spent toward the turn's usage and its limit."""
         if not isinstance(usage, Usage):
             raise TypeError(f"add_usage takes a Usage, not {type(usage).__name__}")
+        self._on_trio(lambda: setattr(self._turn, "usage", self._turn.usage + usage))
+
+    def report(self, text: str) -> None:
+        """Give the reader a `ToolProgress` event, from any thread. The model never sees it."""
+        if not isinstance(text, str):
+            raise TypeError(f"report takes a string, not {type(text).__name__}")
+        event = ToolProgress(self.call.id, valid_unicode(text))
+        self._on_trio(lambda: self.answered or self._turn.stopping or self._turn.publish(event))
+
+    def _on_trio(self, action: Callable[[], object]) -> None:
         if trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is self._token:
-            self._turn.usage += usage
+            action()
         else:  # Callbacks run in order, so this lands before the tool's result does.
-            self._token.run_sync_soon(self.add_usage, usage)
+            with contextlib.suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(action)

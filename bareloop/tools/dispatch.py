@@ -1,97 +1,189 @@
-"""Running the calls of one round: checked and approved in order, then together."""
+"""Running the calls of one round: checked and admitted in order, then together."""
 
-import inspect
+import functools
 import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
 
 import trio
 from attrs import frozen
 
 from bareloop.conversation.arguments import parse_arguments
-from bareloop.conversation.messages import Outcome, ToolCall, ToolResult
-from bareloop.conversation.records import CallFinished, CallStarted, Record
+from bareloop.conversation.history import REFUSALS, History, OpenCall
+from bareloop.conversation.messages import Outcome, StopReason, ToolCall, ToolResult
+from bareloop.conversation.records import (
+    CallFinished,
+    CallResolved,
+    CallStarted,
+    CallSuspended,
+    Record,
+)
 from bareloop.conversation.rules import storable_result
 from bareloop.conversation.text import shorten
-from bareloop.events import ToolFinished, ToolStarted
+from bareloop.events import ToolStarted
 from bareloop.protocols import TurnLink
-from bareloop.support import open_plain_nursery
-from bareloop.tools.call import Call
-from bareloop.tools.context import Approve, Deny, ToolContext
+from bareloop.support import call_user, open_plain_nursery, require_result
+from bareloop.tools.context import Deny, Suspend, ToolContext
+from bareloop.tools.decisions import edited, result_of
 from bareloop.tools.definition import Tool
+from bareloop.tools.execution import Execution
+
+_CUT_OFF = (
+    "Not run: your reply was cut off at the output token limit, so the arguments may be "
+    "incomplete. Try again with less in one reply."
+)
+_CANNOT_WAIT = Deny(
+    "This call would have to wait for an answer from outside, and an inner agent cannot wait."
+)
 
 
 @frozen(kw_only=True)
 class Dispatch:
     turn: TurnLink
+    history: History
+    #: Applies records, makes them durable even when cancelled, and reports them.
+    commit: Callable[..., Awaitable[None]]
     session_id: str
     tools: Mapping[str, Tool]
-    approve: Approve | None
+    plugins: Sequence[Any]
+    admits: Sequence[Callable[..., Awaitable[object]]]
+    arounds: Sequence[Callable[..., Awaitable[object]]]
+    wrap: Callable[[Tool], Tool]
+    may_suspend: bool
     parallel: int | None
     result_chars: int | None
-    #: Applies a record and makes it durable, even when cancelled.
-    commit: Callable[[Record], Awaitable[None]]
 
-    async def run(self, calls: Sequence[ToolCall]) -> None:
+    def refusals(
+        self, calls: Sequence[ToolCall], reason: StopReason, choice: object
+    ) -> list[Record]:
+        """Results for the calls of a reply that can never run.
+
+        They are stored with the reply, whose stored form no longer shows what was wrong with them.
+        """
+
+        def refusal(call: ToolCall) -> ToolResult | None:
+            if reason is StopReason.MAX_TOKENS:
+                return ToolResult(call.id, _CUT_OFF, Outcome.ERROR)
+            if reason in REFUSALS:
+                text = f"Not run: the reply ended in {reason}."
+                return ToolResult(call.id, text, Outcome.NOT_STARTED)
+            if choice == "none":
+                return result_of(call, Deny("answer without tools."))
+            if call.name not in self.tools:
+                return self._unknown(call)
+            try:
+                parse_arguments(call.arguments)
+            except ValueError as exc:
+                return _invalid(call, exc)
+            return None
+
+        results = filter(None, map(refusal, calls))
+        return [CallFinished(storable_result(each, self.result_chars)) for each in results]
+
+    async def run(self) -> None:
         """If this is cut short, the calls it never reached are left for `History.closing`."""
-        slots = trio.Semaphore(self.parallel or len(calls))
-        for _, batch in itertools.groupby(calls, self._batch_key):
+        entries = self.history.runnable()
+        slots = trio.Semaphore(self.parallel or len(entries))
+        batches = [list(batch) for _, batch in itertools.groupby(entries, self._batch_key)]
+        for batch, following in itertools.zip_longest(batches, batches[1:]):
+            waits = False
             async with open_plain_nursery() as nursery:
-                for call in batch:
+                for entry in batch:
                     await self.turn.proceed()
-                    cleared = await self._clear(call)
-                    if isinstance(cleared, ToolResult):
-                        await self._finish(cleared)
-                    else:
+                    verdict = await self._admit(entry)
+                    if isinstance(verdict, Execution):
                         try:
                             slots.acquire_nowait()
                         except trio.WouldBlock:
                             await slots.acquire()
-                        nursery.start_soon(self._run, cleared, slots, name=f"tool {call.name}")
+                        nursery.start_soon(
+                            self._run, verdict, slots, name=f"tool {entry.call.name}"
+                        )
+                        continue
+                    if isinstance(verdict, ToolResult):
+                        await self._finish(verdict)
+                    else:
+                        waits, holds = True, following[0].call.id if following else None
+                        await self.commit(CallSuspended(verdict, holds))
+                    await trio.lowlevel.checkpoint()  # There may be thousands, and none blocks.
+            if waits:
+                return
 
-    async def refuse(self, calls: Sequence[ToolCall], why: str, outcome: Outcome) -> None:
-        for call in calls:
-            await self._finish(ToolResult(call.id, why, outcome))
+    def _batch_key(self, entry: OpenCall) -> str | None:
+        tool = self.tools.get(entry.call.name)
+        return entry.call.id if tool and tool.alone else None
 
-    def _batch_key(self, call: ToolCall) -> str | None:
-        return call.id if call.name in self.tools and self.tools[call.name].alone else None
+    def _unknown(self, call: ToolCall) -> ToolResult:
+        text = f"Unknown tool {call.name[:200]!r}. The tools are: {list(self.tools)}."
+        return ToolResult(call.id, text, Outcome.ERROR)
 
-    async def _clear(self, call: ToolCall) -> Call | ToolResult:
-        """The call ready to run, or the result that says why it will not."""
-        tool = self.tools.get(call.name)
-        if tool is None:
-            text = f"Unknown tool {call.name[:200]!r}. The tools are: {list(self.tools)}."
-            return ToolResult(call.id, text, Outcome.ERROR)
-        context = ToolContext(call, self.session_id, self.turn)
-        try:
-            given = "{}" if call.arguments.strip() in ("", "null") else call.arguments
-            function = tool.bind(parse_arguments(given), context)
-        except ValueError as exc:
-            text = f"Invalid arguments for {tool.name}: {exc}\nYou sent: {shorten(given, 1000)}"
-            return ToolResult(call.id, text, Outcome.ERROR)
-        # Only True lets a call through, so a callback that forgets to answer denies.
-        if (answer := await self._approval(call)) is not True:
-            reason = (answer if isinstance(answer, Deny) else Deny()).reason
-            return ToolResult(call.id, f"Denied: {reason}", Outcome.DENIED)
-        return Call(tool, function, context)
-
-    @trio.lowlevel.disable_ki_protection
-    async def _approval(self, call: ToolCall) -> object:
-        answer = self.approve is None or self.approve(call)
-        return await answer if inspect.isawaitable(answer) else answer
+    async def _admit(self, entry: OpenCall) -> Execution | ToolResult | ToolCall:
+        """The call ready to run, or the result that it gets instead, or the call that must wait."""
+        call, resolved = entry.call, entry.last
+        if isinstance(resolved, CallResolved) and resolved.result is not None:
+            return resolved.result
+        if (tool := self.tools.get(call.name)) is None:
+            return self._unknown(call)
+        tool = tool if tool.function is None else self.wrap(tool)
+        context = ToolContext(call, self.session_id, self.turn, self.plugins)
+        function = _bind(tool, context)
+        answer: object = True
+        for admit in () if resolved else self.admits:
+            if isinstance(function, ToolResult):
+                break
+            await self.turn.proceed()
+            answer = await call_user(admit, context.call, context)
+            if isinstance(answer, ToolCall):
+                context.call, answer = edited(call, answer), True
+                function = _bind(tool, context)
+            elif answer is not True:
+                break
+        if isinstance(function, ToolResult):
+            return function
+        if isinstance(answer, Suspend) or (answer is True and tool.function is None):
+            can_wait = self.may_suspend and not resolved
+            return context.call if can_wait else result_of(call, _CANNOT_WAIT)
+        if answer is not True:
+            return result_of(call, answer)
+        return Execution(tool, function, context, self.result_chars)
 
     @trio.lowlevel.enable_ki_protection
-    async def _run(self, call: Call, slots: trio.Semaphore) -> None:
+    async def _run(self, execution: Execution, slots: trio.Semaphore) -> None:
         await self.turn.proceed()
+        call, result = execution.context.call, None
+        changed = [] if call is self.history.calls[call.id].call else [CallResolved(call)]
         try:
-            await self.commit(CallStarted(call.context.call.id))
+            await self.commit(*changed, CallStarted(call.id))
             await self.turn.proceed()
-            self.turn.publish(ToolStarted(call.context.call))
-            await call.run()
+            self.turn.publish(ToolStarted(call))
+            result = result_of(call, await self._through(self.arounds, execution))
         finally:
-            await self._finish(call.result)
+            execution.context.answered = True
+            # A hook that did not return may have been there to redact the result.
+            await self._finish(result or (execution.withheld if self.arounds else execution.result))
         slots.release()
 
+    @trio.lowlevel.enable_ki_protection
+    async def _through(self, hooks: Sequence[Any], execution: Execution) -> ToolResult:
+        if not hooks:
+            return await execution.run()
+        context, run = execution.context, functools.partial(self._through, hooks[1:], execution)
+        result = await call_user(hooks[0], context.call, context, run)
+        return require_result(hooks[0], result, ToolResult)
+
     async def _finish(self, result: ToolResult) -> None:
-        result = storable_result(result, self.result_chars)
-        await self.commit(CallFinished(result))
-        self.turn.publish(ToolFinished(result))
+        await self.commit(self.history.answer(storable_result(result, self.result_chars)))
+
+
+def _bind(tool: Tool, context: ToolContext) -> Callable[[], Any] | ToolResult:
+    try:
+        return tool.bind(parse_arguments(context.call.arguments), context)
+    except ValueError as exc:
+        return _invalid(context.call, exc)
+
+
+def _invalid(call: ToolCall, problem: ValueError) -> ToolResult:
+    text = (
+        f"Invalid arguments for {call.name}: {problem}\nYou sent: {shorten(call.arguments, 1000)}"
+    )
+    return ToolResult(call.id, text, Outcome.ERROR)

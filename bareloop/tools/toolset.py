@@ -14,28 +14,28 @@ class ToolSet:
         if not isinstance(tools, Iterable):
             raise ConfigError(f"tools is a list of tools, not {tools!r}")
         # Replaced and never mutated, so a round can keep the one that it began with.
-        self._by_name: Mapping[str, Tool] = {}
+        self.by_name: Mapping[str, Tool] = {}
         for each in tools:
             self.add(each)
 
     def add(self, new: Tool | Callable[..., Any], /) -> None:
         new = new if isinstance(new, Tool) else tool(new)
-        if new._needs_instance:
+        if new.needs_instance:
             raise ConfigError(f"{new.name} is a method: take it from an instance, not the class")
-        if new.name in self._by_name:
+        if new.name in self.by_name:
             raise ConfigError(f"two tools are named {new.name!r}; rename one with @tool(name=...)")
-        self._by_name = {**self._by_name, new.name: new}
+        self.by_name = {**self.by_name, new.name: new}
 
     def remove(self, name: str, /) -> None:
-        if name not in self._by_name:
-            raise ConfigError(f"no tool is named {name!r}; there are {list(self._by_name)}")
-        self._by_name = {key: each for key, each in self._by_name.items() if key != name}
+        if name not in self.by_name:
+            raise ConfigError(f"no tool is named {name!r}; there are {list(self.by_name)}")
+        self.by_name = {key: each for key, each in self.by_name.items() if key != name}
 
     def __contains__(self, name: object) -> bool:
-        return name in self._by_name
+        return name in self.by_name
 
     def __iter__(self) -> Iterator[Tool]:
-        return iter(self._by_name.values())
+        return iter(self.by_name.values())
 
     def __len__(self) -> int:
-        return len(self._by_name)
+        return len(self.by_name)

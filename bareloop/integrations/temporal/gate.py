@@ -8,7 +8,8 @@ For that, a turn must be reachable before its loop exists, and with no gap when 
 from collections.abc import Sequence
 
 from bareloop import Journal, Record, TurnCancelled
-from bareloop.adapters import SharedJournal, TurnControl
+from bareloop.adapters import SharedJournal
+from bareloop.protocols import TurnControl
 
 
 class Gate:

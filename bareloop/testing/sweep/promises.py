@@ -105,7 +105,7 @@ def true(seen: Witness, ending: Ending, prompt: Prompt | None) -> Iterator[str]:
         yield "the prompt is not in the history"
     yield from _speech(seen, told)
     yield from _results(seen, told)
-    journal = seen.loop._recorder.journal
+    journal = seen.loop.journal
     if journal is not None and tuple(History(journal.load()).messages) != history:
         yield "the journal does not hold the loop's history"
 

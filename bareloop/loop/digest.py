@@ -5,6 +5,7 @@ from attrs import evolve
 from bareloop.conversation.text import valid_unicode
 from bareloop.events import (
     AttemptDiscarded,
+    Cited,
     Event,
     MessageCompleted,
     ReasoningDelta,
@@ -16,7 +17,7 @@ from bareloop.events import (
 _Piece = TextDelta | ReasoningDelta | ToolCallDelta
 
 
-class Transcript:
+class Digest:
     def __init__(self) -> None:
         self._events: list[Event] = []
         self._live = 0  # Where the current attempt's events begin.
@@ -44,14 +45,18 @@ class Transcript:
             self._events[self._live :] = [
                 each
                 for each in self._events[self._live :]
-                if not isinstance(each, _Piece | ToolCallStarted)
+                if not isinstance(each, _Piece | ToolCallStarted | Cited)
             ]
-            self._live_text = []
         self._events.append(event)
         if isinstance(event, MessageCompleted):
-            self._live = len(self._events)
             self.last_reply, self._replied_in = event.message.text, event.round
-            self._live_text = []
+        if isinstance(event, AttemptDiscarded | MessageCompleted):
+            self._live, self._live_text = len(self._events), []
+
+    def forget(self, round: int) -> None:
+        """Drop the events up to this round. Call it between rounds."""
+        self._events = [each for each in self.events if each.round > round]
+        self._live = len(self._events)
 
     def _end_run(self) -> None:
         if self._run is not None:
@@ -83,8 +88,8 @@ class Transcript:
 
     @property
     def reasoning(self) -> str:
-        rounds: dict[int, str] = {}
+        rounds: dict[int, list[str]] = {}
         for event in self.events:
             if isinstance(event, ReasoningDelta):
-                rounds[event.round] = rounds.get(event.round, "") + event.text
-        return "\n\n".join(rounds.values())
+                rounds.setdefault(event.round, []).append(event.text)
+        return "\n\n".join(map("".join, rounds.values()))

@@ -19,6 +19,14 @@ _FULL = 0.85  # The rest is room for the reply, and for error in the estimate.
 _TARGET = 0.5  # Well under, because each compaction throws the provider's prompt cache away.
 
 
+def window_size(compactor: Compactor, client: object) -> int:
+    if size := compactor.context_window or getattr(client, "context_window", None):
+        return size
+    raise ConfigError(
+        "the window of this model is not known; give the compactor a context_window, in tokens"
+    )
+
+
 class Window:
     def __init__(self, history: History) -> None:
         self._history = history
@@ -69,15 +77,18 @@ class Window:
             )
 
     def is_full(self, compactor: Compactor) -> bool:
-        room = min(compactor.context_window, self._learned) - self._overhead
+        room = min(window_size(compactor, self._client), self._learned) - self._overhead
         return self.tokens - self._overhead > _FULL * room
 
+    def overflowed_at(self, tokens: int) -> None:
+        self._learned = min(self._learned, tokens)
+
     async def shorter(
-        self, compactor: Compactor, ask: Ask, *, overflowed: bool
+        self, compactor: Compactor, ask: Ask, size: int | None
     ) -> tuple[Message, ...] | None:
         """A shorter history, or None if the compactor can do no more."""
         tokens = self.tokens
-        window = min(compactor.context_window, self._learned, tokens if overflowed else math.inf)
+        window = min(window_size(compactor, self._client), self._learned, size or math.inf)
         room = window * self._estimate() / tokens - self._overhead
         messages = tuple(self._history.messages)
         prompt = estimate_prompt(messages)
@@ -86,8 +97,4 @@ class Window:
         if not isinstance(given, Iterable) or not (shorter := tuple(given)):
             raise ConfigError("the compactor returned no messages; return at least the prompt")
         check(shorter, "the compactor's history")
-        if estimate_tokens(shorter) >= self._tokens:
-            return None
-        if overflowed:
-            self._learned = window
-        return shorter
+        return shorter if estimate_tokens(shorter) < self._tokens else None

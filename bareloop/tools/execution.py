@@ -29,13 +29,16 @@ def _thread_limiter() -> trio.CapacityLimiter:
         return _threads.get()
 
 
-class Call:
+class Execution:
     """`result` is true at every instant, so it can be read however `run` ends."""
 
-    def __init__(self, tool: Tool, function: Callable[[], Any], context: ToolContext) -> None:
+    def __init__(
+        self, tool: Tool, function: Callable[[], Any], context: ToolContext, max_chars: int | None
+    ) -> None:
         self.context = context
         self._tool = tool
         self._function = function
+        self._max_chars = max_chars
         self._id = context.call.id
         self._began = False
         self._result: ToolResult | None = None
@@ -44,11 +47,26 @@ class Call:
     def result(self) -> ToolResult:
         return self._result or unfinished(self._id, began=self._began)
 
-    async def run(self) -> None:
+    @property
+    def withheld(self) -> ToolResult:
+        """What is true of the call, without anything that the tool gave."""
+        if self._result is None:
+            return self.result
+        text = "The call ran to its end, but the turn was stopped before its result was ready."
+        return ToolResult(self._id, text, Outcome.INTERRUPTED)
+
+    async def run(self) -> ToolResult:
+        """A hook may call this again, to retry."""
+        self._result, self.context.error, self.context.stopped = None, None, False
         try:
             await (self._shielded() if self._tool.on_cancel == "shield" else self._timed())
+        except trio.Cancelled:
+            # A tool that finished all the same keeps its result. The next checkpoint raises again.
+            if self._result is None:
+                raise
         finally:
-            self.context._stopped = True
+            self.context.stopped = True
+        return self.result
 
     async def _shielded(self) -> None:
         shield = trio.CancelScope(shield=True)
@@ -58,7 +76,7 @@ class Call:
             try:
                 await trio.sleep_forever()
             finally:
-                self.context._stopped = True
+                self.context.stopped = True
                 shield.deadline = trio.current_time() + self._tool.grace
 
         async with open_plain_nursery() as nursery:
@@ -71,11 +89,12 @@ class Call:
         tool = self._tool
         with trio.move_on_after(seconds(tool.timeout)) as clock:
             try:
-                self._result = await as_result(self._id, await self._invoke(), None)
+                self._result = await as_result(self._id, await self._invoke(), self._max_chars)
             except _NotStarted:
                 pass
             except Exception as exc:
-                logger.info("the tool %s raised", tool.name, exc_info=True)
+                logger.warning("the tool %s raised", tool.name, exc_info=True)
+                self.context.error = exc
                 self._result = ToolResult(self._id, _describe(exc), Outcome.ERROR)
             except BaseExceptionGroup as group:
                 # A nursery of the tool's failed while it was being cancelled.
@@ -112,9 +131,9 @@ class Call:
     def _begin(self) -> object:
         # Set first, check second: a thread abandoned right here is then either seen to have
         # begun, or sees the cancel.
-        self._began = True
+        began, self._began = self._began, True
         if self.context.cancelled:
-            self._began = False
+            self._began = began
             raise _NotStarted
         return self._function()
 

@@ -1,0 +1,51 @@
+"""What an answer about a call means, whether it comes from `approve`, a hook or `resolve`."""
+
+from attrs import evolve
+
+from bareloop.conversation.arguments import parse_arguments
+from bareloop.conversation.messages import Outcome, ToolCall, ToolResult
+from bareloop.conversation.records import CallResolved
+from bareloop.conversation.rules import storable_result
+from bareloop.errors import ConfigError
+from bareloop.tools.context import Deny
+from bareloop.tools.definition import Tool
+
+
+def edited(call: ToolCall, answer: ToolCall) -> ToolCall:
+    if answer.name != call.name or not isinstance(answer.arguments, str):
+        raise ConfigError(
+            f"an edited call keeps the name {call.name!r} and has its arguments as JSON text: "
+            "use attrs.evolve(call, arguments=json.dumps({...}))"
+        )
+    return call if answer.arguments == call.arguments else evolve(call, arguments=answer.arguments)
+
+
+def result_of(call: ToolCall, answer: object) -> ToolResult:
+    """Anything but a result is a denial, so a callback that forgets to answer lets nothing run."""
+    if isinstance(answer, ToolResult):
+        return answer if answer.call_id == call.id else evolve(answer, call_id=call.id)
+    reason = (answer if isinstance(answer, Deny) else Deny()).reason
+    return ToolResult(call.id, f"Denied: {reason}", Outcome.DENIED)
+
+
+def resolution(call: ToolCall, answer: object, tool: Tool | None) -> CallResolved:
+    """The record of the answer to a pending call, or a `ConfigError`."""
+    if answer is False or isinstance(answer, Deny | ToolResult):
+        return CallResolved(call, storable_result(result_of(call, answer), None))
+    if not (answer is True or isinstance(answer, ToolCall)):
+        raise ConfigError(
+            "answer a call with True, False, Deny(...), a ToolCall with edited arguments "
+            f"or a ToolResult, not a {type(answer).__name__}"
+        )
+    if tool is None or tool.function is None:
+        raise ConfigError(
+            f"this loop has no function to run for {call.name!r}; "
+            "give it that tool, or answer with a ToolResult or Deny(...)"
+        )
+    if isinstance(answer, ToolCall):
+        call = edited(call, answer)
+        try:
+            tool.bind(parse_arguments(call.arguments), None)
+        except ValueError as exc:
+            raise ConfigError(f"the edited arguments do not fit {call.name}: {exc}") from None
+    return CallResolved(call)
