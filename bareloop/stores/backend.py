@@ -8,20 +8,58 @@ A claim that is lost stays lost.
 
 import os
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import trio
 
 from bareloop.errors import SessionError, SessionErrorKind
 from bareloop.protocols import TurnControl
-from bareloop.stores.rows import Row, key_of
+from bareloop.stores.rows import Row, key_of, store_error
+
+T = TypeVar("T")
 
 #: How long a write waits for a busy database: less than the loop waits for the write, so that
 #: the failure is a certain one, after which the journal can go on.
 BUSY_TIMEOUT = 8
 
+#: In place of a count of rows, when the answer of the database was lost.
+UNKNOWN = -1
+
 #: Starts a task that may run for as long as the store is open.
 Spawn = Callable[[Callable[[], Awaitable[None]]], None]
+
+
+class Busy(SessionError):
+    """A lock is in the way, and nothing was done. `for_all` means a lock on the whole database."""
+
+    def __init__(self, where: str, *, for_all: bool = False) -> None:
+        super().__init__(
+            f"cannot use the store {where}: it was busy, or another program kept it locked, "
+            f"for {BUSY_TIMEOUT} s; try again",
+            kind=SessionErrorKind.STORE,
+        )
+        self.for_all = for_all
+
+
+class Uncertain(SessionError):
+    """The connection broke during a statement, which may or may not have had its effect."""
+
+
+async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Wait out `Busy` between attempts, so that the connection serves others meanwhile."""
+    began = trio.current_time()
+    while True:
+        try:
+            return await attempt()
+        except Busy as error:
+            if trio.current_time() >= began + BUSY_TIMEOUT:
+                raise store_error(str(error)) from None
+        await pause(since=began)
+
+
+async def pause(*, since: float) -> None:
+    """Short at first, since most locks last for one commit."""
+    await trio.sleep(min(0.001 + (trio.current_time() - since) / 10, 0.1))
 
 
 class Command(NamedTuple):
@@ -41,8 +79,10 @@ class Claim:
         self.trio_token = trio.lowlevel.current_trio_token()
         #: The conversation's row, the position of its last whole snapshot, and its record count.
         self.row = self.start = self.length = 0
-        #: Tells the latest turn from all others, which its id cannot: callers may reuse one.
+        #: Tells the running turn from all others, which its id cannot: callers may reuse one.
         self.turn_mark = 0
+        #: Lets the backend show other processes whether a turn is running.
+        self.on_turn: Callable[[bool], None] | None = None
         self._turn: TurnControl | None = None
         self._lost: tuple[str, SessionErrorKind] | None = None
 
@@ -63,8 +103,9 @@ class Claim:
 
     def attach(self, turn: TurnControl | None) -> None:
         self._turn = turn
-        if turn is not None:
-            self.turn_mark = random_id()
+        self.turn_mark = 0 if turn is None else random_id()
+        if self.on_turn is not None:
+            self.on_turn(turn is not None)
 
     async def obey(self, command: Command) -> bool:
         """Whether the running turn took the command."""
@@ -85,16 +126,45 @@ class Write(NamedTuple):
     rows: list[Row]
     start: int
 
+    @property
+    def size(self) -> int:
+        return sum(len(row.data) for row in self.rows)
+
+
+class Change(NamedTuple):
+    """Statements that need no claim, each with its values, in the SQL of `Backend.read`."""
+
+    statements: Sequence[tuple[str, Sequence[object]]]
+
+    @property
+    def size(self) -> int:
+        return sum(len(str(value)) for _, values in self.statements for value in values)
+
+
+class Copy(NamedTuple):
+    """The metadata and first `length` records of the row `source`, and a write to follow them."""
+
+    source: int
+    length: int
+    write: Write
+
 
 class Backend(Protocol):
     """A database. Its failures are `SessionError`s."""
+
+    #: SQL for the time, in seconds since 1970.
+    now: str
+    #: SQL that ends a SELECT, and keeps its rows from being deleted until the commit.
+    hold: str
+    #: Whether `in_turn` is false as soon as a turn ends, and not only from its owner's next write.
+    sees_endings: bool
 
     @property
     def where(self) -> str:
         """Its name in messages, without any secret."""
 
     async def connect(self) -> None:
-        """Check the format, or create the tables."""
+        """Create or upgrade the tables, or refuse a format that is newer."""
 
     async def aclose(self) -> None:
         """Give up everything, however far `connect` came. Shielded, with a deadline."""
@@ -108,8 +178,18 @@ class Backend(Protocol):
     async def release(self, claim: Claim) -> None:
         """Undo however much `acquire` did. Shielded, with a deadline; it never fails."""
 
-    async def write(self, writes: Sequence[Write]) -> set[int]:
-        """Make one durable commit. Returns the conversation rows whose writes passed the fence."""
+    async def write(self, works: Sequence[Write | Change]) -> list[int]:
+        """Make one durable commit, or soon raise `Busy`.
+
+        Gives 1 for a write that passed the fence and 0 for one that did not, and for a change the
+        number of rows that its last statement touched, or `UNKNOWN`.
+        """
+
+    async def copy(self, copy: Copy) -> bool:
+        """Fill an empty conversation, in one commit. False if the source or the claim is gone."""
+
+    async def in_turn(self, row: int) -> bool:
+        """Whether the conversation has a live owner that is running a turn."""
 
     async def erase(self, claim: Claim) -> None: ...
 

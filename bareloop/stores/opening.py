@@ -26,12 +26,12 @@ _NOT_A_PATH = r"\w\w:/|(^|[\s;?&\"'])(host|dbname|password)\s*=|^(:memory:)?$"
 async def open_store(
     location: str | os.PathLike[str], *, takeover_after: float = 30
 ) -> AsyncIterator["Store"]:
-    """Open a SQLite file, or a `postgresql://` URL, and create the tables if they are missing.
+    """Open a SQLite file, or a `postgresql://` URL, and create or upgrade its tables.
 
     On PostgreSQL, this store loses its conversations if it is frozen or cut off for
     `takeover_after` seconds, so that another can take them over.
     """
-    from bareloop.stores.journal import Committer
+    from bareloop.stores.committer import Committer
     from bareloop.stores.store import Store
 
     require_trio()
@@ -62,9 +62,9 @@ def _backend(location: object, takeover_after: float, spawn: "Spawn") -> "Backen
         raise ConfigError(
             "a store is the path of a SQLite file, or a URL that starts postgresql://"
         )
-    from bareloop.stores.sqlite import Sqlite
+    from bareloop.stores.sqlite.database import Sqlite
 
-    return Sqlite(path)
+    return Sqlite(path, spawn)
 
 
 @asynccontextmanager

@@ -6,13 +6,18 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from bareloop.conversation.past import Rewind
 from bareloop.conversation.records import Record
 from bareloop.errors import ConfigError, SessionError, SessionErrorKind
 from bareloop.serial import from_dict, to_dict
-from bareloop.stores.rewinds import Rewind
 
-FORMAT = 1
+FORMAT = 2
 MAX_WRITE_BYTES = 500_000_000  # Both databases stop at a gigabyte.
+HEAD_LENGTH = 200  # How much of an id is in the indexes, whose entries must be short.
+#: SQL for a conversation that exists, and was not merely opened. The indexes hold only these.
+KNOWN = "(length <> 0 OR metadata <> '{}')"
+
+_FIELDS_OF_FORMAT_2 = ('"citations":', '"usage":', '"model":', '"before":')
 
 
 class Row(NamedTuple):
@@ -31,34 +36,53 @@ def damaged(what: str, how: object) -> SessionError:
     return store_error(f"{what} is damaged ({how}) and was left as it is; restore a backup")
 
 
-def check_format(where: str, version: object) -> None:
+def check_format(where: str, version: object) -> int:
     if isinstance(version, int) and version > FORMAT:
         raise store_error(
             f"{where} has the newer format {version}, and this bareloop reads format {FORMAT}; "
             "upgrade bareloop"
         )
-    if version != FORMAT:
+    if not isinstance(version, int) or version < 1:
         raise damaged(where, f"its format version is {version!r}")
+    return version
 
 
-def encode_id(session_id: str) -> str:
-    if not isinstance(session_id, str) or not session_id:
-        raise ConfigError(f"a session id is a string that is not empty, not {session_id!r}")
-    return session_id.encode("unicode_escape").decode()
+def encode_id(name: str, what: str = "a session id") -> str:
+    if not isinstance(name, str) or not name:
+        raise ConfigError(f"{what} is a string that is not empty, not {name!r}")
+    return name.encode("unicode_escape").decode()
 
 
 def decode_id(name: str) -> str:
     return name.encode().decode("unicode_escape")
 
 
-def key_of(session_id: str) -> str:
-    """What a conversation is indexed by, since an id may be longer than an index allows."""
-    return hashlib.sha256(encode_id(session_id).encode()).hexdigest()
+def key_of(name: str, what: str = "a session id") -> str:
+    """What an id is indexed by, since it may be longer than an index allows."""
+    return hashlib.sha256(encode_id(name, what).encode()).hexdigest()
+
+
+def encode_json(value: object, what: str, limit: int) -> str:
+    try:
+        text = json.dumps(value, separators=(",", ":"), allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as exc:
+        raise ConfigError(f"{what} must be JSON data: {exc}") from exc
+    if len(text) > limit:
+        raise ConfigError(f"{what} may be {limit:,} bytes of JSON, not {len(text):,}")
+    return text
+
+
+def decode_json(text: str, what: str) -> Any:
+    try:
+        return json.loads(text)
+    except (TypeError, ValueError, RecursionError) as exc:
+        raise damaged(what, "it is not JSON") from exc
 
 
 def _to_dict(record: Record | Rewind) -> dict[str, Any]:
     if isinstance(record, Rewind):
-        return {"type": "rewind", "kept": record.kept}
+        before = {} if record.before is None else {"before": record.before}
+        return {"type": "rewind", "kept": record.kept, **before}
     if not isinstance(record, Record):
         raise ConfigError(f"a journal stores records, not a {type(record).__name__}")
     return to_dict(record)
@@ -66,14 +90,23 @@ def _to_dict(record: Record | Rewind) -> dict[str, Any]:
 
 def _from_dict(data: Any) -> object:
     match data:
+        case [dict(record)]:
+            return _from_dict(record)
         case {"type": "rewind", "kept": int(kept)}:
-            return Rewind(kept)
+            return Rewind(kept, data.get("before"))
     return from_dict(data)
+
+
+def _to_text(record: Record | Rewind) -> str:
+    text = json.dumps(_to_dict(record), separators=(",", ":"))
+    # A process of format 1 that is still running would drop fields that it does not know. A list
+    # it refuses, and says to upgrade.
+    return f"[{text}]" if any(name in text for name in _FIELDS_OF_FORMAT_2) else text
 
 
 def encode(records: Sequence[Record | Rewind], first: int) -> list[Row]:
     try:
-        texts = [json.dumps(_to_dict(record), separators=(",", ":")) for record in records]
+        texts = [_to_text(record) for record in records]
     except (TypeError, ValueError, RecursionError) as exc:
         raise store_error(f"a record cannot be stored, since it is not JSON data: {exc}") from exc
     if sum(map(len, texts)) > MAX_WRITE_BYTES:

@@ -1,35 +1,25 @@
 """What can be done with stored conversations, whichever database holds them."""
 
 import builtins
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from datetime import UTC, datetime
+from typing import Any
 
 import trio
-from attrs import frozen
 
-from bareloop.conversation.records import Record, Snapshot
+from bareloop.conversation.records import Record
 from bareloop.errors import ConfigError, SessionError, SessionErrorKind
 from bareloop.protocols import Journal
-from bareloop.stores.backend import Backend, Claim, Command
-from bareloop.stores.journal import Committer, StoredJournal
-from bareloop.stores.rewinds import Rewind, expand, last_snapshot
-from bareloop.stores.rows import damaged, decode, decode_id, key_of, store_error
-from bareloop.support import require_number
+from bareloop.stores import catalog
+from bareloop.stores.backend import Backend, Claim, Command, Copy, Write
+from bareloop.stores.catalog import Conversation
+from bareloop.stores.committer import Committer
+from bareloop.stores.journal import StoredJournal
+from bareloop.stores.reader import Entry, Reader, Transcript
+from bareloop.stores.rows import KNOWN, encode, key_of, store_error
+from bareloop.stores.submissions import Submissions
 
-__all__ = ["Conversation", "Store"]
-
-_PAGE = 500  # Records per read, so that a long export lets other work through.
-
-
-@frozen
-class Conversation:
-    """An entry of `Store.list`. `records` counts the whole past."""
-
-    session_id: str
-    created: datetime
-    updated: datetime
-    records: int
+__all__ = ["Conversation", "Store", "Transcript"]
 
 
 class Store:
@@ -39,8 +29,10 @@ class Store:
         self._backend = backend
         self._committer = committer
         self._claims: dict[str, Claim] = {}
-        self._decoding = trio.CapacityLimiter(1)
+        self._reader = Reader(backend)
         self._closed = False
+        #: The turns that a runner was asked for.
+        self.submissions = Submissions(backend, committer, self._check_open)
 
     def __repr__(self) -> str:
         return f"<Store {self._backend.where}>"
@@ -50,43 +42,71 @@ class Store:
         """Own a conversation, new or not, for as long as the block lasts."""
         async with self._own(session_id) as claim:
             # No name for the records here, or they would outlive the next snapshot.
-            yield StoredJournal(claim, await self._live_records(claim), self._committer)
+            yield StoredJournal(
+                claim, await self._reader.live(Entry.of(claim)), self._committer, self._reader
+            )
 
-    async def list(self, *, limit: int | None = None) -> builtins.list[Conversation]:
-        """The conversations that hold any record, the latest to change first."""
-        require_number("limit", limit, whole=True, optional=True)
+    async def list(
+        self, *, prefix: str = "", after: Conversation | None = None, limit: int | None = None
+    ) -> builtins.list[Conversation]:
+        """The conversations that hold any record or metadata, the latest to change first.
+
+        It gives at most `limit` of those whose id starts with `prefix`. For the next page, pass
+        the last one as `after`, of which only `session_id` and `updated` count. A conversation
+        that changes meanwhile moves to the first page, and no other is skipped or repeated.
+        """
         self._check_open()
-        rows = await self._backend.read(
-            "SELECT name, created, updated, length FROM bareloop_conversations "
-            "WHERE length > 0 ORDER BY updated DESC, id DESC LIMIT ?",
-            2**62 if limit is None else min(limit, 2**62),
-        )
-        try:
-            return [
-                Conversation(decode_id(name), _time(created), _time(updated), length)
-                for name, created, updated, length in rows
-            ]
-        except (AttributeError, TypeError, ValueError, OverflowError, OSError) as exc:
-            raise damaged(self._backend.where, "its list of conversations is unreadable") from exc
+        return await catalog.list_page(self._backend, prefix, after, limit)
+
+    async def read(self, session_id: str) -> Transcript:
+        """A conversation as it stands, open or not. An unknown id is a `ConfigError`."""
+        self._check_open()
+        return await self._reader.transcript(session_id)
 
     async def export(self, session_id: str) -> builtins.list[Record]:
-        """Every record of a conversation, open or not, with all that was compacted or rewound."""
-        if found := await self._find(session_id):
-            row, length = found
-            records = await self._records(session_id, row, 0)
-            if isinstance(length, int) and len(records) >= length:
-                return records
-            if await self._find(session_id) == found:  # Or else it was deleted meanwhile.
-                raise damaged(self._describe(session_id), f"record {len(records)} is missing")
-        raise ConfigError(f"there is no {self._describe(session_id)}; list() shows what there is")
+        """Every record of a conversation, open or not, with all that was compacted or rewound.
+
+        Where a rewind kept over 250 messages, they are a read-only sequence that equals the tuple,
+        and that shares its memory with the other rewinds.
+        """
+        self._check_open()
+        return await self._reader.export(await self._reader.find(session_id))
+
+    async def fork(self, session_id: str, new_id: str, before: str | None = None) -> None:
+        """Copy a conversation, open or not, with its past and its metadata, to an unused id.
+
+        With the id of a turn as `before`, the copy ends just ahead of that turn, and is idle.
+        A call that was approved and has not run is pending again in the copy.
+        """
+        self._check_open()
+        source = await self._reader.find(session_id)
+        await self._require_unused(new_id)
+        source, more = await self._reader.to_fork(source, before)
+        async with self._own(new_id) as claim:
+            await self._require_unused(new_id)
+            write = Write(claim, encode(more, source.length), source.start)
+            if not await self._backend.copy(Copy(source.row, source.length, write)):
+                claim.check()
+                raise self._reader.unknown(session_id)
+
+    async def annotate(self, session_id: str, metadata: Mapping[str, Any]) -> None:
+        """Merge keys into a conversation's metadata, open or not. The value None removes a key.
+
+        The whole is JSON of at most 1 MB. It does not change the order of `list`. An id that was
+        never opened, and has no submission, is a `ConfigError`.
+        """
+        self._check_open()
+        if not await catalog.annotate(self._backend, self._committer, session_id, metadata):
+            raise self._reader.unknown(session_id)
 
     async def delete(self, session_id: str) -> bool:
-        """Erase a conversation that nobody has open. Returns whether there was one."""
-        if not await self._find(session_id):
+        """Erase a conversation that nobody has open. Returns whether `list` had it."""
+        if await self._is_listed(session_id) is None:
             return False
         async with self._own(session_id) as claim:
+            listed = await self._is_listed(session_id)
             await self._backend.erase(claim)
-            return claim.length != 0
+            return bool(listed)
 
     async def cancel(
         self, session_id: str, reason: str | None = None, *, turn_id: str | None = None
@@ -132,45 +152,21 @@ class Store:
             finally:
                 del self._claims[claim.key]
 
-    async def _find(self, session_id: str) -> tuple[int, int] | None:
+    async def _is_listed(self, session_id: str) -> bool | None:
+        """None if the store has no trace of that id."""
         self._check_open()
-        query = "SELECT id, length FROM bareloop_conversations WHERE key = ? AND length != 0"
+        query = f"SELECT {KNOWN} FROM bareloop_conversations WHERE key = ?"
         rows = await self._backend.read(query, key_of(session_id))
-        return rows[0] if rows else None
+        return bool(rows[0][0]) if rows else None
 
-    async def _live_records(self, claim: Claim) -> builtins.list[Record]:
-        live = await self._records(claim.session_id, claim.row, claim.start)
-        if (found := claim.start + len(live)) != claim.length:
-            problem = f"it should have {claim.length} records, not {found}"
-        elif claim.start and not (live and isinstance(live[0], Snapshot)):
-            problem = f"record {claim.start} should be a snapshot"
-        else:
-            return live[last_snapshot(live) :]
-        raise damaged(self._describe(claim.session_id), problem)
-
-    async def _records(self, session_id: str, row: int, start: int) -> builtins.list[Record]:
-        query = (
-            "SELECT position, checksum, data FROM bareloop_records "
-            f"WHERE conversation = ? AND position >= ? ORDER BY position LIMIT {_PAGE}"
-        )
-        what = self._describe(session_id)
-        records: builtins.list[Record | Rewind] = []
-        while page := await self._backend.read(query, row, first := start + len(records)):
-            records += await trio.to_thread.run_sync(
-                decode, page, first, what, limiter=self._decoding
-            )
-            if len(page) < _PAGE:
-                break
-        try:
-            return expand(records)
-        except ValueError as exc:
-            raise damaged(what, exc) from None
-
-    def _describe(self, session_id: str) -> str:
-        return f"conversation {session_id!r} in {self._backend.where}"
+    async def _require_unused(self, session_id: str) -> None:
+        if await self._is_listed(session_id):
+            what = self._reader.describe(session_id)
+            raise ConfigError(f"there already is a {what}; delete it, or use another id")
 
     def _owned(self, session_id: str, how: str) -> SessionError:
-        message = f"{self._describe(session_id)} {how}; close it there first, or use another id"
+        what = self._reader.describe(session_id)
+        message = f"{what} {how}; close it there first, or use another id"
         return SessionError(message, kind=SessionErrorKind.OWNED)
 
     def _check_open(self) -> None:
@@ -181,7 +177,3 @@ class Store:
         self._closed = True
         for claim in self._claims.values():
             claim.lose("this journal was closed when its store's `async with` block ended")
-
-
-def _time(timestamp: float) -> datetime:
-    return datetime.fromtimestamp(timestamp, UTC)

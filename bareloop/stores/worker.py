@@ -19,7 +19,13 @@ class Worker(Generic[C]):
     A job that has begun runs on when its caller is cancelled, and still comes before later ones.
     """
 
-    def __init__(self, connect: Callable[[], C], close: Callable[[C], None]) -> None:
+    def __init__(
+        self,
+        connect: Callable[[], C],
+        close: Callable[[C], None],
+        is_broken: Callable[[C], bool] = lambda connection: False,
+    ) -> None:
+        self._is_broken = is_broken
         self._connect = connect
         self._close = close
         self._connection: C | None = None
@@ -28,12 +34,14 @@ class Worker(Generic[C]):
         self._in_use = threading.Lock()
 
     async def run(self, job: Callable[[C], T]) -> T:
-        """The first job opens the connection."""
+        """A job opens the connection if there is none, or if it is broken."""
 
         def work() -> T:
             with self._in_use:
                 if self._closed:
                     raise store_error("the connection to the store was closed; try again")
+                if self._connection is not None and self._is_broken(self._connection):
+                    self._disconnect()
                 if self._connection is None:
                     self._connection = self._connect()
                 return job(self._connection)
@@ -50,9 +58,7 @@ class Worker(Generic[C]):
 
         def close() -> None:
             with self._in_use:
-                if self._connection is not None:
-                    self._close(self._connection)
-                    self._connection = None
+                self._disconnect()
 
         self.stop()
         closed = trio.Event()
@@ -66,3 +72,8 @@ class Worker(Generic[C]):
         trio.lowlevel.start_thread_soon(close, report)
         with trio.move_on_after(patience, shield=True):
             await closed.wait()
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            self._close(connection)

@@ -9,7 +9,7 @@ import time
 import trio
 
 import bareloop.stores.postgres.database
-import bareloop.stores.sqlite
+import bareloop.stores.sqlite.database
 import bareloop.stores.store  # noqa: F401 (so that no child has to import them)
 from bareloop import (
     BareLoop,

@@ -277,7 +277,7 @@ async def test_a_cancel_around_the_store_still_lets_the_turn_settle(location):
             await BareLoop(ScriptedClient(calls), tools=[step], journal=journal).turn("go")
     assert scope.cancelled_caught
     async with open_journal(location) as journal:
-        assert len(journal.load()) == 7  # So it needs no repair.
+        assert len(journal.load()) == 8  # So it needs no repair.
     assert outcomes(await history_of(location)) == ["ok", "interrupted", "not_started"]
 
 
@@ -333,7 +333,7 @@ async def test_a_write_that_hangs_ends_the_turn_and_the_journal(location, monkey
         client = ScriptedClient(default="ok")
         loop = BareLoop(client, journal=journal)
         with locked(location), monkeypatch.context() as patch, refused("took too long"):
-            patch.setattr("bareloop.loop.recorder.WRITE_DEADLINE", 0.1)
+            patch.setattr("bareloop.loop.log.WRITE_DEADLINE", 0.1)
             await loop.turn("first")
         with refused("open the conversation 'chat' again"):
             await loop.turn("second")

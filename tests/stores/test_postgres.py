@@ -277,8 +277,8 @@ async def test_commits_are_synchronous_whatever_the_role_says(postgres_url):
 
 async def test_a_newer_format(postgres_url):
     await fill(postgres_url)
-    sql(postgres_url, "UPDATE bareloop_format SET version = 2")
-    with refused("newer format 2"):
+    sql(postgres_url, "UPDATE bareloop_format SET version = 3")
+    with refused("newer format 3"):
         await fill(postgres_url)
 
 

@@ -70,7 +70,7 @@ async def test_deleted_text_is_gone_from_the_disk(path):
         (lambda path: path.write_bytes(b"my notes\n" * 1000), "not a database"),
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "damaged"),
         (lambda path: sql(path, "PRAGMA application_id = 0"), "another program's database"),
-        (lambda path: sql(path, "PRAGMA user_version = 2"), "newer format 2.*upgrade"),
+        (lambda path: sql(path, "PRAGMA user_version = 3"), "newer format 3.*upgrade"),
     ],
 )
 async def test_a_file_that_cannot_be_used_is_left_as_it_is(path, harm, message):

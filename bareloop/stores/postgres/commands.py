@@ -1,6 +1,6 @@
 """Cancel and steer between processes.
 
-The sender posts a command, stamped with the mark of the conversation's latest turn, and notifies
+The sender posts a command, stamped with the mark of the conversation's running turn, and notifies
 the owner. The owner takes it, obeys only if that very turn is still running, and notifies back.
 A notice is the command's id, followed by the answer if it is one.
 """
@@ -37,7 +37,7 @@ class Commands:
         what = f"the {command.action} of {session_id!r}"
         self._waiting[str(number)], answers = trio.open_memory_channel[str](1)
         try:
-            posted = await lease.quick.query(schema.POST, post)
+            posted = await lease.quick.query(schema.POST, post, repeatable=False)
             answer = await _wait(lease, number, posted[0][0], answers) if posted else "no"
         except SessionError as error:
             raise store_error(f"{what} may or may not have arrived: {error}") from None
@@ -59,8 +59,7 @@ class Commands:
 
     async def _serve(self, lease: Lease, number: int) -> None:
         try:
-            taken = await lease.quick.query(schema.TAKE, {"id": number, "me": lease.id})
-            for sender, row, mark, data in taken:
+            for sender, row, mark, data in await _take(lease, number):
                 answer = await _answer(lease, row, mark, Command(*json.loads(data)))
                 values = {"sender": sender, "answer": f"{number} {answer}"}
                 await lease.quick.query(schema.ANSWER, values)
@@ -78,9 +77,13 @@ async def _wait(
         if gone or trio.current_time() > deadline:
             break
         [(gone,)] = await lease.quick.query(schema.IS_GONE, {"owner": owner})
-    if await lease.quick.query(schema.TAKE, {"id": number, "me": lease.id}):
+    if await _take(lease, number):
         return "no" if gone else "withdrawn"
     return "failed"
+
+
+async def _take(lease: Lease, number: int) -> list[tuple[int, int, int, str]]:
+    return await lease.quick.query(schema.TAKE, {"id": number, "me": lease.id})
 
 
 async def _answer(lease: Lease, row: int, mark: int, command: Command) -> str:

@@ -1,23 +1,29 @@
 """The PostgreSQL `Backend`: one lease at a time, and a new one when that has ended."""
 
+import contextlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import trio
 
 from bareloop.errors import SessionError
-from bareloop.stores.backend import Claim, Command, Spawn, Write
+from bareloop.stores.backend import UNKNOWN, Change, Claim, Command, Copy, Spawn, Uncertain, Write
 from bareloop.stores.postgres import schema
 from bareloop.stores.postgres.commands import Commands
-from bareloop.stores.postgres.connection import Address
+from bareloop.stores.postgres.connection import Address, Database
 from bareloop.stores.postgres.lease import Lease
-from bareloop.stores.rows import encode_id, store_error
+from bareloop.stores.rows import Row, store_error
 
 # Before each try at owning. The server takes a moment to notice that a process has died.
 _PAUSES = (0, 0.05, 0.15)
 
 
 class Postgres:
+    now = schema.NOW
+    hold = "FOR KEY SHARE"
+    sees_endings = False
+
     def __init__(self, url: str, takeover_after: float, spawn: Spawn) -> None:
         self._address = Address(url)
         self.where = self._address.name
@@ -27,7 +33,6 @@ class Postgres:
         self._lease: Lease | None = None
         self._lease_of: dict[Claim, Lease] = {}
         self._connecting = trio.Lock()
-        self._acquiring = trio.Lock()  # So that a write never waits for a thousand opens.
         self._failure: SessionError | None = None
         self._closed = False
 
@@ -66,15 +71,9 @@ class Postgres:
 
     async def acquire(self, claim: Claim) -> bool:
         lease = self._lease_of[claim] = await self._live_lease()
-        values = {"key": claim.key, "name": encode_id(claim.session_id), "me": lease.id}
         for pause in _PAUSES:
             await trio.sleep(pause)
-            async with self._acquiring:
-                rows = await lease.quick.query(schema.ACQUIRE, values)
-            if rows:
-                lease.check()
-                [(claim.row, claim.start, claim.length)] = rows
-                lease.claims[claim.row] = claim
+            if await lease.acquire(claim):
                 return True
         del self._lease_of[claim]
         return False
@@ -84,30 +83,94 @@ class Postgres:
         if lease is not None:
             await lease.release(claim)
 
-    async def write(self, writes: Sequence[Write]) -> set[int]:
+    async def write(self, works: Sequence[Write | Change]) -> list[int]:
         lease = self._lease  # Any claim of an earlier one is lost, and does not get here.
         assert lease is not None
-        rows = [(write.claim.row, row) for write in writes for row in write.rows]
+        if all(isinstance(work, Change) for work in works):
+            lease = await self._live_lease()
+        lease.check()
+        try:
+            counts = await lease.quick.run(partial(_write, works, lease.id))
+        except Uncertain as error:
+            counts = await _write_again(lease, works, error)
+        lease.holds()  # Or else the claims are lost: a freeze may have made this answer stale.
+        return counts
+
+    async def copy(self, copy: Copy) -> bool:
+        claim, rows, start = copy.write
+        lease = self._lease_of[claim]
         values = {
             "me": lease.id,
-            "ids": [write.claim.row for write in writes],
-            "lengths": [write.claim.length for write in writes],
-            "added": [len(write.rows) for write in writes],
-            "starts": [write.start for write in writes],
-            "marks": [write.claim.turn_mark for write in writes],
-            "conversations": [conversation for conversation, _ in rows],
-            "positions": [row.position for _, row in rows],
-            "checksums": [row.checksum for _, row in rows],
-            "data": [row.data for _, row in rows],
+            "row": claim.row,
+            "source": copy.source,
+            "copied": copy.length,
+            "start": start,
+            "length": copy.length + len(rows),
+            **_columns(rows),
         }
-        stored = await lease.quick.query(schema.WRITE, values)
-        lease.check()  # A tool may start on this answer, which a freeze could have made stale.
-        return {row for (row,) in stored}
+        return bool(await lease.bulk.query(schema.COPY, values, repeatable=False))
+
+    async def in_turn(self, row: int) -> bool:
+        lease = await self._live_lease()
+        return bool(await lease.bulk.query(schema.IN_TURN, {"row": row}))
 
     async def erase(self, claim: Claim) -> None:
         lease = self._lease_of[claim]
-        if not await lease.bulk.query(schema.ERASE, {"row": claim.row, "me": lease.id}):
+        values = {"row": claim.row, "me": lease.id}
+        if not await lease.bulk.query(schema.ERASE, values, repeatable=False):
             raise store_error(f"{claim.session_id!r} was taken over before it could be deleted")
 
     async def send(self, session_id: str, command: Command) -> bool:
         return await self._commands.send(await self._live_lease(), session_id, command)
+
+
+def _write(works: Sequence[Write | Change], me: int, db: Database) -> list[int]:
+    writes = [work for work in works if isinstance(work, Write)]
+    values = {
+        "me": me,
+        "ids": [write.claim.row for write in writes],
+        "lengths": [write.claim.length for write in writes],
+        "added": [len(write.rows) for write in writes],
+        "starts": [write.start for write in writes],
+        "marks": [write.claim.turn_mark for write in writes],
+        "conversations": [write.claim.row for write in writes for _ in write.rows],
+        **_columns([row for write in writes for row in write.rows]),
+    }
+    # A pipeline is one transaction, and one round trip.
+    with db.pipeline() if len(writes) < len(works) else contextlib.nullcontext():
+        fenced = db.execute(schema.WRITE, values) if writes else ()
+        cursors = [
+            [db.execute(sql.replace("?", "%s"), values) for sql, values in work.statements][-1]
+            for work in works
+            if isinstance(work, Change)
+        ]
+    stored, changed = {row for (row,) in fenced}, iter(cursors)
+    return [
+        work.claim.row in stored if isinstance(work, Write) else next(changed).rowcount
+        for work in works
+    ]
+
+
+async def _write_again(lease: Lease, works: Sequence[Write | Change], why: Uncertain) -> list[int]:
+    """Settle a commit whose answer was lost. The fence stores each write once, whichever came."""
+    writes = [work for work in works if isinstance(work, Write)]
+    try:
+        await lease.quick.run(partial(_write, writes, lease.id))
+        ids = [write.claim.row for write in writes]
+        lengths = dict(await lease.quick.query(schema.LENGTHS, {"ids": ids, "me": lease.id}))
+    except SessionError:
+        raise why from None
+    return [
+        lengths.get(work.claim.row) == work.claim.length + len(work.rows)
+        if isinstance(work, Write)
+        else UNKNOWN
+        for work in works
+    ]
+
+
+def _columns(rows: Sequence[Row]) -> dict[str, object]:
+    return {
+        "positions": [row.position for row in rows],
+        "checksums": [row.checksum for row in rows],
+        "data": [row.data for row in rows],
+    }

@@ -3,22 +3,24 @@
 The server ends the session that holds the lock after `takeover_after` seconds without a word from
 it. A heartbeat prevents that. The store counts the same time from when it *sent* the last
 heartbeat that was answered, so it never believes in a lease for longer than the server does.
-A lease ends as a whole, with all of its claims, when any of its connections breaks.
+A lease ends as a whole, with all of its claims, when the connection with the lock breaks.
 """
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 import psycopg
 import trio
 
 from bareloop.errors import SessionError
-from bareloop.stores.backend import BUSY_TIMEOUT, Claim, random_id
+from bareloop.stores.backend import BUSY_TIMEOUT, Claim, patiently, random_id
 from bareloop.stores.postgres import schema
-from bareloop.stores.postgres.connection import Address, Connection, Database
-from bareloop.stores.rows import store_error
+from bareloop.stores.postgres.connection import Address, Connection, Database, catch_up
+from bareloop.stores.rows import encode_id, store_error
 
 _BEATS_PER_LEASE = 4
+_RELEASE_PAUSES = (0, 0.01, 0.05, 0.25)  # Before each try, after which a task goes on trying.
 
 
 class Lease:
@@ -30,34 +32,35 @@ class Lease:
         self.id = random_id()
         self.claims: dict[int, Claim] = {}
         self.ended: str | None = None
+        milliseconds = round(duration * 1000)
+        # This one covers a peer that vanishes while the server is busy sending to it.
+        common = f"SET tcp_user_timeout = {milliseconds};"
+        impatient = f"{common} SET lock_timeout = '100ms';"
         #: For short statements, in order. Reads and deletions, which may be long, go apart.
-        self.quick = Connection(address, self.end)
-        self.bulk = Connection(address, self.end)
+        self.quick = Connection(address, f"{impatient} SET statement_timeout = '{BUSY_TIMEOUT}s'")
+        self.bulk = Connection(address, impatient)
         # It carries only tiny messages: the server's timer stops while one is half received.
-        self._holder = Connection(address, self.end)
+        self._holder = Connection(address, f"{common} SET idle_session_timeout = {milliseconds}")
         self._where = address.name
         self._duration = duration
         self._on_notice = on_notice
         self._confirmed = 0.0
         self._beat_sent: float | None = None
         self._keeping = trio.CancelScope()
-        self._unwanted: list[str] = []
+        self._unwanted: set[str] = set()
         self._releasing = trio.Lock()
+        self._release_failed = trio.Event()
+        self._acquiring = trio.Lock()  # So that a write never waits for a thousand opens.
 
     async def begin(self) -> None:
-        milliseconds = round(self._duration * 1000)
-        # This one covers a peer that vanishes while the server is busy sending to it.
-        unresponsive = f"SET tcp_user_timeout = {milliseconds};"
-
         def take_lock(db: Database) -> psycopg.pq.abc.PGconn:
             schema.prepare(db, self._where)
             db.execute(f"SELECT pg_advisory_lock({self.id}); LISTEN bareloop_{self.id}")
             return db.pgconn
 
-        await self.quick.open(f"{unresponsive} SET statement_timeout = '{BUSY_TIMEOUT}s'")
-        await self.bulk.open(unresponsive)
-        await self._holder.open(f"{unresponsive} SET idle_session_timeout = {milliseconds}")
-        self._listener = await self._holder.run(take_lock)
+        for connection in (self.quick, self.bulk):
+            await connection.run(lambda db: None)
+        self._listener = await patiently(lambda: self._holder.run(take_lock))
         # From here on, that connection is used without a thread, and never blocks.
         self._confirmed = trio.current_time()
         self._beat()
@@ -65,7 +68,10 @@ class Lease:
     async def keep(self) -> None:
         """Beat and listen until the lease ends, and then close it."""
         try:
-            await self._beat_and_listen()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._keep_releasing)
+                await self._beat_and_listen()
+                nursery.cancel_scope.cancel()
         finally:
             await self.aclose()
 
@@ -92,18 +98,50 @@ class Lease:
         if not self.holds():
             raise store_error(f"{self.ended}; try again")
 
+    async def acquire(self, claim: Claim) -> bool:
+        values = {"key": claim.key, "name": encode_id(claim.session_id), "me": self.id}
+        if claim.key in self._unwanted:
+            async with self._releasing:  # A release that is on its way must come first.
+                self._unwanted.discard(claim.key)
+
+        async def attempt() -> list[Any]:
+            async with self._acquiring:
+                return await self.quick.attempt(schema.ACQUIRE, values)
+
+        if rows := await patiently(attempt):
+            self.check()
+            [(claim.row, claim.start, claim.length)] = rows
+            self.claims[claim.row] = claim
+        return bool(rows)
+
     async def release(self, claim: Claim) -> None:
         """Releases that arrive during one statement share the next."""
         self.claims.pop(claim.row, None)
-        self._unwanted.append(claim.key)
-        with trio.move_on_after(BUSY_TIMEOUT, shield=True), contextlib.suppress(SessionError):
-            async with self._releasing:
-                keys, self._unwanted = self._unwanted, []
-                if keys and self.ended is None:
-                    await self.quick.query(schema.RELEASE, {"keys": keys, "me": self.id})
-            return
-        # Or the conversation would stay ours for as long as this process lives.
-        self.end(f"{self._where} failed to release a conversation, so all were given up")
+        self._unwanted.add(claim.key)
+        with trio.move_on_after(BUSY_TIMEOUT, shield=True):
+            for pause in _RELEASE_PAUSES:
+                await trio.sleep(pause)
+                await self._release_unwanted(claim.key)
+                if claim.key not in self._unwanted or self.ended is not None:
+                    return
+        self._release_failed.set()
+
+    async def _keep_releasing(self) -> None:
+        """Or a conversation whose release failed would be ours as long as this process lives."""
+        while True:
+            await self._release_failed.wait()
+            self._release_failed = trio.Event()
+            while self._unwanted:
+                await trio.sleep(_RELEASE_PAUSES[-1])
+                await self._release_unwanted()
+
+    async def _release_unwanted(self, only_if: str | None = None) -> None:
+        async with self._releasing:
+            if self.ended is None and (only_if is None or only_if in self._unwanted):
+                values = {"keys": (keys := list(self._unwanted)), "me": self.id}
+                with contextlib.suppress(SessionError):
+                    skipped = await self.quick.attempt(schema.RELEASE, values)
+                    self._unwanted -= set(keys) - {key for (key,) in skipped}
 
     def end(self, why: str) -> None:
         if self.ended is None:
@@ -129,8 +167,7 @@ class Lease:
     def _receive(self) -> None:
         listener = self._listener
         try:
-            for _ in range(2):  # The end of the stream comes after the server's last words.
-                listener.consume_input()
+            catch_up(listener)
             while self._beat_sent is not None and not listener.is_busy():
                 if listener.get_result() is None:
                     self._confirmed, self._beat_sent = self._beat_sent, None

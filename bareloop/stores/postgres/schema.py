@@ -5,12 +5,12 @@ conversations. The owner is alive for as long as nobody else can take that lock.
 """
 
 from bareloop.stores.postgres.connection import Database
-from bareloop.stores.rows import FORMAT, check_format
+from bareloop.stores.rows import FORMAT, HEAD_LENGTH, KNOWN, check_format
 
 _CREATION_LOCK = int.from_bytes(b"bareloop")  # Even, so never an owner's.
 
-_CREATE = f"""
-CREATE TABLE bareloop_format AS SELECT {FORMAT} AS version;
+_CREATE = """
+CREATE TABLE bareloop_format AS SELECT 1 AS version;
 CREATE TABLE bareloop_conversations (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     key text NOT NULL UNIQUE,
@@ -39,7 +39,41 @@ CREATE UNLOGGED TABLE bareloop_commands (
 );
 """
 
-_NOW = "extract(epoch FROM now())"
+# The new table goes beside the others, and whoever may use those may use it.
+_TO_FORMAT_2 = f"""
+SELECT set_config('search_path', relnamespace::regnamespace::text, true)
+FROM pg_class WHERE oid = 'bareloop_format'::regclass;
+ALTER TABLE bareloop_conversations
+    ADD metadata text NOT NULL DEFAULT '{{}}',
+    ADD head text COLLATE "C" GENERATED ALWAYS AS (left(name, {HEAD_LENGTH})) STORED,
+    ADD moment bigint GENERATED ALWAYS AS (round(updated * 1e6)) STORED;
+CREATE INDEX bareloop_by_time ON bareloop_conversations (moment, key, head) WHERE {KNOWN};
+CREATE INDEX bareloop_by_name ON bareloop_conversations (head, moment, key) WHERE {KNOWN};
+CREATE TABLE bareloop_submissions (
+    arrival bigint GENERATED ALWAYS AS IDENTITY,
+    conversation bigint NOT NULL REFERENCES bareloop_conversations ON DELETE CASCADE,
+    turn_key text NOT NULL,
+    turn_id text NOT NULL,
+    submission text NOT NULL,
+    ending text,
+    PRIMARY KEY (conversation, turn_key)
+);
+CREATE INDEX bareloop_waiting ON bareloop_submissions (conversation, arrival) WHERE ending IS NULL;
+DO $$ DECLARE privilege text; who text; BEGIN
+    FOR privilege, who IN
+        SELECT privilege_type, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC')
+        FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
+        WHERE oid = 'bareloop_records'::regclass
+    LOOP EXECUTE format('GRANT %s ON bareloop_submissions TO %s', privilege, who); END LOOP;
+END $$;
+UPDATE bareloop_format SET version = 2;
+"""
+
+# Step N leads from format N to the next. A step only adds, so that a process of the release before
+# it can go on with the conversations that it understands.
+_STEPS = (_CREATE, _TO_FORMAT_2)
+
+NOW = "extract(epoch FROM now())"
 
 
 def _gone(owner: str) -> str:
@@ -47,23 +81,33 @@ def _gone(owner: str) -> str:
     return f"coalesce(pg_try_advisory_xact_lock_shared({owner}), true)"
 
 
+# It is already ours if a release is still due, or if this statement is being repeated.
 ACQUIRE = f"""
 INSERT INTO bareloop_conversations AS c (key, name, created, updated, owner)
-VALUES (%(key)s, %(name)s, {_NOW}, {_NOW}, %(me)s)
-ON CONFLICT (key) DO UPDATE SET owner = %(me)s, turn_mark = 0 WHERE {_gone("c.owner")}
+VALUES (%(key)s, %(name)s, {NOW}, {NOW}, %(me)s)
+ON CONFLICT (key) DO UPDATE SET owner = %(me)s, turn_mark = 0
+WHERE c.owner = %(me)s OR {_gone("c.owner")}
 RETURNING id, start, length
 """
 
+# It gives the keys of the rows that it had to skip, so that one lock does not hold up the others.
 RELEASE = """
-UPDATE bareloop_conversations SET owner = NULL
-WHERE key = ANY(%(keys)s) AND owner = %(me)s RETURNING id
+WITH ours AS (
+    SELECT id, key FROM bareloop_conversations WHERE key = ANY(%(keys)s) AND owner = %(me)s
+), released AS (
+    UPDATE bareloop_conversations SET owner = NULL WHERE id IN (
+        SELECT id FROM bareloop_conversations WHERE key = ANY(%(keys)s) AND owner = %(me)s
+        FOR NO KEY UPDATE SKIP LOCKED
+    ) RETURNING id
+)
+SELECT key FROM ours WHERE id NOT IN (SELECT id FROM released)
 """
 
 # A takeover changes the same row as the fence, so one of the two waits for the other's commit.
 WRITE = f"""
 WITH fenced AS (
     UPDATE bareloop_conversations AS c
-    SET start = w.start, length = c.length + w.added, turn_mark = w.turn_mark, updated = {_NOW}
+    SET start = w.start, length = c.length + w.added, turn_mark = w.turn_mark, updated = {NOW}
     FROM unnest(
         %(ids)s::bigint[], %(lengths)s::bigint[], %(added)s::bigint[],
         %(starts)s::bigint[], %(marks)s::bigint[]
@@ -79,6 +123,35 @@ WITH fenced AS (
     WHERE r.conversation IN (SELECT id FROM fenced)
 )
 SELECT id FROM fenced
+"""
+
+# After a write whose answer was lost.
+LENGTHS = f"""
+SELECT id, length FROM bareloop_conversations
+WHERE id = ANY(%(ids)s) AND owner = %(me)s AND NOT {_gone("owner")}
+"""
+
+COPY = f"""
+WITH fenced AS (
+    UPDATE bareloop_conversations AS c
+    SET start = %(start)s, length = %(length)s, metadata = source.metadata, updated = {NOW}
+    FROM bareloop_conversations AS source
+    WHERE source.id = %(source)s AND c.id = %(row)s AND c.length = 0 AND c.owner = %(me)s
+    RETURNING c.id
+), stored AS (
+    INSERT INTO bareloop_records
+    SELECT fenced.id, r.* FROM fenced, (
+        SELECT position, checksum, data FROM bareloop_records
+        WHERE conversation = %(source)s AND position < %(copied)s
+        UNION ALL
+        SELECT * FROM unnest(%(positions)s::bigint[], %(checksums)s::bigint[], %(data)b::text[])
+    ) AS r
+)
+SELECT id FROM fenced
+"""
+
+IN_TURN = f"""
+SELECT id FROM bareloop_conversations WHERE id = %(row)s AND turn_mark <> 0 AND NOT {_gone("owner")}
 """
 
 ERASE = """
@@ -113,13 +186,21 @@ IS_GONE = f"SELECT {_gone('%(owner)s::bigint')}"
 
 
 def prepare(db: Database, where: str) -> None:
-    """Check the format, or create the tables. Only the first start needs the right to create."""
+    """Create or upgrade the tables, in one transaction. Only that needs the right to create."""
+    if _format(db, where) < FORMAT:
+        db.execute(f"SELECT pg_advisory_lock({_CREATION_LOCK})")
+        try:
+            if steps := _STEPS[_format(db, where) :]:  # Another process may have been first.
+                # While this waits for a lock, so does every write behind it.
+                db.execute("SET LOCAL lock_timeout = '500ms';" + "".join(steps))
+        finally:
+            db.execute(f"SELECT pg_advisory_unlock({_CREATION_LOCK})")
+    db.execute(f"DELETE FROM bareloop_commands WHERE {_gone('owner')}")
+
+
+def _format(db: Database, where: str) -> int:
     exists = "SELECT FROM pg_class WHERE relname = 'bareloop_format' AND pg_table_is_visible(oid)"
     if not db.execute(exists).rowcount:
-        db.execute(f"SELECT pg_advisory_lock({_CREATION_LOCK})")
-        if not db.execute(exists).rowcount:
-            db.execute(_CREATE)
-        db.execute(f"SELECT pg_advisory_unlock({_CREATION_LOCK})")
+        return 0
     found = db.execute("SELECT version FROM bareloop_format").fetchone()
-    check_format(where, found and found[0])
-    db.execute(f"DELETE FROM bareloop_commands WHERE {_gone('owner')}")
+    return check_format(where, found and found[0])

@@ -13,35 +13,27 @@ from typing import Any, TypeVar
 import trio
 
 from bareloop.errors import SessionError, SessionErrorKind
-from bareloop.stores.backend import BUSY_TIMEOUT, Claim, Command, Write
-from bareloop.stores.lockfile import LockFile, create_private
-from bareloop.stores.rows import FORMAT, check_format, damaged, encode_id, key_of, store_error
+from bareloop.stores.backend import (
+    BUSY_TIMEOUT,
+    Busy,
+    Change,
+    Claim,
+    Command,
+    Copy,
+    Spawn,
+    Write,
+    patiently,
+)
+from bareloop.stores.rows import FORMAT, check_format, damaged, key_of, store_error
+from bareloop.stores.sqlite import schema
+from bareloop.stores.sqlite.lockfile import LockFile, create_private
 from bareloop.stores.worker import Worker
 
 T = TypeVar("T")
 
-_APPLICATION_ID = int.from_bytes(b"brlp")
+_OLDEST_SQLITE = (3, 31)  # The first with generated columns.
 _SMALLEST_DATABASE = 512
-_SCHEMA = (
-    """CREATE TABLE bareloop_conversations (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        key TEXT NOT NULL UNIQUE,
-        name TEXT NOT NULL,
-        created REAL NOT NULL,
-        updated REAL NOT NULL,
-        start INTEGER NOT NULL DEFAULT 0,
-        length INTEGER NOT NULL DEFAULT 0
-    )""",
-    """CREATE TABLE bareloop_records (
-        conversation INTEGER NOT NULL,
-        position INTEGER NOT NULL,
-        checksum INTEGER NOT NULL,
-        data TEXT NOT NULL,
-        PRIMARY KEY (conversation, position)
-    )""",
-    f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT}",
-)
+_SWEEP_EVERY = 0.5
 _SETTINGS = (
     "synchronous = FULL",
     "fullfsync = ON",  # Without it, macOS leaves a commit in the drive's cache.
@@ -51,20 +43,26 @@ _SETTINGS = (
 
 
 class Sqlite:
-    """A `Backend`."""
+    """A `Backend`. Its one connection never waits for a lock, so it is always free for reads."""
 
+    now = "now()"
+    hold = ""
+    sees_endings = True
     _locks: LockFile
     _file: os.stat_result
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, spawn: Spawn) -> None:
         self.where = os.path.abspath(os.path.expanduser(path))
         self._worker = Worker(self._open, self._close)
         self._claims: set[Claim] = set()
         self._not_writing = trio.Lock()  # So that a write never waits for a thousand opens.
+        self._spawn = spawn
+        self._sweeping = False
         self._closed = False
 
     async def connect(self) -> None:
         await self._run(lambda db: None)
+        await self._sweep()  # An earlier process may have had to leave it undone.
 
     async def aclose(self) -> None:
         self._closed = True
@@ -78,12 +76,13 @@ class Sqlite:
     async def acquire(self, claim: Claim) -> bool:
         # What was read before the lock was taken may be stale, down to the row having gone.
         while True:
-            row, start, length = await self._run(partial(_find_or_add, claim))
+            row, start, length = await self._run(partial(schema.find_or_add, claim))
             claim.check()
             if not isinstance(start, int) or not isinstance(length, int):
                 raise damaged(self.where, f"the entry of {claim.session_id!r} is unreadable")
             if row == claim.row:
                 claim.start, claim.length = start, length
+                claim.on_turn = partial(self._locks.show_turn, claim)
                 return True
             self._unlock(claim)
             claim.row = row
@@ -100,27 +99,50 @@ class Sqlite:
             self._claims.remove(claim)
             self._locks.release(claim)
 
-    async def write(self, writes: Sequence[Write]) -> set[int]:
-        def commit(db: sqlite3.Connection) -> set[int]:
-            # SQLite would go on writing to a file that nobody can open again.
-            if not (
-                os.path.exists(self.where) and os.path.samestat(self._file, os.stat(self.where))
-            ):
-                raise store_error(f"{self.where} was deleted or replaced; open the store again")
-            with _transaction(db):
-                return {write.claim.row for write in writes if _append(db, write)}
+    async def write(self, works: Sequence[Write | Change]) -> list[int]:
+        def commit(db: sqlite3.Connection) -> list[int]:
+            self._check_file()
+            return schema.write(works, db)
 
         with self._explained():
             return await self._worker.run(commit)
 
-    async def erase(self, claim: Claim) -> None:
-        def erase(db: sqlite3.Connection) -> None:
-            with _transaction(db):
-                db.execute("DELETE FROM bareloop_records WHERE conversation = ?", [claim.row])
-                db.execute("DELETE FROM bareloop_conversations WHERE id = ?", [claim.row])
-            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # The log has copies of the text.
+    async def copy(self, copy: Copy) -> bool:
+        def commit(db: sqlite3.Connection) -> bool:
+            self._check_file()
+            return schema.copy(copy, db)
 
-        await self._run(erase)
+        return await self._run(commit)
+
+    def _check_file(self) -> None:
+        # SQLite would go on writing to a file that nobody can open again.
+        if not (os.path.exists(self.where) and os.path.samestat(self._file, os.stat(self.where))):
+            raise store_error(f"{self.where} was deleted or replaced; open the store again")
+
+    async def in_turn(self, row: int) -> bool:
+        with self._explained():
+            return not self._closed and self._locks.in_turn(row)
+
+    async def erase(self, claim: Claim) -> None:
+        await self._run(partial(schema.erase, claim))
+        await self._sweep()
+
+    async def _sweep(self) -> None:
+        """Empty the log, which has copies of deleted text: now, or once no reader needs it."""
+        if not await self._swept() and not self._sweeping and not self._closed:
+            self._sweeping = True
+            self._spawn(self._keep_sweeping)
+
+    async def _keep_sweeping(self) -> None:
+        await trio.sleep(_SWEEP_EVERY)
+        self._sweeping = False
+        await self._sweep()
+
+    async def _swept(self) -> bool:
+        try:
+            return await self._attempt(schema.empty_the_log)
+        except SessionError:
+            return False
 
     async def send(self, session_id: str, command: Command) -> bool:
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -138,11 +160,16 @@ class Sqlite:
         return False
 
     async def _run(self, job: Callable[[sqlite3.Connection], T]) -> T:
+        return await patiently(partial(self._attempt, job))
+
+    async def _attempt(self, job: Callable[[sqlite3.Connection], T]) -> T:
         async with self._not_writing:
             with self._explained():
                 return await self._worker.run(job)
 
     def _open(self) -> sqlite3.Connection:
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            raise store_error(f"a store needs SQLite 3.31 or later, not {sqlite3.sqlite_version}")
         path = os.path.realpath(self.where)  # Every name of the file must lead to one lock file.
         if os.path.isdir(path):
             raise store_error(f"{self.where} is a folder; name a file in it, such as agent.db")
@@ -157,12 +184,14 @@ class Sqlite:
             db.text_factory = partial(bytes.decode, errors="replace")  # Checksums find the damage.
             for setting in _SETTINGS:
                 db.execute(f"PRAGMA {setting}")
-            if self._is_blank(db):
-                os.chmod(path, 0o600)
-                with _transaction(db):
-                    for statement in _SCHEMA if self._is_blank(db) else ():
-                        db.execute(statement)
-            _use_wal(db)
+            db.create_function("now", 0, time.time)
+            if (version := self._format(db)) < FORMAT:
+                if not version:
+                    os.chmod(path, 0o600)
+                with schema.transaction(db):
+                    schema.upgrade(db, self._format(db))  # Another process may have been first.
+            db.execute("PRAGMA journal_mode = WAL")
+            db.execute("PRAGMA busy_timeout = 0")
             self._locks = LockFile.open(path + "-lock")
         except BaseException:
             db.close()
@@ -173,20 +202,20 @@ class Sqlite:
         self._locks.close()
         db.close()
 
-    def _is_blank(self, db: sqlite3.Connection) -> bool:
-        """Raises unless the database is blank, or a store that this version can use."""
+    def _format(self, db: sqlite3.Connection) -> int:
+        """0 for a blank database. Raises unless it is that, or a store that this version knows."""
         application, version, tables = db.execute(
             "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
             "FROM pragma_application_id, pragma_user_version"
         ).fetchone()
-        if application == _APPLICATION_ID:
-            check_format(self.where, version)
-        elif application or version or tables:
+        if application == schema.APPLICATION_ID:
+            return check_format(self.where, version)
+        if application or version or tables:
             raise store_error(
                 f"{self.where} is another program's database, not a bareloop store, "
                 "and was left as it is; choose another path"
             )
-        return not application
+        return 0
 
     def _not_a_database(self) -> SessionError:
         return store_error(
@@ -209,7 +238,7 @@ class Sqlite:
         elif name in ("IOERR_WRITE", "IOERR_SHMSIZE"):
             problem = "the disk is full, over a limit or failing; free some space and try again"
         elif name.startswith("BUSY"):
-            problem = f"another program has kept it locked for {BUSY_TIMEOUT} s; try again"
+            return Busy(self.where, for_all=True)
         elif name == "ENOENT":
             problem = "its folder does not exist; create that first"
         elif name == "NOTADB":
@@ -219,54 +248,6 @@ class Sqlite:
         else:
             problem = f"{error}; check the file, its folder and their permissions"
         return store_error(f"cannot use the store {self.where}: {problem}")
-
-
-@contextlib.contextmanager
-def _transaction(db: sqlite3.Connection) -> Iterator[None]:
-    db.execute("BEGIN IMMEDIATE")
-    with db:
-        yield
-
-
-def _use_wal(db: sqlite3.Connection) -> None:
-    # When several processes make this switch at once, SQLite fails some without waiting.
-    deadline = time.monotonic() + BUSY_TIMEOUT
-    while True:
-        try:
-            db.execute("PRAGMA journal_mode = WAL")
-            return
-        except sqlite3.OperationalError as error:
-            if not error.sqlite_errorname.startswith("SQLITE_BUSY") or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
-
-
-def _find_or_add(claim: Claim, db: sqlite3.Connection) -> Any:
-    query = "SELECT id, start, length FROM bareloop_conversations WHERE key = ?"
-    if found := db.execute(query, [claim.key]).fetchone():
-        return found
-    with _transaction(db):
-        db.execute(
-            "INSERT OR IGNORE INTO bareloop_conversations (key, name, created, updated) "
-            "VALUES (:key, :name, :now, :now)",
-            {"key": claim.key, "name": encode_id(claim.session_id), "now": time.time()},
-        )
-        return db.execute(query, [claim.key]).fetchone()
-
-
-def _append(db: sqlite3.Connection, write: Write) -> bool:
-    claim, rows, start = write
-    if claim.lost:  # It may have been released while this thread waited for the database.
-        return False
-    moved = db.execute(
-        "UPDATE bareloop_conversations SET start = ?, length = length + ?, updated = ? "
-        "WHERE id = ? AND length = ?",
-        (start, len(rows), time.time(), claim.row, claim.length),
-    ).rowcount
-    if moved:
-        insert = "INSERT INTO bareloop_records VALUES (?, ?, ?, ?)"
-        db.executemany(insert, [(claim.row, *row) for row in rows])
-    return bool(moved)
 
 
 async def _obey_in_its_thread(claim: Claim, command: Command) -> bool:

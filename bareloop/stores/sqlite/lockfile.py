@@ -38,6 +38,8 @@ else:
         os.lockf(descriptor, os.F_TEST, 1)
 
 
+_TURNS = 2**40
+
 _opening = threading.Lock()
 _files: dict[tuple[int, int, int], "LockFile"] = {}
 
@@ -51,7 +53,10 @@ def create_private(path: str) -> os.stat_result:
 
 
 class LockFile:
-    """Byte N stands for the conversation in row N. Only `open` and `close` touch the disk."""
+    """Byte N stands for the conversation in row N, and byte `_TURNS` + N for its running turn.
+
+    Only `open` and `close` touch the disk.
+    """
 
     def __init__(self, path: str, identity: tuple[int, int, int]) -> None:
         self._descriptor = os.open(path, os.O_RDWR)
@@ -86,7 +91,20 @@ class LockFile:
         with self._mutex:
             if self._holders.get(claim.row) is claim:
                 del self._holders[claim.row]
+                self._try(_unlock, _TURNS + claim.row)
                 self._try(_unlock, claim.row)
+
+    def show_turn(self, claim: Claim, running: bool) -> None:
+        # Only readers look at this lock, so a turn does not fail for the lack of it.
+        with self._mutex, contextlib.suppress(OSError):
+            if self._holders.get(claim.row) is claim:
+                self._try(_lock if running else _unlock, _TURNS + claim.row)
+
+    def in_turn(self, row: int) -> bool:
+        with self._mutex:
+            if claim := self._holders.get(row):
+                return bool(claim.turn_mark)
+            return not self._try(_test, _TURNS + row)
 
     def claim_here(self, session_id: str) -> Claim | None:
         """The claim of any store in this process."""

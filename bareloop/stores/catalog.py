@@ -1,0 +1,120 @@
+"""The list of conversations, and their metadata."""
+
+import json
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import trio
+from attrs import field, frozen
+
+from bareloop.errors import ConfigError
+from bareloop.stores.backend import Backend, Change
+from bareloop.stores.committer import Committer
+from bareloop.stores.rows import (
+    HEAD_LENGTH,
+    KNOWN,
+    damaged,
+    decode_id,
+    decode_json,
+    encode_id,
+    encode_json,
+    key_of,
+)
+from bareloop.support import require_number
+
+MAX_METADATA_BYTES = 1_000_000
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_TICK = timedelta(microseconds=1)
+_FEW = 1000
+
+
+@frozen
+class Conversation:
+    """An entry of `Store.list`. `records` counts the whole past."""
+
+    session_id: str
+    created: datetime
+    updated: datetime
+    records: int
+    metadata: dict[str, Any] = field(factory=dict, hash=False)
+
+
+async def list_page(
+    backend: Backend, prefix: str, after: Conversation | None, limit: int | None
+) -> list[Conversation]:
+    require_number("limit", limit, whole=True, optional=True)
+    if not isinstance(prefix, str):
+        raise ConfigError(f"prefix is a string, not a {type(prefix).__name__}")
+    if after is not None and not (isinstance(after, Conversation) and after.updated.tzinfo):
+        raise ConfigError(f"after is the last Conversation of the page before, not {after!r}")
+    where, moment = KNOWN, "moment"
+    values: list[object] = []
+    if prefix:
+        name = encode_id(prefix)
+        head = name[:HEAD_LENGTH]
+        span = head, head + "\x7f"  # An encoded id is printable ASCII.
+        # A few matches are sorted, and many are met soon enough on a walk back in time. Adding
+        # zero, or taking a substring, keeps a database away from the index for the other way.
+        if await _are_few(backend, span):
+            where, moment = f"{where} AND head >= ? AND head < ?", "moment + 0"
+            values += span
+        else:
+            where += " AND substr(head, 1, ?) = ?"
+            values += len(head), head
+        if name != head:
+            where += " AND substr(name, 1, ?) = ?"
+            values += len(name), name
+    if after is not None:
+        where += f" AND ({moment}, key) < (?, ?)"
+        values += (after.updated - _EPOCH) // _TICK, key_of(after.session_id)
+    rows = await backend.read(
+        "SELECT name, created, moment, length, metadata FROM bareloop_conversations "
+        f"WHERE {where} ORDER BY {moment} DESC, key DESC LIMIT ?",
+        *values,
+        2**62 if limit is None else min(limit, 2**62),
+    )
+    page: list[Conversation] = []
+    try:
+        for at in range(0, len(rows), _FEW):
+            await trio.lowlevel.checkpoint()
+            page += [_conversation(*row) for row in rows[at : at + _FEW]]
+    except (AttributeError, TypeError, ValueError, OverflowError, OSError) as exc:
+        raise damaged(backend.where, "its list of conversations is unreadable") from exc
+    return page
+
+
+async def _are_few(backend: Backend, span: tuple[str, str]) -> bool:
+    return not await backend.read(
+        f"SELECT 1 FROM bareloop_conversations WHERE {KNOWN} AND head >= ? AND head < ? "
+        f"ORDER BY head LIMIT 1 OFFSET {_FEW - 1}",
+        *span,
+    )
+
+
+def _conversation(
+    name: str, created: float, moment: int, length: int, metadata: str
+) -> Conversation:
+    began = _EPOCH + round(created * 1e6) * _TICK
+    return Conversation(
+        decode_id(name), began, _EPOCH + moment * _TICK, length, json.loads(metadata)
+    )
+
+
+async def annotate(
+    backend: Backend, committer: Committer, session_id: str, changes: Mapping[str, Any]
+) -> bool:
+    """False if the conversation was never opened, nor given a submission."""
+    if not isinstance(changes, Mapping) or not all(isinstance(name, str) for name in changes):
+        raise ConfigError('metadata is a dict with string keys, such as {"title": "Refunds"}')
+    query = "SELECT id, metadata FROM bareloop_conversations WHERE key = ?"
+    swap = "UPDATE bareloop_conversations SET metadata = ? WHERE id = ? AND metadata = ?"
+    while found := await backend.read(query, key_of(session_id)):
+        [(row, old)] = found
+        merged = {**decode_json(old, f"the metadata of {session_id!r}"), **changes}
+        kept = {name: value for name, value in merged.items() if value is not None}
+        new = encode_json(kept, "a conversation's metadata", MAX_METADATA_BYTES)
+        if await committer.change(Change([(swap, (new, row, old))])):
+            return True
+    return False

@@ -1,0 +1,1 @@
+"""Conversations in a SQLite file, shared by the processes of one machine."""

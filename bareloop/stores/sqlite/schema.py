@@ -1,0 +1,137 @@
+"""The tables, and the transactions that change them."""
+
+import contextlib
+import sqlite3
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from bareloop.stores.backend import Change, Claim, Copy, Write
+from bareloop.stores.rows import HEAD_LENGTH, KNOWN, encode_id
+
+APPLICATION_ID = int.from_bytes(b"brlp")
+
+# Step N leads from format N to the next. A step only adds, so that a process of the release before
+# it can go on with the conversations that it understands.
+_STEPS = (
+    (
+        """CREATE TABLE bareloop_conversations (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            key TEXT NOT NULL UNIQUE,
+            name TEXT NOT NULL,
+            created REAL NOT NULL,
+            updated REAL NOT NULL,
+            start INTEGER NOT NULL DEFAULT 0,
+            length INTEGER NOT NULL DEFAULT 0
+        )""",
+        """CREATE TABLE bareloop_records (
+            conversation INTEGER NOT NULL,
+            position INTEGER NOT NULL,
+            checksum INTEGER NOT NULL,
+            data TEXT NOT NULL,
+            PRIMARY KEY (conversation, position)
+        )""",
+        f"PRAGMA application_id = {APPLICATION_ID}",
+    ),
+    (
+        "ALTER TABLE bareloop_conversations ADD metadata TEXT NOT NULL DEFAULT '{}'",
+        f"ALTER TABLE bareloop_conversations ADD head TEXT AS (substr(name, 1, {HEAD_LENGTH}))",
+        "ALTER TABLE bareloop_conversations ADD moment INTEGER AS (round(updated * 1e6))",
+        f"""CREATE INDEX bareloop_by_time ON bareloop_conversations (moment, key, head)
+        WHERE {KNOWN}""",
+        f"""CREATE INDEX bareloop_by_name ON bareloop_conversations (head, moment, key)
+        WHERE {KNOWN}""",
+        """CREATE TABLE bareloop_submissions (
+            arrival INTEGER PRIMARY KEY AUTOINCREMENT,
+            conversation INTEGER NOT NULL,
+            turn_key TEXT NOT NULL,
+            turn_id TEXT NOT NULL,
+            submission TEXT NOT NULL,
+            ending TEXT,
+            UNIQUE (conversation, turn_key)
+        )""",
+        """CREATE INDEX bareloop_waiting ON bareloop_submissions (conversation, arrival)
+        WHERE ending IS NULL""",
+        """CREATE TRIGGER bareloop_erase AFTER DELETE ON bareloop_conversations
+        BEGIN DELETE FROM bareloop_submissions WHERE conversation = old.id; END""",
+    ),
+)
+
+
+@contextlib.contextmanager
+def transaction(db: sqlite3.Connection) -> Iterator[None]:
+    db.execute("BEGIN IMMEDIATE")
+    with db:
+        yield
+
+
+def upgrade(db: sqlite3.Connection, version: int) -> None:
+    """Within a transaction. A blank database has version 0."""
+    for reached, step in enumerate(_STEPS[version:], version + 1):
+        for statement in (*step, f"PRAGMA user_version = {reached}"):
+            db.execute(statement)
+
+
+def find_or_add(claim: Claim, db: sqlite3.Connection) -> Any:
+    query = "SELECT id, start, length FROM bareloop_conversations WHERE key = ?"
+    if found := db.execute(query, [claim.key]).fetchone():
+        return found
+    with transaction(db):
+        db.execute(
+            "INSERT OR IGNORE INTO bareloop_conversations (key, name, created, updated) "
+            "VALUES (:key, :name, :now, :now)",
+            {"key": claim.key, "name": encode_id(claim.session_id), "now": time.time()},
+        )
+        return db.execute(query, [claim.key]).fetchone()
+
+
+def write(works: Sequence[Write | Change], db: sqlite3.Connection) -> list[int]:
+    with transaction(db):
+        return [
+            _append(db, work)
+            if isinstance(work, Write)
+            else [db.execute(*statement).rowcount for statement in work.statements][-1]
+            for work in works
+        ]
+
+
+def copy(copy: Copy, db: sqlite3.Connection) -> bool:
+    row = copy.write.claim.row
+    with transaction(db):
+        query = "SELECT metadata FROM bareloop_conversations WHERE id = ?"
+        source = db.execute(query, [copy.source]).fetchone()
+        if source is None or not _append(db, copy.write, copy.length):
+            return False
+        db.execute("UPDATE bareloop_conversations SET metadata = ? WHERE id = ?", (*source, row))
+        db.execute(
+            "INSERT INTO bareloop_records SELECT ?, position, checksum, data "
+            "FROM bareloop_records WHERE conversation = ? AND position < ?",
+            (row, copy.source, copy.length),
+        )
+        return True
+
+
+def erase(claim: Claim, db: sqlite3.Connection) -> None:
+    with transaction(db):
+        db.execute("DELETE FROM bareloop_records WHERE conversation = ?", [claim.row])
+        db.execute("DELETE FROM bareloop_conversations WHERE id = ?", [claim.row])
+
+
+def empty_the_log(db: sqlite3.Connection) -> bool:
+    """False if another connection is using it."""
+    return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+
+
+def _append(db: sqlite3.Connection, write: Write, copied: int = 0) -> int:
+    claim, rows, start = write
+    if claim.lost:  # It may have been released while this thread waited for the database.
+        return 0
+    moved = db.execute(
+        "UPDATE bareloop_conversations SET start = ?, length = length + ?, updated = ? "
+        "WHERE id = ? AND length = ?",
+        (start, copied + len(rows), time.time(), claim.row, claim.length),
+    ).rowcount
+    if moved:
+        insert = "INSERT INTO bareloop_records VALUES (?, ?, ?, ?)"
+        db.executemany(insert, [(claim.row, *row) for row in rows])
+    return moved
