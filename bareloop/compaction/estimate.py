@@ -15,7 +15,10 @@ _PAGE = re.compile(rb"/Type\s?/Page\b")
 
 
 def estimate_tokens(messages: Iterable[Message]) -> int:
-    """Roughly how many tokens the messages take: the measure of a compactor's budget."""
+    """Roughly how many tokens the messages take: the measure of a compactor's budget.
+
+    Four bytes of text count as one, an image as 1,600, and a page of a PDF as 2,000.
+    """
     return sum(_part(part) for message in messages for part in message.parts)
 
 

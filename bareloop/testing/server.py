@@ -45,7 +45,11 @@ class ServerOptions(TypedDict, total=False):
 
 
 class FaultServer:
-    """Speaks all four wires, told apart by path. It may be used from any thread or trio run."""
+    """Speaks all four wires, told apart by path. It may be used from any thread or trio run.
+
+    `requests` lists each `Received`, and `violations` says why requests were refused with a 400.
+    `url` and `port` are its address. `connections_made` and `open_connections` are counts.
+    """
 
     def __init__(self, port: int, script: Script, options: ServerOptions) -> None:
         self.port = port
@@ -62,6 +66,7 @@ class FaultServer:
         self._watchers: list[Callable[[], None]] = []
 
     def add(self, *steps: Step) -> None:
+        """Extend the script."""
         self._script.add(steps)
 
     def base_url(self, wire: str = "openai-chat") -> str:
@@ -84,6 +89,7 @@ class FaultServer:
         return open_client(f"{wire}:{model}", **options)
 
     async def wait_for_requests(self, count: int) -> None:
+        """Until `requests` has `count` entries."""
         await self._wait(lambda: len(self.requests) >= count)
 
     async def wait_until_stalled(self, count: int = 1) -> None:

@@ -1,5 +1,6 @@
 """Files and images on their way to a provider."""
 
+import itertools
 import json
 import struct
 
@@ -159,7 +160,7 @@ async def test_the_oldest_images_go_in_batches(model, image, each, most):
             await send(client, *history)
     counts = [len(found(request, Image)) for request in server.requests]
     assert max(counts) == most
-    assert sum(after < before for before, after in zip(counts, counts[1:], strict=False)) == 2
+    assert sum(after < before for before, after in itertools.pairwise(counts)) == 2
     last = server.requests[-1]
     assert last.body.count(b"An image was left out") == 35 * each - counts[-1]
     assert "left out" in found(last, ToolResult)[0].text
