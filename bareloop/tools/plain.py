@@ -67,7 +67,7 @@ class Writer:
             return self.write(self._declared(value.value, value.hint))
         if isinstance(value, Text):
             return self.write(value.text)
-        if _is_pydantic(cls):
+        if _is_pydantic(cls) and not isinstance(value, abc.Iterator):
             return self.write(self._by_pydantic(value))
         if isinstance(value, enum.Enum):
             return self.write(value.value)
