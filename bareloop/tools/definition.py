@@ -132,10 +132,6 @@ class Tool(Generic[F_co]):
         )
 
     @property
-    def _needs_instance(self) -> bool:
-        return self.needs_instance
-
-    @property
     def name(self) -> str:
         return self.spec.name
 

@@ -88,7 +88,7 @@ class Writer:
             return sorted(items) if {type(x) for x in items} in ({str}, {int}) else items
         if isinstance(value, _AT_HAND):
             return [self.write(item) for item in value]
-        if isinstance(value, abc.Iterable | abc.AsyncIterable) or _is_sequence(cls):
+        if isinstance(value, abc.Iterable | abc.AsyncIterable) or _is_sequence(value):
             return self.later(value)
         return self.write(_content(value))
 
@@ -236,6 +236,8 @@ def _simplify(value: Any) -> object:
         from xml.etree.ElementTree import tostring
 
         return tostring(value, encoding="unicode")
+    if cls.__name__ in ("NAType", "NaTType"):  # What pandas has for a missing value.
+        return None
     if hasattr(cls, "iloc") and hasattr(cls, "columns"):  # pandas.
         return value.to_dict("split")
     if hasattr(cls, "iloc"):
@@ -262,8 +264,13 @@ def _simplify(value: Any) -> object:
     return value
 
 
-def _is_sequence(cls: type) -> bool:
-    return hasattr(cls, "__len__") and hasattr(cls, "__getitem__")
+def _is_sequence(value: Any) -> bool:
+    """Whether it has a length, and can be iterated over by its `__getitem__`."""
+    try:
+        iter(value)
+    except TypeError:
+        return False
+    return isinstance(value, abc.Sized)
 
 
 def _content(value: object) -> object:

@@ -7,8 +7,8 @@ from typing import Literal
 import jsonschema
 import pytest
 
-from bareloop import BareLoop, ConfigError
-from bareloop.testing import ScriptedClient
+from bareloop import BareLoop, ConfigError, TextDelta
+from bareloop.testing import Say, ScriptedClient
 from bareloop.tools.answers import partial_answer
 
 
@@ -122,3 +122,10 @@ def test_every_start_of_an_answer_has_its_json(indent):
     seen = [partial_answer(text[:n], None) for n in range(1, len(text) + 1)]
     assert all(whole["a"].startswith(each.get("a", "")) for each in seen)
     assert [len(each) for each in seen] == sorted(map(len, seen)) and seen[-1] == whole
+
+
+async def test_a_stream_gives_its_answer_so_far(autojump_clock):
+    client = ScriptedClient(Say("<think>[1]</think>", '{"value": ["wr', 'en"]}', gap=1))
+    async with BareLoop(client).turn_stream("go", output_type=list[str]) as events:
+        seen = [events.partial() async for event in events if isinstance(event, TextDelta)]
+    assert seen == [None, ["wr"], ["wren"]]

@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from bareloop import BareLoop
 from bareloop.conversation.arguments import parse_arguments, repair_arguments
 from bareloop.conversation.thinking import without_reasoning
+from bareloop.testing import Call, Say, open_fault_server
 
 
 @pytest.mark.parametrize(
@@ -90,3 +92,17 @@ def test_arguments_with_one_reading_are_repaired(text, meant):
 )
 def test_other_arguments_are_left_alone(text):
     assert repair_arguments(text) is text
+
+
+@pytest.mark.parametrize("wire", ["openai-chat", "anthropic", "openai-responses"])
+async def test_a_repaired_call_runs_and_the_history_stays_valid(wire):
+    def read_file(path: str):
+        return path
+
+    calls = Call("read_file", '{"path": "one\ntwo"}'), Call("read_file", '{"path": "cut')
+    async with open_fault_server(Say(*calls), "done") as server, server.client(wire) as client:
+        output = await BareLoop(client, tools=[read_file]).turn("go")
+    assert [result.outcome for result in output.tool_results] == ["ok", "error"]
+    assert output.tool_results[0].text == "one\ntwo"
+    assert json.loads(output.tool_calls[0].arguments) == {"path": "one\ntwo"}
+    assert server.violations == []

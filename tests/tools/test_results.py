@@ -16,7 +16,7 @@ import numpy
 import pytest
 import trio
 
-from bareloop import File, Image, tool
+from bareloop import File, Image, Limits, tool
 from bareloop.tools.results import as_result
 from tests.tools.helpers import call, result_of
 
@@ -84,8 +84,8 @@ async def endless():
     "make", [itertools.count, endless, lambda: [range(10**15)], lambda: itertools.repeat(range(9))]
 )
 async def test_an_endless_iterator_is_cut_and_says_so(make):
-    text = (await as_result("id", make(), 1000)).text
-    assert "more items" in text and 1000 < len(text) < 3000
+    text = (await result_of(make(), limits=Limits(result_chars=1000))).text
+    assert "more items" in text and len(text) == 1000
 
 
 async def test_an_iterator_that_just_fits_is_whole():
