@@ -93,7 +93,7 @@ class Summarizer:
     async def _summarize(self, old: Sequence[Message], allowance: int, ask: Ask) -> str:
         """In pieces if need be, each with the summary so far, so that every request fits."""
         record = "\n".join(line for message in old for line in _lines(message)).encode()
-        client = self.client or getattr(ask, "client", None)
+        client = self.client or ask.client
         windows = self.context_window, getattr(client, "context_window", None)
         # Where nobody knows the window, the pieces shrink until they fit.
         window = min(filter(None, windows), default=len(record))

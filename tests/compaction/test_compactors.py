@@ -4,6 +4,7 @@ import pytest
 
 from bareloop import (
     ApiError,
+    BareLoop,
     File,
     Message,
     Reply,
@@ -39,6 +40,14 @@ async def test_pieces_fit_the_window_of_the_loop_s_client(window, pieces):
     ask = Ask(window=window)
     await Summarizer().compact(past(), 300, ask)
     assert len(ask.prompts) == pieces
+
+
+@pytest.mark.parametrize("compactor", [SlidingWindow(), Summarizer()])
+async def test_a_loop_takes_the_window_from_its_client(compactor):
+    loop = BareLoop(ScriptedClient(default="Noted.", context_window=1000), compactor=compactor)
+    for _ in range(10):
+        await loop.turn("Filler. " * 100)
+    assert estimate_tokens(loop.history) < 1000
 
 
 async def test_a_summary_holds_no_inline_reasoning():

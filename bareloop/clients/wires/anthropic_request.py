@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from attrs import evolve
 
+from bareloop.clients.wires.adapting import instructed, is_forced, with_stand_in
 from bareloop.clients.wires.anthropic_blocks import (
     blocks_of,
     is_server_call,
@@ -22,10 +23,7 @@ from bareloop.clients.wires.attachments import claude_capacity
 from bareloop.clients.wires.base import (
     Wire,
     declaration,
-    instructed,
-    is_forced,
     values,
-    with_stand_in,
     without_loose_ends,
 )
 from bareloop.clients.wires.data import Json, present, to_bytes

@@ -17,6 +17,7 @@ from attrs import evolve
 
 from bareloop.clients.models import profile_of
 from bareloop.clients.presets import Preset
+from bareloop.clients.wires.adapting import Orders
 from bareloop.clients.wires.attachments import Capacity, attachments, lightened, load_of, replaced
 from bareloop.clients.wires.data import Json, dumps, overlay, to_bytes
 from bareloop.clients.wires.decoder import Decoder
@@ -46,7 +47,6 @@ from bareloop.protocols import Request, ToolSpec
 SKIP_SIGNATURE = "skip_thought_signature_validator"
 
 _GO_ON = Message(Role.USER, "Go on.")
-_STAND_IN = ToolSpec("no_tools", "No tool is available now.", {"type": "object", "properties": {}})
 # These change from one round to the next, so they go after the history.
 _LATE_FIELDS = ("tool_choice", "toolConfig", "stream", "stream_options")
 
@@ -74,6 +74,7 @@ class Wire(ABC):
         self._lightened: Memo[tuple[int, Message]] = Memo()
         self._specs: Memo[bytes] = Memo()
         self._conversations: Memo[LastRequest] = Memo()
+        self._orders = Orders()
         self._extra = dict(settings.extra_body)
         extra_tools = self._extra.pop("tools", None) or []
         if not isinstance(extra_tools, list):
@@ -115,8 +116,8 @@ class Wire(ABC):
 
     def encode(self, request: Request) -> bytes:
         """The JSON body."""
-        if is_forced(request) and self.profile.forced_calls == "never":
-            request = _asked_in_words(request)
+        if self.profile.forced_calls == "never":
+            request = self._orders.added_to(request)
         request = self._adapt(request)
         fields = overlay(self._fields(request), self._extra)
         late = {name: fields.pop(name) for name in _LATE_FIELDS if name in fields}
@@ -265,18 +266,6 @@ class Wire(ABC):
         return without_loose_ends([next(renamed) if isinstance(p, ToolCall) else p for p in parts])
 
 
-def is_forced(request: Request) -> bool:
-    return request.tool_choice not in ("auto", "none")
-
-
-def _asked_in_words(request: Request) -> Request:
-    """At the very end, so that all before it is still found in the provider's cache."""
-    choice = request.tool_choice
-    tool = f"the tool {choice.name}" if isinstance(choice, ToolSpec) else "one of your tools"
-    order = Message(Role.USER, f"Call {tool} now. Do not answer without calling it.")
-    return evolve(request, messages=(*request.messages, order), tool_choice="auto")
-
-
 def declaration(spec: ToolSpec, schema_field: str, schema: Json | None = None) -> Json:
     described = {"description": spec.description} if spec.description.strip() else {}
     return {"name": spec.name, **described, schema_field: schema or parameters_of(spec)}
@@ -293,23 +282,6 @@ def without_loose_ends(parts: Sequence[Part]) -> Sequence[Part]:
     if not said:
         return []
     return [part for n, part in enumerate(parts) if n < said[-1] or not isinstance(part, Reasoning)]
-
-
-def with_stand_in(request: Request) -> Request:
-    """Some hosts of Claude refuse a history with calls in it unless a tool is declared."""
-    tool = Role.TOOL
-    if request.tools or not any(message.role is tool for message in request.messages):
-        return request
-    return evolve(request, tools=(_STAND_IN,), tool_choice="none")
-
-
-def instructed(request: Request) -> str:
-    """The system prompt, with the output schema spelt out for a model that is not held to it."""
-    instruction = (
-        "Give your final answer as one JSON object and nothing else. It must fit this schema:\n"
-        + dumps(request.output_schema)
-    )
-    return f"{request.system}\n\n{instruction}" if request.system else instruction
 
 
 def _place(base_url: str) -> str:

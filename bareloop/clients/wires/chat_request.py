@@ -6,15 +6,13 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
+from bareloop.clients.wires.adapting import instructed, is_forced, with_stand_in
 from bareloop.clients.wires.attachments import claude_capacity, pdf_name
 from bareloop.clients.wires.base import (
     SKIP_SIGNATURE,
     Wire,
     declaration,
-    instructed,
-    is_forced,
     values,
-    with_stand_in,
 )
 from bareloop.clients.wires.chat_reply import ChatDecoder
 from bareloop.clients.wires.data import Json, present, url_of

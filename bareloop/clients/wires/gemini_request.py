@@ -7,12 +7,11 @@ from urllib.parse import quote, urlsplit
 
 from attrs import evolve
 
+from bareloop.clients.wires.adapting import instructed, is_forced
 from bareloop.clients.wires.base import (
     SKIP_SIGNATURE,
     Wire,
     declaration,
-    instructed,
-    is_forced,
     values,
 )
 from bareloop.clients.wires.data import Json, base64_of, overlay, present

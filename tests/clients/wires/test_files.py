@@ -17,9 +17,10 @@ from bareloop import (
     Text,
     ToolCall,
     ToolResult,
+    tool,
 )
 from bareloop.conversation.rules import storable, storable_result
-from bareloop.testing import ScriptedClient, open_fault_server
+from bareloop.testing import Call, ScriptedClient, open_fault_server
 from tests.clients.wires import sdks
 from tests.clients.wires.helpers import HI, PNG, WIRES, body_for, send
 
@@ -53,6 +54,26 @@ async def test_files_arrive_from_a_prompt_and_from_a_result(wire, outcome):
     assert [file.data for file in found(request, File)].count(PDF.data) == 2
     assert request.body.count("café at 9".encode()) == request.body.count(b"notes.txt") == 2
     assert "\ufeff".encode() not in request.body
+
+
+async def test_a_conversation_with_files_moves_to_a_provider_without_them():
+    @tool
+    async def fetch() -> File:
+        return PDF
+
+    async with (
+        open_fault_server(Call("fetch"), default="ok") as server,
+        server.client("anthropic") as claude,
+        server.client("deepseek") as deepseek,
+    ):
+        loop = BareLoop(claude, tools=[fetch])
+        await loop.turn(["Compare.", PDF])
+        loop.client, before = deepseek, loop.history
+        with pytest.raises(ConfigError, match="takes no PDF"):
+            await loop.turn(["And this?", PDF])
+        assert loop.history == before
+        await loop.turn("Go on.")
+    assert [found(each, File) for each in server.requests] == [[PDF], [PDF, PDF], []]
 
 
 @pytest.mark.parametrize("wire", WIRES[1:])

@@ -124,8 +124,21 @@ async def test_a_model_that_cannot_be_forced_is_asked_in_words(model):
     first, second = server.requests
     assert "tool_choice" not in first.json
     assert "Call the tool weather" in first.messages[-1].text
-    assert b"Call the tool" not in second.body
+    assert second.messages[: len(first.messages)] == first.messages
+    assert second.body.count(b"Call the tool") == 1
     assert loop.history[0].text == "hi"
+
+
+async def test_an_order_that_got_no_answer_is_not_repeated():
+    again = Message("user", "Never mind.")
+    async with (
+        open_fault_server(default="ok") as server,
+        server.client("anthropic:claude-opus-5-5") as client,
+    ):
+        await send(client, HI, tools=(weather.spec,), tool_choice="required")
+        await send(client, HI, again, tools=(weather.spec,))
+        await send(client, HI, tools=(weather.spec,))
+    assert [b"Call one of" in each.body for each in server.requests] == [True, False, False]
 
 
 @pytest.mark.parametrize(("model", "leads"), [("gpt-6.2-sol", True), ("gpt-6.1-sol", False)])

@@ -5,7 +5,8 @@ import copy
 import jsonschema
 import pytest
 
-from bareloop import ToolSpec
+from bareloop import BareLoop, ToolSpec, tool
+from bareloop.testing import Call, open_fault_server
 from tests.clients.wires import sdks
 from tests.clients.wires.helpers import WIRES, body_for
 
@@ -49,6 +50,18 @@ async def test_a_strict_tool(wire):
     assert held[field]["properties"]["name"]["description"] == "Who. (maxLength: 9)"
 
 
+async def test_the_null_that_a_strict_call_has_for_a_skipped_parameter():
+    @tool(strict=True)
+    async def typed(city: str = "Lima") -> str:
+        return city
+
+    script = Call("typed", {"city": None}), "Done."
+    async with open_fault_server(*script) as server, server.client("openai-responses") as client:
+        await BareLoop(client, tools=[typed]).turn("hi")
+    assert server.requests[0].json["tools"][0]["strict"]
+    assert server.requests[1].messages[-1].tool_results[0].text == "Lima"
+
+
 def nested(depth):
     return record("a", a=nested(depth - 1)) if depth else TEXT
 
@@ -70,9 +83,9 @@ def nested(depth):
 )
 async def test_a_tool_that_cannot_be_strict_is_still_offered(schema, openai, claude):
     for wire, wanted in ("openai-responses", openai), ("anthropic", claude):
-        [tool] = declared(await body_for(wire, tools=(strict(schema),)))
-        assert tool.get("strict", False) == wanted
-        assert wanted or schema in tool.values()
+        [sent] = declared(await body_for(wire, tools=(strict(schema),)))
+        assert sent.get("strict", False) == wanted
+        assert wanted or schema in sent.values()
 
 
 async def test_claude_s_limits_are_shared_by_the_answer_and_the_tools():
