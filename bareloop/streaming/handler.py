@@ -3,10 +3,12 @@
 import logging
 import random
 
-from attrs import frozen
+from attrs import evolve, frozen
 
+from bareloop.conversation.messages import Opaque, StopReason
 from bareloop.errors import ApiError, ApiErrorKind
 from bareloop.protocols import Reply, Round
+from bareloop.streaming.non_answers import is_final, non_answer
 from bareloop.support import require_number, seconds
 
 logger = logging.getLogger("bareloop.retries")
@@ -15,9 +17,21 @@ _jitter = random.Random()  # Our own, so as not to disturb a program that seeds 
 
 @frozen(kw_only=True)
 class StreamHandler:
-    """Survives stalls, resets, cut streams and rate limits. Immutable, so loops can share one.
+    """Asks again after a stall, a reset, a cut stream, a rate limit or a reply that is no answer.
 
-    Times are in seconds, and None turns a timeout off.
+    It is immutable, so loops can share one. Times are in seconds, and None turns a timeout off.
+
+    A round gets `retries` (3) more attempts after a fault, and `rate_limit_retries` (5) after a
+    rate limit. The wait doubles from `backoff` (0.5) to `max_backoff` (30), less up to half at
+    random. The server's own hint is obeyed up to `max_retry_after` (60); a longer one is raised.
+
+    `first_event_timeout` (300) runs from connecting to the first output, and `chunk_timeout` (180)
+    between pieces of output, to within 0.1%. `total_timeout` (3600) covers all of a round's
+    streamed attempts and the waits between them.
+
+    With `fallback` (True), one request without streaming follows when the retries or the total time
+    are spent, except after a rate limit. `fallback_timeout` (600) limits that request, and each
+    attempt of a loop that does not stream.
     """
 
     retries: int = 3
@@ -47,12 +61,13 @@ class StreamHandler:
         first = self.first_event_timeout if round.request.stream else self.fallback_timeout
         while True:
             try:
-                return await round.attempt(
+                reply = await round.attempt(
                     delay=delay,
                     first_event_timeout=first,
                     chunk_timeout=self.chunk_timeout,
                     timeout=total - round.elapsed - delay,
                 )
+                return _answered(round, reply)
             except ApiError as error:
                 hint = error.retry_after or 0
                 if not error.retryable or hint > self.max_retry_after:
@@ -71,14 +86,24 @@ class StreamHandler:
                     raise
                 logger.warning("asking without streaming after %s: %r", error.kind, str(error))
                 break
-        return await round.attempt(
+        reply = await round.attempt(
             stream=False,
             delay=delay if spent else hint,
             first_event_timeout=None,
             chunk_timeout=None,
             timeout=self.fallback_timeout,
         )
+        return _answered(round, reply)
 
     def _backoff(self, failures: int) -> float:
         ceiling = min(self.backoff * 2.0 ** min(failures - 1, 64), self.max_backoff)
         return _jitter.uniform(ceiling / 2, ceiling)
+
+
+def _answered(round: Round, reply: Reply) -> Reply:
+    if not is_final(reply) or not (error := non_answer(reply, round.request)):
+        return reply
+    if any(isinstance(part, Opaque) for part in reply.message.parts):
+        # The provider has run tools of its own, and would run them again.
+        return evolve(reply, stop_reason=StopReason.OTHER)
+    raise error

@@ -3,7 +3,8 @@
   - The work is linear: pieces are kept in lists and joined once.
   - The deltas of a kind, put together, are the reply's text, its reasoning or a call's arguments.
   - No delta or part holds a lone surrogate. A pair that is split between pieces is joined.
-  - A call starts once, with a name and an id that is unique in the reply.
+  - A call starts once, with its whole name and an id that is unique in the reply. One that may
+    prove to be an echo of another does not start before the end.
 
 A value of the wrong type raises, and the decoder reports that as a malformed reply.
 """
@@ -11,10 +12,11 @@ A value of the wrong type raises, and the decoder reports that as a malformed re
 import json
 from typing import Any
 
-from attrs import define, field
-
-from bareloop.clients.wires.data import Json, dumps, string
+from bareloop.clients.wires.blocks import Block, CallBlock, resolve_echoes
+from bareloop.clients.wires.citations import Citations
+from bareloop.clients.wires.data import Json, dumps, label, string
 from bareloop.conversation.messages import (
+    Citation,
     Image,
     Message,
     Opaque,
@@ -27,7 +29,14 @@ from bareloop.conversation.messages import (
     Usage,
 )
 from bareloop.conversation.text import valid_unicode
-from bareloop.events import ReasoningDelta, TextDelta, ToolCallDelta, ToolCallStarted
+from bareloop.events import (
+    ReasoningDelta,
+    ServerToolFinished,
+    ServerToolStarted,
+    TextDelta,
+    ToolCallDelta,
+    ToolCallStarted,
+)
 from bareloop.protocols import Delta, Progress, Reply
 
 _ACTIVE = Progress(active=True)
@@ -35,170 +44,217 @@ _UNREPORTED = Usage(complete=False)
 CUT = (StopReason.MAX_TOKENS, StopReason.REFUSAL, StopReason.CONTENT_FILTER)
 
 
-@define(eq=False)
-class Block:
-    """A part in the making. An `Opaque` one is left out unless it is given a `native`."""
-
-    kind: type[Part]
-    place: int
-    native: Json | None = None
-    pieces: list[str] = field(factory=list)
-    #: What cannot be passed on yet: half of a surrogate pair, or arguments that may be "null".
-    held: str = ""
-    data: bytes = b""
-    id: str = ""
-    given_id: str = ""
-    name: str = ""
-    started: bool = False
-
-
 class Accumulator:
     def __init__(self, origin: str, id_stem: str) -> None:
         self.deltas: list[Delta] = []
+        self.blocks: list[Block] = []
+        self.calls: list[CallBlock] = []
         self.stop_reason = StopReason.END_TURN
-        self.result: Reply | None = None
-        self.calls = 0
+        self.model = ""
+        #: The names of the request's tools.
         self.tools: frozenset[str] = frozenset()
-        self._earlier = Usage()
+        self.result: Reply | None = None
         self._origin = origin
         self._id_stem = id_stem
         self._usage = _UNREPORTED
-        self.blocks: list[Block] = []
+        self._earlier_usage = Usage()
         self._ids: set[str] = set()
+        self._given_ids: set[str] = set()
+        self._last_started: CallBlock | None = None
+        self._citations = Citations()
+        self._server_tools: dict[str, ServerToolStarted | None] = {}  # None once finished.
         self._latest: dict[type, Block] = {}
         self._writing: Block | None = None  # The last block written, if it holds nothing back.
 
     def open(self, kind: type[Part], native: Json | None = None, *, first: bool = False) -> Block:
+        if kind is ToolCall:
+            return self.open_call(native)
         block = Block(kind, len(self.blocks), native)
         self.blocks.insert(0 if first else block.place, block)
-        self.calls += kind is ToolCall
         return block
 
     def active(self) -> None:
         """Note output that the reader does not see."""
         self.deltas.append(_ACTIVE)
 
-    def carry_usage(self) -> None:
-        self._earlier = self._usage
-
-    def count(self, usage: Usage) -> None:
-        usage += self._earlier
-        if usage != self._usage:
+    def count(self, usage: Usage | None) -> None:
+        """Take the running total of this response."""
+        if usage and (usage := usage + self._earlier_usage) != self._usage:
             self._usage = usage
             self.deltas.append(Progress(usage=usage))
+
+    def carry_usage(self) -> None:
+        """Add later counts to the present ones: they are those of another response."""
+        self._earlier_usage = self._usage
+
+    # Text
 
     def write(self, block: Block, text: str) -> None:
         """Add to a `Text` or `Reasoning` block."""
         if block is not self._writing or not text.isascii():
             if not string(text):
                 return
-            # Text that comes late for its block follows what the reader has already seen.
-            latest = self._latest.get(block.kind, block)
-            block = self._latest[block.kind] = latest if latest.place > block.place else block
+            latest = self._latest.get(block.kind)
+            if latest is None or latest.place < block.place:
+                block.offset = self.length(block.kind)
+                self._latest[block.kind] = block
+            else:  # Text that comes late for its block follows what the reader has already seen.
+                block = latest
             text = _whole_characters(block, text)
             self._writing = None if block.held else block
         if text:
             block.pieces.append(text)
             self.deltas.append(TextDelta(text) if block.kind is Text else ReasoningDelta(text))
 
-    def call(self, block: Block, id: str = "", name: str = "", arguments: Any = None) -> None:
-        """Add to a `ToolCall` block. The first id and name count, and may follow arguments."""
-        news = False
-        block.given_id = block.given_id or id
-        if not block.started:
-            news = bool((id and not block.id) or (name and not block.name))
-            block.id = block.id or valid_unicode(id).strip()
-            block.name = block.name or valid_unicode(name)
-        before = len(self.deltas)
-        if arguments is not None and arguments != "":
-            news = True
-            # Some servers send the object itself.
-            self._arguments(block, arguments if isinstance(arguments, str) else dumps(arguments))
-        if not block.started and block.name and (block.id or block.pieces):
-            self._start(block)
-        if news and len(self.deltas) == before:
-            self.active()
+    def length(self, kind: type[Part] = Text) -> int:
+        """How many characters the reply's text has so far."""
+        latest = self._latest.get(kind)
+        return (latest.offset or 0) + latest.length() if latest else 0
 
     def settle(self, block: Block, whole: str) -> None:
-        """Take a block's whole text, and add what its pieces left out."""
-        known, whole = "".join(block.pieces), valid_unicode(whole)
-        block.pieces = [known] if known else []
-        if whole.startswith(known) and whole:
-            block.held, rest = "", whole[len(known) :]
-            if block.kind is ToolCall:
-                self.call(block, arguments=rest)
-            else:
-                self.write(block, rest)
-        elif block.kind is ToolCall and not known.startswith(whole):
-            block.pieces = [whole]  # The one exception: a call must run as the model meant it.
+        """Take a block's whole text or arguments, and add what its pieces left out."""
+        whole = valid_unicode(whole)
+        if isinstance(block, CallBlock):
+            block.arguments.settle(whole)
+            self.pass_on(block)
+        elif len(whole) > block.length() and whole.startswith("".join(block.pieces)):
+            block.held = ""
+            self.write(block, whole[block.length() :])
 
-    def _arguments(self, block: Block, text: str) -> None:
-        if (
-            not block.pieces
-            and len(text) + len(block.held) < 16
-            and _may_be_null(block.held + text)
-        ):
-            block.held += text
-        elif text := _whole_characters(block, text):
-            self._add_arguments(block, text)
+    def cite(self, citation: Citation | None) -> None:
+        """Add a source, whose offsets count from the start of the reply's text."""
+        if citation:
+            self.deltas += self._citations.add(citation, self.length())
 
-    def _add_arguments(self, block: Block, text: str) -> None:
-        block.pieces.append(text)
-        if block.started:
-            self.deltas.append(ToolCallDelta(block.id, text))
+    # The provider's own tools
 
-    def _start(self, block: Block) -> None:
+    def server_tool(self, call_id: str, name: str, *, finished: bool = False) -> None:
+        """Report a start or an end, once each. An end brings a start that was left out."""
+        call_id = label(call_id) or f"{self._id_stem}_{len(self.blocks)}"
+        if call_id not in self._server_tools:
+            self._server_tools[call_id] = news = ServerToolStarted(call_id, label(name))
+            self.deltas.append(news)
+        if finished and (start := self._server_tools[call_id]):
+            self._server_tools[call_id] = None
+            self.deltas.append(ServerToolFinished(call_id, start.name))
+
+    # Calls
+
+    def open_call(self, native: Json | None = None, follows: CallBlock | None = None) -> CallBlock:
+        block = CallBlock(ToolCall, len(self.blocks), native, follows=follows)
+        self.blocks.append(block)
+        self.calls.append(block)
+        return block
+
+    def call(self, block: CallBlock, id: str = "", name: str = "", arguments: Any = None) -> None:
+        """Add to a call. Its id and name may come in pieces too, and may follow its arguments."""
+        known, before = (block.given_id, block.name), len(self.deltas)
+        news = arguments is not None and arguments != ""
+        if id and not (block.given_id and (news or block.arguments.pieces)):
+            block.given_id = _longer(block.given_id, id)
+        if name and not block.started and self._takes(block.name, name):
+            block.name = _longer(block.name, name)
+        if news:  # Some servers send the object itself.
+            block.arguments.add(arguments if isinstance(arguments, str) else dumps(arguments))
+        if not block.started and self._can_start(block):
+            self._start(block)
+        self.pass_on(block)
+        if len(self.deltas) == before and (news or known != (block.given_id, block.name)):
+            self.active()
+
+    def continues(self, name: str, piece: str) -> bool:
+        """Whether a piece brings a name closer to that of a tool."""
+        longer = _longer(name, piece)
+        return longer != name and any(tool.startswith(longer) for tool in self.tools)
+
+    def _takes(self, name: str, piece: str) -> bool:
+        return name not in self.tools or self.continues(name, piece)
+
+    def _can_start(self, block: CallBlock) -> bool:
+        name, given_id = block.name, block.given_id
+        if not name or given_id in self._given_ids or block.follows:
+            return False
+        has_arguments = bool(block.arguments.pieces)
+        may_grow = any(tool != name and tool.startswith(name) for tool in self.tools)
+        if name in self.tools:
+            return has_arguments or (bool(given_id) and not may_grow)
+        return has_arguments and not may_grow
+
+    def _start(self, block: CallBlock) -> None:
+        if last := self._last_started:
+            self.pass_on(last, moved_on=True)
+        block.id, block.name = valid_unicode(block.given_id).strip(), valid_unicode(block.name)
         while not block.id or block.id in self._ids:
             block.id = f"{block.id or self._id_stem}_{block.place}"
         self._ids.add(block.id)
-        block.started = True
+        if block.given_id:
+            self._given_ids.add(block.given_id)
+        block.started, self._last_started = True, block
         self.deltas.append(ToolCallStarted(block.id, block.name))
-        if block.pieces:
-            self.deltas.append(ToolCallDelta(block.id, "".join(block.pieces)))
+
+    def pass_on(self, block: CallBlock, *, moved_on: bool = False) -> None:
+        if block.started and (text := block.arguments.release(moved_on=moved_on)):
+            self.deltas.append(ToolCallDelta(block.id, text))
+
+    # The end
 
     def close(self) -> None:
         """Pass on what was held back, and make the `result`."""
-        parts = [part for block in self.blocks if (part := self._part(block))]
+        for block in list(self._latest.values()):
+            held, block.held = block.held, ""
+            self.write(block, valid_unicode(held))
+        self.deltas += self._citations.close([b for b in self.blocks if b.kind is Text])
+        self._last_started = None
+        meant = resolve_echoes(self.calls)
+        parts = [
+            self._finished_call(block, meant.get(block))
+            if isinstance(block, CallBlock)
+            else _part(block)
+            for block in self.blocks
+        ]
         reason = self.stop_reason
         if reason not in CUT and self._ids:
             reason = StopReason.TOOL_CALL
-        self.result = Reply(
-            Message(Role.ASSISTANT, parts, origin=self._origin), reason, self._usage
+        message = Message(
+            Role.ASSISTANT, filter(None, parts), origin=self._origin, model=self.model or None
         )
+        self.result = Reply(message, reason, self._usage)
 
-    def _part(self, block: Block) -> Part | None:
-        native = _storable(block.native) if block.native else None
-        if block.kind is ToolCall:
-            return self._finished_call(block, native)
-        if block.kind is Opaque:
-            return Opaque(native) if native else None
-        if block.kind is Image:
-            return Image(block.data, native=native)
-        if block.held and block is self._latest[block.kind]:
-            self.write(block, _take_held(block))
-        text = "".join(block.pieces)
-        if not text and not native:
-            return None
-        return Text(text, native=native) if block.kind is Text else Reasoning(text, native=native)
-
-    def _finished_call(self, block: Block, native: Json | None) -> ToolCall | None:
+    def _finished_call(self, block: CallBlock, arguments: str | None) -> ToolCall | None:
         cut = self.stop_reason in CUT
+        if arguments is None or (cut and not block.name):
+            return None
         if not block.name:
-            if cut:
-                return None
             raise ValueError("a tool call has no name")
         if not block.started:
             self._start(block)
-        rest = _take_held(block)
-        if not cut and not block.pieces and rest.strip() in ("", "null"):
-            rest = "{}"
+        if not cut and arguments.strip() in ("", "null"):
+            arguments = "{}"
+        arguments, rest = block.arguments.finish(arguments)
         if rest:
-            self._add_arguments(block, rest)
-        return ToolCall(block.id, block.name, "".join(block.pieces), native=native)
+            self.deltas.append(ToolCallDelta(block.id, rest))
+        return ToolCall(block.id, block.name, arguments, native=_storable(block.native))
 
 
-def _may_be_null(arguments: str) -> bool:
-    return "null".startswith(arguments.strip())
+def _part(block: Block) -> Part | None:
+    native = _storable(block.native)
+    if block.kind is Opaque:
+        return Opaque(native) if native else None
+    if block.kind is Image:
+        return Image(block.data, native=native)
+    text = "".join(block.pieces)
+    if not text and not native:
+        return None
+    if block.kind is Text:
+        return Text(text, citations=block.citations, native=native)
+    return Reasoning(text, native=native)
+
+
+def _longer(known: str, piece: str) -> str:
+    """An id or a name after one more piece, which may be a repeat or a snapshot."""
+    if piece.startswith(known):
+        return piece
+    return known if known.endswith(piece) or len(known) > 256 else known + piece
 
 
 def _whole_characters(block: Block, text: str) -> str:
@@ -208,13 +264,10 @@ def _whole_characters(block: Block, text: str) -> str:
     return valid_unicode(text)
 
 
-def _take_held(block: Block) -> str:
-    held, block.held = block.held, ""
-    return valid_unicode(held)
-
-
-def _storable(native: Json) -> Json:
+def _storable(native: Json | None) -> Json | None:
     """Data that a journal can store and a request can carry: no infinity, no lone surrogate."""
+    if not native:
+        return None
     text = dumps(native)
     clean = valid_unicode(text)
     return native if clean == text else json.loads(clean)

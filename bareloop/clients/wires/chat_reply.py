@@ -2,11 +2,24 @@
 
 from typing import Any
 
-from bareloop.clients.wires.accumulator import CUT, Block
-from bareloop.clients.wires.data import Json, count, mapping, objects, present, string
+from bareloop.clients.wires.accumulator import CUT
+from bareloop.clients.wires.blocks import Block
+from bareloop.clients.wires.chat_calls import ChatCalls, merge
+from bareloop.clients.wires.citations import from_openai, from_perplexity
+from bareloop.clients.wires.data import (
+    Json,
+    any_mapping,
+    any_objects,
+    count,
+    label,
+    mapping,
+    objects,
+    present,
+    string,
+)
 from bareloop.clients.wires.decoder import Decoder
 from bareloop.clients.wires.errors import error_in_reply, failure, is_error
-from bareloop.conversation.messages import Reasoning, StopReason, Text, ToolCall, Usage
+from bareloop.conversation.messages import Reasoning, StopReason, Text, Usage
 from bareloop.errors import ApiErrorKind
 
 _STOPS = {
@@ -24,16 +37,17 @@ _STOPS = {
     "refusal": StopReason.REFUSAL,
 }
 _FAILURES = {
+    "malformed_function_call": ApiErrorKind.MALFORMED,
+    "function_call_filter: malformed_function_call": ApiErrorKind.MALFORMED,
     "error": ApiErrorKind.SERVER,
     "abort": ApiErrorKind.SERVER,
     "network_error": ApiErrorKind.SERVER,
     "insufficient_system_resource": ApiErrorKind.RATE_LIMIT,
 }
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text")
-_CALL = ("index", "id", "type", "function", "custom")  # Any other field is the server's metadata.
-# What must go back on the message, and what is only a sign of work.
+# What must go back on the message, and what comes beside the answer.
 _MESSAGE_METADATA = ("extra_content", "reasoning_opaque")
-_UNSEEN = ("executed_tools", "annotations", "images")
+_ASIDES = ("executed_tools", "annotations", "images")
 
 
 class ChatDecoder(Decoder):
@@ -42,7 +56,8 @@ class ChatDecoder(Decoder):
         self._thought: Block | None = None
         self._native: Json = {}
         self._details = _Details()
-        self._calls: dict[object, Block] = {}  # By index, by id, and the latest under None.
+        self._calls = ChatCalls(self._reply)
+        self._with_pages: Json = {}
         self._has_choice = self._refused = False
 
     def _event(self, event: Json) -> None:
@@ -51,25 +66,31 @@ class ChatDecoder(Decoder):
         if not choices and is_error(event):
             raise error_in_reply(event)
         for choice in choices:
-            if choice.get("index") and len(choices) > 1:
+            if len(choices) > 1 and choice.get("index") not in (0, "0", None):
                 continue
-            self._has_choice = True
+            if not self._has_choice:
+                self._has_choice = True
+                self._reply.model = label(event.get("model"))
             if choice.get("error"):
                 raise error_in_reply(choice)
             delta = choice.get("delta")
             if delta is None:
                 # A whole reply, sent as one event. Beside a delta it would be a repeat.
-                if not (self._text or self._thought or self._calls):
+                if not self._reply.blocks:
                     self._message(mapping(choice.get("message")))
+            elif not delta:
+                pass
             elif self._text and len(delta) == 1 and type(text := delta.get("content")) is str:
                 self._reply.write(self._text, text)
             else:
                 self._delta(mapping(delta))
             if reason := choice.get("finish_reason"):
-                self._finish(string(reason).lower())
+                self._finish(label(reason).lower(), label(choice.get("native_finish_reason")))
+                self._reply.model = label(event.get("model")) or self._reply.model
+                self._with_pages = event
             usage = usage or choice.get("usage")
         if "x_groq" in event and not usage:
-            if (groq := mapping(event["x_groq"])).get("error"):
+            if (groq := any_mapping(event["x_groq"])).get("error"):
                 raise error_in_reply(groq)
             usage = groq.get("usage")
         if usage:
@@ -92,11 +113,11 @@ class ChatDecoder(Decoder):
 
     def _delta(self, delta: Json) -> None:
         for field in _REASONING_FIELDS:
-            if text := delta.get(field):
+            if (text := delta.get(field)) and isinstance(text, str):
                 self._native.setdefault("field", field)
                 self._think(text)
                 break  # Any other holds the same text.
-        for detail in objects(delta.get("reasoning_details")):
+        for detail in any_objects(delta.get("reasoning_details")):
             text = self._details.add(detail)
             self._think("" if "field" in self._native else text)
             if detail.get("signature") or detail.get("data"):
@@ -107,31 +128,42 @@ class ChatDecoder(Decoder):
             self._content_parts(content)
         elif content is not None:
             self._say(content)
-        if refusal := delta.get("refusal"):
+        if (refusal := delta.get("refusal")) and isinstance(refusal, str):
             self._refused = True
             self._say(refusal)
 
         if calls := delta.get("tool_calls"):
-            for call in objects(calls):
-                self._call(call)
-        elif (legacy := delta.get("function_call")) and any(legacy.values()):
-            self._call({"function": legacy})
+            self._calls.add([calls] if isinstance(calls, dict) else objects(calls))
+        elif legacy := delta.get("function_call"):
+            self._calls.add([{"function": legacy}])
 
         for name in _MESSAGE_METADATA:
             if delta.get(name):
-                _merge(self._native, {name: delta[name]})
+                merge(self._native, {name: delta[name]})
                 self._think("")
                 self._reply.active()
-        if any(map(delta.get, _UNSEEN)):
-            self._reply.active()
+        if any(map(delta.get, _ASIDES)):
+            self._asides(delta)
+
+    def _asides(self, delta: Json) -> None:
+        self._reply.active()
+        for annotation in any_objects(delta.get("annotations")):
+            self._reply.cite(from_openai(annotation, 0))
+        for run in any_objects(delta.get("executed_tools")):  # Groq's.
+            call_id, finished = f"executed_{count(run, 'index')}", run.get("output") is not None
+            self._reply.server_tool(call_id, label(run.get("type")), finished=finished)
 
     def _content_parts(self, parts: list[Json]) -> None:
         for part in parts:
             if part.get("type") == "thinking":
                 self._native["field"] = "content"
                 inner = part.get("thinking")
-                for each in [{"text": inner}] if isinstance(inner, str) else objects(inner):
-                    self._think(string(each.get("text")))
+                for each in [{"text": inner}] if isinstance(inner, str) else any_objects(inner):
+                    self._think(label(each.get("text")))
+                if signature := label(part.get("signature")):
+                    self._native["signature"] = signature
+                    self._think("")
+                    self._reply.active()
             else:
                 self._say(string(part.get("text")))
 
@@ -144,26 +176,8 @@ class ChatDecoder(Decoder):
         self._thought = self._thought or self._reply.open(Reasoning, first=True)
         self._reply.write(self._thought, text)
 
-    def _call(self, piece: Json) -> None:
-        function = mapping(piece.get("function"))
-        call_id, name = string(piece.get("id")), string(function.get("name"))
-        index, arguments = piece.get("index"), function.get("arguments")
-        metadata = {key: value for key, value in piece.items() if value and key not in _CALL}
-        if not (call_id or name or arguments or metadata):
-            return
-        if not isinstance(index, int | None):
-            raise TypeError("a call's index is not a number")
-        calls = self._calls
-        block = calls.get(call_id or None, calls.get(None)) if index is None else calls.get(index)
-        if block is None or _is_another(block, index, call_id, name, arguments):
-            block = self._reply.open(ToolCall)
-        calls[None] = calls[index] = calls[call_id or None] = block
-        self._reply.call(block, call_id, name, arguments)
-        if metadata:
-            block.native = _merge(block.native or {}, metadata)
-            self._reply.active()
-
-    def _finish(self, reason: str) -> None:
+    def _finish(self, reason: str, native_reason: str) -> None:
+        reason = native_reason.lower() if native_reason.lower() in _FAILURES else reason
         if reason in _FAILURES:
             raise failure(_FAILURES[reason], reason, f"the server ended the reply with {reason!r}")
         self.complete = True
@@ -173,33 +187,13 @@ class ChatDecoder(Decoder):
     def _end(self) -> None:
         if self._refused and self._reply.stop_reason is StopReason.END_TURN:
             self._reply.stop_reason = StopReason.REFUSAL
+        if self._text and self._with_pages.keys() & {"citations", "search_results"}:
+            for citation in from_perplexity(self._with_pages, "".join(self._text.pieces)):
+                self._reply.cite(citation)
         if self._thought:
             if details := self._details.merged():
                 self._native["reasoning_details"] = details
             self._thought.native = self._native
-
-
-def _merge(known: Json, news: Json) -> Json:
-    for name, value in news.items():
-        if isinstance(value, dict) and isinstance(known.get(name), dict):
-            _merge(known[name], value)
-        elif value or name not in known:
-            known[name] = value
-    return known
-
-
-def _is_another(block: Block, index: int | None, call_id: str, name: str, arguments: Any) -> bool:
-    """Whether a piece begins a new call. Servers omit indexes and ids, and reuse them."""
-    if call_id and block.given_id:
-        if call_id != block.given_id:
-            return bool(name) or index is None
-        if index is not None:
-            return False
-    if not (name and block.name):
-        return False
-    ended = bool(block.pieces) and block.pieces[-1].rstrip().endswith("}")
-    begins = isinstance(arguments, dict) or string(arguments).lstrip().startswith("{")
-    return (name != block.name and index is None) or (ended and begins)
 
 
 class _Details:
@@ -212,11 +206,11 @@ class _Details:
 
     def add(self, piece: Json) -> str:
         """Returns the piece's visible text."""
-        key = (piece.get("type"), piece.get("index"))
-        texts = {name: string(piece[name]) for name in ("text", "summary") if name in piece}
+        key = (label(piece.get("type")), count(piece, "index"))
+        texts = {name: label(piece[name]) for name in ("text", "summary") if name in piece}
         entry = self._open.get(key) if self.merging and not piece.get("data") else None
         if entry is not None:
-            ids = {entry[0].get("id"), piece.get("id")} - {None, ""}
+            ids = {label(entry[0].get("id")), label(piece.get("id"))} - {""}
             if len(ids) > 1 or (entry[0].get("signature") and any(texts.values())):
                 entry = None
         if entry is None:
@@ -237,12 +231,14 @@ class _Details:
 
 
 def _lacks_signature(detail: Json) -> bool:
-    from_claude = string(detail.get("format")).startswith("anthropic")
+    from_claude = label(detail.get("format")).startswith("anthropic")
     return from_claude and not (detail.get("signature") or detail.get("data"))
 
 
-def openai_usage(usage: Json, prompt: str, completion: str) -> Usage:
+def openai_usage(usage: object, prompt: str, completion: str) -> Usage | None:
     """Both OpenAI protocols count alike, under different names."""
+    if not isinstance(usage, dict):
+        return None
     inputs = usage.get(f"{prompt}_details") or usage.get("prompt_token_details")  # Mistral's.
     outputs = usage.get(f"{completion}_details")
     read, written = count(usage, prompt), count(usage, completion)
@@ -255,4 +251,5 @@ def openai_usage(usage: Json, prompt: str, completion: str) -> Usage:
     cached = count(inputs, "cached_tokens") or count(
         usage, "cached_tokens", "num_cached_tokens", "prompt_cache_hit_tokens"
     )
-    return Usage(read, written, cached, count(inputs, "cache_write_tokens"))
+    stored = count(inputs, "cache_write_tokens")
+    return Usage(read, written, cached, stored, reasoning_tokens=reasoning)

@@ -39,13 +39,29 @@ def objects(value: object) -> list[Json]:
     raise TypeError("expected an array of objects")
 
 
+# An odd shape in a field that the answer does not depend on counts as if the field were absent.
+
+
+def label(value: object) -> str:
+    return valid_unicode(value) if isinstance(value, str) else ""
+
+
+def any_mapping(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def any_objects(value: object) -> list[Json]:
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+
 def count(source: object, *names: str) -> int:
     """The first of these token counts that is there."""
     for name in names:
-        if value := mapping(source).get(name):
-            if type(value) not in (int, float) or not value < 2**53:
-                raise TypeError(f"{name} is not a count")
-            return max(int(value), 0)
+        value = any_mapping(source).get(name)
+        if isinstance(value, str) and value.isdecimal() and len(value) < 16:
+            value = int(value)
+        if value and type(value) in (int, float) and 0 < value < 2**53:
+            return int(value)
     return 0
 
 

@@ -43,7 +43,7 @@ class Decoder(ABC):
 
     @property
     def calls(self) -> int:
-        return self._reply.calls
+        return len(self._reply.calls)
 
     def expect(self, tools: Iterable[str]) -> None:
         """Learn the names of the request's tools, to know a whole name from a piece of one."""
@@ -73,7 +73,7 @@ class Decoder(ABC):
     def fail(self, data: str) -> NoReturn:
         """Take the data of an event whose name is `error`."""
         try:
-            body = parse_json(data, self._max_depth)
+            body = parse_json(data, self._max_depth, None)
         except ValueError:
             body = data
         raise error_in_reply(body)

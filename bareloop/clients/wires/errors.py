@@ -14,6 +14,7 @@ from bareloop.errors import ApiError
 from bareloop.errors import ApiErrorKind as Kind
 
 _MAX_MESSAGE = 2000
+_MAX_ITEMS = 50
 _IN_A_KEY = string.ascii_letters + string.digits + "-_.+/="
 
 _ADVICE = {
@@ -35,9 +36,13 @@ _CODES = {
     "too_many_prompt_tokens model_context_window_exceeded",
     Kind.QUOTA: "insufficient_quota billing_not_active billing_hard_limit_reached billing_error "
     "usage_limit_reached usage_not_included insufficient_credits insufficient_balance "
-    "exceeded_current_quota_error arrearage",
+    "exceeded_current_quota_error arrearage enforced_spend_limit_reached "
+    "credit_balance_exhausted organization_usage_limit_exceeded "
+    "organization_spend_limit_exceeded project_spend_limit_exceeded",
     Kind.AUTH: "invalid_api_key api_key_invalid api_key_expired wrong_api_key",
-    Kind.MALFORMED: "tool_use_failed",  # The model's slip, whatever the status says.
+    # The model's slips.
+    Kind.MALFORMED: "tool_use_failed json_validate_failed output_parse_failed "
+    "invalid_tool_generation invalid_model_output malformed_function_call",
 }
 # What the others stand for, where an error comes without a status.
 _STATUSES = {
@@ -71,6 +76,13 @@ _SPENT = (
     r"credit balance is too low|insufficient (balance|credits)|used all available credits"
     r"|reached your specified (workspace )?api usage limits"
 )
+_BAD_GENERATION = (
+    r"tool_use_failed|failed_generation|model (produced|generated) (an )?invalid"
+    r"|failed to (call a function|generate (a )?(valid )?(json|tool.call))|error parsing tool call"
+    r"|no valid tool call or response was generated|invalid tool generation"
+    r"|tool call validation failed|unexpected tokens remaining in message header"
+    r"|failed to parse input at pos|output that does not match the expected"
+)
 _TOO_LARGE = r"request too large.{0,200} tokens per min"
 _BAD_KEY = r"(incorrect|invalid) api key|api key (not valid|expired)"
 
@@ -103,7 +115,8 @@ def error_from_response(status: int, headers: Mapping[str, str], text: str) -> A
     if (delay := _retry_after(headers)) is not None:
         error.retry_after = delay
     hint = headers.get("x-should-retry", "").lower()
-    if hint in ("true", "false") and error.kind not in (Kind.QUOTA, Kind.CONTEXT_OVERFLOW):
+    we_know_better = error.kind in (Kind.QUOTA, Kind.CONTEXT_OVERFLOW, Kind.MALFORMED)
+    if hint in ("true", "false") and not we_know_better:
         error.retryable = hint == "true"
     return error
 
@@ -130,7 +143,7 @@ def _error(body: object, status: int | None) -> ApiError:
     fields = [
         layer.get(name) for layer in layers for name in ("code", "type", "status", "status_code")
     ]
-    fields += [each.get("reason") for each in details]
+    fields += [each.get(name) for each in details for name in ("reason", "error_code")]
     codes = [tidy(each, 100) for each in fields if isinstance(each, str) and each != "error"]
     numbers = [int(n) for n in map(str, fields) if re.fullmatch(r"[45][0-9][0-9]", n)]
     message = tidy(_message(layers) if layers else "" if body is None else str(body))
@@ -139,12 +152,18 @@ def _error(body: object, status: int | None) -> ApiError:
     kind = _kind(status or next(iter(numbers), None) or _implied(names), names, message)
     if kind is Kind.RATE_LIMIT and _spent_for_the_day(details):
         kind = Kind.QUOTA
+    elif kind is Kind.BAD_REQUEST and any("failed_generation" in layer for layer in layers):
+        kind = Kind.MALFORMED
+    advice = _ADVICE[kind]
+    if (reasons := _flagged_for(layers)) is not None:
+        kind, message = Kind.BAD_REQUEST, f"{message}; flagged for: {reasons or 'no reason given'}"
+        advice = "moderation refused the input: rewind() drops the last turn"
     said = f"the server answered {status}" if status else "the server reported an error"
     code = next(filter(None, [*codes, *map(str, numbers)]), None)
     delays = (_number(str(each.get("retryDelay")).removesuffix("s")) for each in details)
     request_ids = (layer.get("request_id") for layer in layers)
     return ApiError(
-        f"{said}: {message or code or 'no reason given'} ({_ADVICE[kind]})",
+        f"{said}: {message or code or 'no reason given'} ({advice})",
         kind=kind,
         code=code,
         request_id=next((tidy(each) for each in request_ids if isinstance(each, str)), None),
@@ -163,6 +182,8 @@ def _kind(status: int | None, codes: list[str], message: str) -> Kind:
         return Kind.QUOTA
     if status in (401, 403, 407):
         return Kind.AUTH
+    if status != 429 and says(_BAD_GENERATION):
+        return Kind.MALFORMED
     if status in (413, 429) and says(_TOO_LARGE):
         return Kind.CONTEXT_OVERFLOW  # Over the whole allowance: only sending less can help.
     overloaded = says(r"overloaded|high demand") or any("overloaded" in code for code in codes)
@@ -185,21 +206,33 @@ def _implied(codes: list[str]) -> int | None:
 
 
 def _spent_for_the_day(details: list[dict[str, Any]]) -> bool:
-    """Whether Gemini names only daily windows, and gives no time to wait."""
-    windows = [str(v.get("quotaId")) for each in details for v in _dicts(each.get("violations"))]
-    waits = any("retryDelay" in each for each in details)
-    return bool(windows) and not waits and all("PerDay" in window for window in windows)
+    """Whether Gemini names a daily window. It then still says to wait only for seconds."""
+    violations = (v for each in details for v in _dicts(each.get("violations")))
+    return any("PerDay" in str(violation.get("quotaId")) for violation in violations)
+
+
+def _flagged_for(layers: list[dict[str, Any]]) -> str | None:
+    """The reasons of OpenRouter's moderation, whose status is that of a bad key."""
+    for meta in _dicts([layer.get("metadata") for layer in layers]):
+        if isinstance(reasons := meta.get("reasons"), list) or "flagged_input" in meta:
+            return tidy(", ".join(str(each) for each in _some(reasons)), 300)
+    return None
+
+
+def _some(value: object) -> list[Any]:
+    """The first items of an array, or else the one value."""
+    return value[:_MAX_ITEMS] if isinstance(value, list) else [value] if value else []
 
 
 def _dicts(value: object) -> list[dict[str, Any]]:
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+    return [each for each in _some(value) if isinstance(each, dict)]
 
 
 def _layers(body: object) -> list[dict[str, Any]]:
     """The envelopes around an error, innermost first."""
     layers: list[dict[str, Any]] = []
     body = next(iter(_dicts(body)), body)
-    while isinstance(body, dict):
+    while isinstance(body, dict) and len(layers) < _MAX_ITEMS:
         layers.insert(0, body)
         body = body.get("error") or body.get("detail")
     return layers

@@ -1,25 +1,28 @@
 """Replies from Gemini's generateContent. Each event is a response that holds the new parts."""
 
 import base64
+from itertools import accumulate
 from typing import Any
 
-from bareloop.clients.wires.accumulator import Block
-from bareloop.clients.wires.data import Json, count, mapping, objects, present, string
+from bareloop.clients.wires.blocks import Block
+from bareloop.clients.wires.citations import Grounding
+from bareloop.clients.wires.data import Json, any_mapping, count, label, objects, present, string
 from bareloop.clients.wires.decoder import Decoder
 from bareloop.clients.wires.errors import error_in_reply, failure
+from bareloop.clients.wires.gemini_calls import GeminiCalls
 from bareloop.conversation.messages import (
     Image,
     Opaque,
     Reasoning,
     StopReason,
     Text,
-    ToolCall,
     Usage,
 )
 from bareloop.errors import ApiErrorKind
 
 _FILTERS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED", "SPII", "MODEL_ARMOR", "LANGUAGE")
 _REPORT_EVERY = 16
+_MAX_CONTINUATIONS = 32
 _STOPS = {
     "STOP": StopReason.END_TURN,
     "MAX_TOKENS": StopReason.MAX_TOKENS,
@@ -41,34 +44,65 @@ class GeminiDecoder(Decoder):
         self._run: Block | None = None  # Unsigned text, which more of the same kind may join.
         self._usage: Json = {}
         self._reports = 0
+        self._calls = GeminiCalls(self._reply)
+        self._server_call = ""
+        self._grounding = Grounding()
+        self._tokens: set[str] = set()
+        self._began = 0  # Where this response's text begins in the reply's.
 
     def _event(self, event: Json) -> None:
         if candidates := event.get("candidates"):
             candidate = candidates[0]
+            if "groundingMetadata" in candidate or "citationMetadata" in candidate:
+                self._ground(candidate)
             if content := candidate.get("content"):
                 for part in content.get("parts") or ():
                     self._part(part)
             if reason := candidate.get("finishReason"):
-                self._finish(string(reason), string(candidate.get("finishMessage")))
-        elif string(mapping(event.get("promptFeedback")).get("blockReason")):
+                self._finish(label(reason), candidate)
+                self._reply.model = label(event.get("modelVersion")) or self._reply.model
+        elif label(any_mapping(event.get("promptFeedback")).get("blockReason")):
             self.complete = True
             self._reply.stop_reason = StopReason.CONTENT_FILTER
-        usage = mapping(event.get("usageMetadata"))
+        usage = any_mapping(event.get("usageMetadata"))
         if "promptTokenCount" in usage or "candidatesTokenCount" in usage:
             self._usage = usage
             self._reports += 1
             # Every event has a count, and passing each on would cost as much as its text.
-            if self._reports < _REPORT_EVERY or not self._reports % _REPORT_EVERY:
+            if self._reports < _REPORT_EVERY or not self._reports % _REPORT_EVERY or self.complete:
                 self._count()
 
+    def resume(self) -> Json:
+        self._usage = {}
+        return super().resume()
+
     def _end(self) -> None:
+        self._calls.close()
+        self._cite()
         self._count()
 
     def _count(self) -> None:
         if usage := self._usage:
             given = count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount")
-            written = count(usage, "candidatesTokenCount") + count(usage, "thoughtsTokenCount")
-            self._reply.count(Usage(given, written, count(usage, "cachedContentTokenCount")))
+            thought = count(usage, "thoughtsTokenCount")
+            written = count(usage, "candidatesTokenCount") + thought
+            cached = count(usage, "cachedContentTokenCount")
+            self._reply.count(Usage(given, written, cached, reasoning_tokens=thought))
+
+    def _ground(self, candidate: Json) -> None:
+        is_first = self._reply.length() == self._began
+        parts = objects(any_mapping(candidate.get("content")).get("parts")) if is_first else []
+        sizes = (0 if p.get("thought") else len(label(p.get("text")).encode()) for p in parts)
+        self._grounding.add(candidate, [0, *accumulate(sizes)])
+        self._reply.active()
+
+    def _cite(self) -> None:
+        """Pass on the sources of a response that has ended."""
+        if self._grounding:
+            texts = ("".join(b.pieces) for b in self._reply.blocks if b.kind is Text)
+            for citation in self._grounding.citations("".join(texts)[self._began :], self._began):
+                self._reply.cite(citation)
+        self._grounding, self._began = Grounding(), self._reply.length()
 
     def _body(self, body: Any) -> None:
         """A stream that is not sent as events is an array of them."""
@@ -96,26 +130,43 @@ class GeminiDecoder(Decoder):
                 reply.write(self._run, text)
             return
         if call is not None:
-            call_id = string(call.get("id"))
-            # The key marks a call that came with an id, and so must go back with one.
-            block = reply.open(ToolCall, {**signed, "functionCall": {}} if call_id else signed)
-            reply.call(block, call_id, string(call.get("name")), mapping(call.get("args")))
+            self._calls.add(call, signature)
         elif image := _image(part):
-            label = {"inlineData": {"mimeType": part["inlineData"]["mimeType"]}}
-            reply.open(Image, signed | label).data = image
+            kept = {"inlineData": {"mimeType": part["inlineData"]["mimeType"]}}
+            reply.open(Image, signed | kept).data = image
             reply.active()
         elif _payload(part):
             reply.open(Opaque, present(part))
             reply.active()
+            self._server_tool(part)
         elif signed:
             self._part({**part, "text": ""})
         else:
             return
         self._run = None
 
-    def _finish(self, reason: str, detail: str) -> None:
+    def _server_tool(self, part: Json) -> None:
+        for field in ("executableCode", "codeExecutionResult", "toolCall", "toolResponse"):
+            fields = any_mapping(part.get(field))
+            if not fields.keys() & {"id", "toolType", "language", "outcome"}:
+                continue
+            finished = field in ("codeExecutionResult", "toolResponse")
+            if not (finished and self._server_call):  # Without ids, a result is the last call's.
+                self._server_call = f"server_{len(self._reply.blocks)}"
+            name = label(fields.get("toolType")).lower() or "code_execution"
+            call_id = label(fields.get("id")) or self._server_call
+            self._reply.server_tool(call_id, name, finished=finished)
+
+    def _finish(self, reason: str, candidate: Json) -> None:
         if reason in _FAILURES:
+            detail = label(candidate.get("finishMessage"))
             raise failure(_FAILURES[reason], reason, f"the reply ended in {reason}: {detail}")
+        token = label(candidate.get("continuationToken")) if reason == "CONTINUATION" else ""
+        # A token that comes again would only bring the same output again.
+        if token and token not in self._tokens and len(self._tokens) < _MAX_CONTINUATIONS:
+            self._tokens.add(token)
+            self.continuation = {"continuationToken": token}
+            self._cite()
         if reason != "FINISH_REASON_UNSPECIFIED":
             self.complete = True
             filtered = any(word in reason for word in _FILTERS)
@@ -128,7 +179,7 @@ def _payload(part: Json) -> Json:
 
 
 def _image(part: Json) -> bytes | None:
-    inline = mapping(part.get("inlineData"))
+    inline = any_mapping(part.get("inlineData"))
     if part.get("thought") or not string(inline.get("mimeType")).startswith("image/"):
         return None
     try:

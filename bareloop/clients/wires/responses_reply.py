@@ -6,13 +6,25 @@ of these may be missing, so each adds what the ones before it left out.
 
 from typing import Any
 
-from attrs import define
+from attrs import Factory, define
 
-from bareloop.clients.wires.accumulator import Block
+from bareloop.clients.wires.blocks import Block, CallBlock
 from bareloop.clients.wires.chat_reply import openai_usage
-from bareloop.clients.wires.data import Json, mapping, objects, present, string
+from bareloop.clients.wires.citations import from_openai
+from bareloop.clients.wires.data import (
+    Json,
+    any_mapping,
+    any_objects,
+    count,
+    dumps,
+    label,
+    objects,
+    present,
+    string,
+)
 from bareloop.clients.wires.decoder import Decoder
 from bareloop.clients.wires.errors import error_in_reply, failure
+from bareloop.clients.wires.fragments import is_placeholder
 from bareloop.conversation.messages import Opaque, Part, Reasoning, StopReason, Text, ToolCall
 from bareloop.errors import ApiErrorKind
 
@@ -27,14 +39,23 @@ _DELTAS: dict[str, type[Part]] = {
 }
 _ENDS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 _WORK = ("_call", "mcp_list_tools")  # In the names of a server-side tool's events.
+# The provider asks for these, but does not run them.
+_CALLERS_OWN = ("computer_call", "custom_tool_call", "local_shell_call", "apply_patch_call")
 
 
 @define(eq=False)
 class _Item:
     block: Block
     done: bool = False
+    server_id: str = ""
     #: The event that carries its reasoning: a summary would repeat the raw text.
     channel: str | None = None
+    #: Where each of a message's later contents begins in its text.
+    starts: dict[int, int] = Factory(dict)
+
+    @property
+    def call_id(self) -> str:
+        return self.block.given_id if isinstance(self.block, CallBlock) else ""
 
 
 class ResponsesDecoder(Decoder):
@@ -42,19 +63,22 @@ class ResponsesDecoder(Decoder):
         # By kind and then by index, by id or by call id; the latest of a kind is under None.
         self._items: dict[tuple[type, object], _Item] = {}
         self._count = 0
+        self._working: set[_Item] = set()
         self._refused = self._cut_call = self._has_calls = False
 
     def _event(self, event: Json) -> None:
         name = event.get("type")
-        if kind := _DELTAS.get(string(name)):
+        if type(name) is not str:
+            return
+        if kind := _DELTAS.get(name):
             index = event.get("output_index")
             item = self._items.get((kind, index)) if index is not None else None
             item = item or self._find(kind, index, event.get("item_id")) or self._add(kind, index)
             if kind is Text:
                 self._refused |= name == "response.refusal.delta" and bool(event["delta"])
                 self._reply.write(item.block, event["delta"])
-            elif kind is ToolCall:
-                self._reply.call(item.block, arguments=string(event["delta"]))
+            elif isinstance(item.block, CallBlock):
+                self._reply.call(item.block, arguments=event["delta"])
             elif item.channel in (None, name):
                 item.channel = name if event["delta"] else item.channel
                 self._reply.write(item.block, event["delta"])
@@ -70,13 +94,16 @@ class ResponsesDecoder(Decoder):
             self._done(known or self._added(fields, index), fields)
         elif name == "response.function_call_arguments.done":
             if item := self._find(ToolCall, event.get("output_index"), event.get("item_id")):
-                self._reply.settle(item.block, string(event.get("arguments")))
+                self._reply.settle(item.block, _arguments(event))
+        elif name in ("response.content_part.added", "response.output_text.annotation.added"):
+            if item := self._find(Text, event.get("output_index"), event.get("item_id")):
+                self._annotate(item, count(event, "content_index"), event.get("annotation"))
         elif name in _ENDS:
             self._response(event["response"], name.removeprefix("response."))
             self.done = self.complete = True
         elif name in ("error", "response.error"):
             raise error_in_reply(event)
-        elif name and any(word in name for word in _WORK) and event.get("delta") != "":
+        elif any(word in name for word in _WORK) and event.get("delta") != "":
             self._reply.active()
 
     def _body(self, body: Any) -> None:
@@ -84,68 +111,96 @@ class ResponsesDecoder(Decoder):
             raise ValueError("the response has no output")
         self._response(body, "completed")
 
+    def _at_work(self) -> bool:
+        return bool(self._working)
+
+    def _annotate(self, item: _Item, content: int, annotation: object) -> None:
+        if annotation is None:
+            item.starts.setdefault(content, item.block.length())
+        elif item.block.offset is not None and (not content or content in item.starts):
+            offset = item.block.offset + item.starts.get(content, 0)
+            self._reply.cite(from_openai(any_mapping(annotation), offset))
+
     def _find(self, kind: type, index: object, id: object, call_id: object = None) -> _Item | None:
         """Ids may change from event to event, and indexes may be missing."""
-        keys = [("call", call_id), ("id", id)]
+        keys = [("call", call_id), ("id", label(id))]
         order = [*keys, None] if index is None else [index, *keys]
         found = [self._items[kind, key] for key in order if (kind, key) in self._items]
-        same_call = [item for item in found if item.block.given_id == call_id]
+        same_call = [item for item in found if item.call_id == call_id]
         return next(iter(same_call or found), None)
 
     def _add(self, kind: type[Part], index: object) -> _Item:
         self._count += 1
         item = self._items[kind, None] = self._items[kind, index] = _Item(self._reply.open(kind))
+        if kind is not Text:
+            self._working.add(item)
         return item
 
     def _added(self, fields: Json, index: object) -> _Item:
         kind = _kind(fields)
         item = self._items.get((kind, index))
-        if item and index is not None and item.block.given_id == (fields.get("call_id") or None):
+        if item and index is not None and item.call_id == (fields.get("call_id") or None):
             return item  # Announced twice, but it must run once.
-        item = self._add(kind, index)
-        if item_id := string(fields.get("id")):
+        # A call's arguments may come before it is announced.
+        if not (item and isinstance(item.block, CallBlock) and not item.block.name):
+            item = self._add(kind, index)
+        if item_id := label(fields.get("id")):
             self._items[kind, ("id", item_id)] = item
-        if kind is ToolCall:
+        if isinstance(item.block, CallBlock):
             self._has_calls = True
             if call_id := string(fields.get("call_id")):
                 self._items[kind, ("call", call_id)] = item
             self._reply.call(item.block, call_id, string(fields.get("name")))
         elif kind is not Text:
             self._reply.active()
+            self._server_tool(item, fields)
         return item
+
+    def _server_tool(self, item: _Item, fields: Json) -> None:
+        kind = fields["type"]
+        if item.block.kind is Opaque and kind.endswith("_call") and kind not in _CALLERS_OWN:
+            name = label(fields.get("name")) or kind.removesuffix("_call")
+            item.server_id = item.server_id or label(fields.get("id")) or f"{name}_{self._count}"
+            self._reply.server_tool(item.server_id, name, finished=item.done)
 
     def _done(self, item: _Item, fields: Json) -> None:
         if item.done:
             return
         item.done, block = True, item.block
+        self._working.discard(item)
         if block.kind is Text:
             parts = objects(fields.get("content"))
             self._refused |= any(part.get("type") == "refusal" for part in parts)
             self._reply.settle(block, _text(parts))
             block.native = _strings(fields, "id", "phase")
-        elif block.kind is ToolCall:
+            start = 0
+            for content, part in enumerate(parts):
+                item.starts[content] = start
+                start += len(_text([part]))
+                for annotation in any_objects(part.get("annotations")):
+                    self._annotate(item, content, annotation)
+        elif isinstance(block, CallBlock):
             self._cut_call |= fields.get("status") == "incomplete"
             self._reply.call(block, string(fields.get("call_id")), string(fields.get("name")))
-            if isinstance(arguments := fields.get("arguments"), dict):
-                self._reply.call(block, arguments=None if block.pieces else arguments)
-            else:
-                self._reply.settle(block, string(arguments))
+            self._reply.settle(block, _arguments(fields))
             block.native = _strings(fields, "id", "namespace")
         else:
             if block.kind is Reasoning:
-                summary, raw = (_text(objects(fields.get(name))) for name in ("summary", "content"))
-                self._reply.settle(block, summary or raw)
+                summary, raw = (any_objects(fields.get(name)) for name in ("summary", "content"))
+                self._reply.settle(block, _text(summary) or _text(raw))
                 string(fields.get("encrypted_content"))
+            self._server_tool(item, fields)
             block.native = present(fields)
             self._reply.active()
 
     def _response(self, response: Json, ending: str) -> None:
-        status = string(response.get("status")) if ending in ("completed", "done") else ending
+        status = label(response.get("status")) if ending in ("completed", "done") else ending
         if response.get("error"):
             raise error_in_reply({"error": response["error"]})
         if status in ("failed", "cancelled", "queued", "in_progress"):
             raise failure(ApiErrorKind.SERVER, status, f"the response ended as {status!r}")
 
+        self._reply.model = label(response.get("model"))
         output = objects(response.get("output"))
         unseen = len(output) - self._count
         whole = not self._count
@@ -157,7 +212,7 @@ class ResponsesDecoder(Decoder):
                 unseen -= 1
                 self._done(self._added(fields, index), fields)
 
-        reason = string(mapping(response.get("incomplete_details")).get("reason"))
+        reason = any_mapping(response.get("incomplete_details")).get("reason")
         if reason == "content_filter":
             self._reply.stop_reason = StopReason.CONTENT_FILTER
         elif reason in ("max_output_tokens", "max_tokens") or self._cut_call:
@@ -166,8 +221,8 @@ class ResponsesDecoder(Decoder):
             self._reply.stop_reason = StopReason.MAX_TOKENS if self._has_calls else StopReason.OTHER
         elif self._refused:
             self._reply.stop_reason = StopReason.REFUSAL
-        if usage := response.get("usage"):
-            self._reply.count(used := openai_usage(usage, "input_tokens", "output_tokens"))
+        if used := openai_usage(response.get("usage") or None, "input_tokens", "output_tokens"):
+            self._reply.count(used)
             # llama-server calls every response complete, and has no field for saying otherwise.
             if used.output_tokens == self._max_tokens and "incomplete_details" not in response:
                 self._reply.stop_reason = StopReason.MAX_TOKENS
@@ -179,8 +234,16 @@ def _kind(item: Json) -> type[Part]:
 
 def _is_repeat(item: _Item, fields: Json, index: object) -> bool:
     if call_id := fields.get("call_id"):
-        return bool(call_id == item.block.given_id) or item.block.kind is not ToolCall
+        if not isinstance(item.block, CallBlock):
+            return True
+        told, known = _arguments(fields), item.block.arguments.meant()
+        return call_id == item.call_id and (is_placeholder(told) or told == known)
     return index is not None
+
+
+def _arguments(fields: Json) -> str:
+    arguments = fields.get("arguments")
+    return dumps(arguments) if isinstance(arguments, dict) else string(arguments)
 
 
 def _text(parts: list[Json]) -> str:
@@ -188,4 +251,4 @@ def _text(parts: list[Json]) -> str:
 
 
 def _strings(fields: Json, *names: str) -> Json:
-    return {name: fields[name] for name in names if string(fields.get(name))}
+    return {name: fields[name] for name in names if label(fields.get(name))}

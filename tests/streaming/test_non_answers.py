@@ -1,0 +1,133 @@
+"""Replies that neither answer nor call."""
+
+import pytest
+
+from bareloop import ApiError, BareLoop, Message, Opaque, Reply, StreamHandler, TextDelta, tool
+from bareloop.testing import Call, Say, ScriptedClient
+from tests.streaming.test_handler import discards, failure, handled
+
+CALL = '{"name": "read_file", "arguments": {"path": "a"}}'
+HERMES = f"<tool_call>{CALL}</tool_call>"
+
+
+@tool
+async def read_file(path: str) -> str:
+    return f"the text of {path}"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        HERMES,
+        f"Let me look. {HERMES}",
+        f"I will read the file:\n{HERMES}",
+        f"<think>Hm.</think>\n<tool_call>\n{CALL}\n</tool_call>\nI will wait for the result.",
+        f"Let me look.\n{HERMES}\nOne moment.",
+        f"Here is `a`.\n```\ncode\n```\n<tool_call>{CALL[:20]}",
+        "Let me look.\n<function=read_file><parameter=path>a</parameter></function></tool_call>",
+        '<function=read_file>{"path": "a"}</function>',
+        "<tool_call>read_file\n<arg_key>path</arg_key><arg_value>a</arg_value></tool_call>",
+        f"[TOOL_CALLS] [{CALL}]",
+        '[TOOL_CALLS]read_file[ARGS]{"path": "a"}',
+        f"<|python_tag|>{CALL}",
+        '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>read_file<｜tool▁sep｜>{"path": "a"}',  # noqa: RUF001
+        '<｜DSML｜function_calls>\n<｜DSML｜invoke name="read_file">',  # noqa: RUF001
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.read_file:0<|tool_call_end|>",
+        '<|channel|>commentary to=functions.read_file <|constrain|>json<|message|>{"path":"a"}',
+        '<minimax:tool_call>\n<invoke name="read_file">\n</invoke>\n</minimax:tool_call>',
+        '<|tool_call>call:read_file{path:<|"|>a<|"|>}<tool_call|>',
+        '<|tool_call_start|>[read_file(path="a")]<|tool_call_end|>',
+        f"<TOOLCALL>[{CALL}]</TOOLCALL>",
+        f"functools[{CALL}]",
+        'One moment.\n```tool_code\nread_file(path="a")\n```',
+        '[read_file(path="a")]',
+        CALL,
+        f"```json\n[{CALL}]\n```",
+        '{"type": "function", "name": "read_file", "parameters": {"path": "a"}}',
+        f'{{"tool_calls": [{{"type": "function", "function": {CALL}}}]}}',
+    ],
+)
+async def test_a_call_written_as_text_is_asked_for_again(autojump_clock, text):
+    loop, client = handled(text, Say(Call("read_file", {"path": "a"})), "Done.", tools=[read_file])
+    output = await loop.turn("hi")
+    assert (output.text, len(output.tool_results), len(discards(output))) == ("Done.", 1, 1)
+    assert client.requests[0].messages == client.requests[1].messages
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"Qwen writes `{HERMES}`",
+        f"A call:\n```xml\n{HERMES}\n```",
+        f"```\n{HERMES}\n```",
+        f"It said:\n> {HERMES}",
+        f"A model writes {HERMES} to read a file.",
+        f"{HERMES} is how Qwen calls a tool.",
+        f"For example: {HERMES}",
+        f"A call looks like this:\n\n{HERMES}",
+        f"Qwen writes this:\n{HERMES}\nThe server then parses it.",
+        "The <tool_call> tag wraps a call, and [TOOL_CALLS] is Mistral's",
+        f"Send {CALL} to read it.",
+        '{"name": "wren", "arguments": {}}',
+        '{"name": "read_file"}',
+        '```python\nread_file(path="a")\n```',
+        f"<think>{HERMES}</think>It is empty.",
+        "0",
+    ],
+)
+async def test_a_quoted_call_stays_text(autojump_clock, text):
+    output = await handled(text, tools=[read_file])[0].turn("hi")
+    assert (output.stop_reason, output.tool_results, discards(output)) == ("end_turn", (), [])
+    assert output.messages[-1].text == text
+
+
+async def test_without_tools_markup_is_only_text(autojump_clock):
+    assert (await handled(HERMES)[0].turn("hi")).text == HERMES
+
+
+BLANKS = [Say(), Say(" \n"), Say(reasoning="Hm."), Say("<think>Hm.</think>\n"), Say("<think>Hm")]
+
+
+@pytest.mark.parametrize("blank", BLANKS)
+async def test_a_blank_reply_is_asked_for_again_and_no_tool_runs_twice(autojump_clock, blank):
+    loop, _ = handled(Say(Call("read_file", {"path": "a"})), blank, "Done.", tools=[read_file])
+    output = await loop.turn("hi")
+    assert (output.text, len(output.tool_results)) == ("Done.", 1)
+    assert [e.text for e in output.events if isinstance(e, TextDelta)] == ["Done."]
+
+
+@pytest.mark.parametrize("blank", BLANKS)
+async def test_without_a_handler_a_blank_reply_does_not_raise(blank):
+    assert (await BareLoop(ScriptedClient(blank)).turn("hi")).stop_reason == "end_turn"
+
+
+@pytest.mark.parametrize(("step", "code"), [(Say(), "no_answer"), (Say(HERMES), "call_as_text")])
+async def test_the_retries_are_bounded_and_leave_nothing_in_the_history(autojump_clock, step, code):
+    loop, client = handled(default=step, tools=[read_file], retries=2)
+    error = await failure(loop)
+    assert (type(error), error.kind, error.code) == (ApiError, "malformed", code)
+    assert [request.stream for request in client.requests] == [True, True, True, False]
+    assert [message.text for message in loop.history] == ["hi"]
+
+
+class Fixed:
+    def __init__(self, reply):
+        self.reply, self.requests = reply, 0
+
+    async def send(self, request, emit):
+        self.requests += 1
+        return self.reply
+
+
+@pytest.mark.parametrize(
+    ("parts", "given", "reason"),
+    [
+        ([], "max_tokens", "max_tokens"),
+        ([], "content_filter", "content_filter"),
+        ([Opaque({"type": "mcp_call"})], "end_turn", "other"),
+    ],
+)
+async def test_blank_replies_that_another_try_would_not_mend(parts, given, reason):
+    client = Fixed(Reply(Message("assistant", parts), given))
+    output = await BareLoop(client, stream_handler=StreamHandler()).turn("hi")
+    assert (output.stop_reason, client.requests) == (reason, 1)
