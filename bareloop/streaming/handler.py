@@ -106,4 +106,5 @@ def _answered(round: Round, reply: Reply) -> Reply:
     if any(isinstance(part, Opaque) for part in reply.message.parts):
         # The provider has run tools of its own, and would run them again.
         return evolve(reply, stop_reason=StopReason.OTHER)
+    round.reject(error)
     raise error

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from typing import Any
 
 from bareloop.conversation.messages import Image, StopReason
 from bareloop.conversation.text import parse_json
@@ -31,7 +32,7 @@ _EXAMPLE = re.compile(
     r"\b[^.!?\n]*[.]?\s*\Z",
     re.I,
 )
-_FENCED = re.compile(r"```(\w*)\n(.*)```", re.S)
+_FENCED = re.compile(r"```\w*\n(.*)```", re.S)
 _LAST_FENCE = re.compile(r"```(?:tool_code|tool_call)\n[^`]*```\Z")
 _PYTHONIC = re.compile(r"\[?([\w-]+)\((?:\w+=.*|\{.*|)\)\]?", re.S)
 _NAMES = ("name", "tool", "function", "tool_name")
@@ -59,8 +60,7 @@ def non_answer(reply: Reply, request: Request) -> ApiError | None:
             code="no_answer",
         )
     tools = {spec.name for spec in request.tools}
-    structured = request.output_schema is not None
-    if tools and (_has_markup(answer) or _is_bare_call(answer, () if structured else tools)):
+    if tools and _is_call(answer, tools, structured=request.output_schema is not None):
         return ApiError(
             "the model wrote a tool call as text, so nothing ran; check that the server parses "
             "this model's calls (llama-server --jinja, vLLM --tool-call-parser), "
@@ -69,6 +69,17 @@ def non_answer(reply: Reply, request: Request) -> ApiError | None:
             code="call_as_text",
         )
     return None
+
+
+def _is_call(text: str, tools: Collection[str], *, structured: bool) -> bool:
+    if (pythonic := _PYTHONIC.fullmatch(text)) and pythonic[1] in tools:
+        return True
+    fenced = _FENCED.fullmatch(text)
+    try:
+        value = parse_json(fenced[1] if fenced else text)
+    except ValueError:
+        return _has_markup(text)
+    return not structured and _is_json_call(value, tools)
 
 
 def _has_markup(text: str) -> bool:
@@ -89,16 +100,7 @@ def _has_markup(text: str) -> bool:
     return ends_in_call or (before.endswith("\n") and not before.rstrip().endswith(":"))
 
 
-def _is_bare_call(text: str, tools: Collection[str]) -> bool:
-    """Whether all of the text is a call of one of the tools, as JSON or as Python."""
-    if fenced := _FENCED.fullmatch(text):
-        text = fenced[2].strip()
-    if pythonic := _PYTHONIC.fullmatch(text):
-        return pythonic[1] in tools and not fenced
-    try:
-        call = parse_json(text)
-    except ValueError:
-        return False
+def _is_json_call(call: Any, tools: Collection[str]) -> bool:
     for wrapper in ("tool_calls", "tool_call", "function", "function_call", None):
         call = call[0] if isinstance(call, list) and call else call
         if isinstance(call, dict) and isinstance(call.get(wrapper), dict | list):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bareloop import ApiError, BareLoop, Message, Opaque, Reply, StreamHandler, TextDelta, tool
+from bareloop import BareLoop, Message, Opaque, Reply, StreamHandler, TextDelta, tool
 from bareloop.testing import Call, Say, ScriptedClient
 from tests.streaming.test_handler import discards, failure, handled
 
@@ -51,6 +51,7 @@ async def test_a_call_written_as_text_is_asked_for_again(autojump_clock, text):
     loop, client = handled(text, Say(Call("read_file", {"path": "a"})), "Done.", tools=[read_file])
     output = await loop.turn("hi")
     assert (output.text, len(output.tool_results), len(discards(output))) == ("Done.", 1, 1)
+    assert discards(output)[0].error.code == "call_as_text"
     assert client.requests[0].messages == client.requests[1].messages
 
 
@@ -72,6 +73,7 @@ async def test_a_call_written_as_text_is_asked_for_again(autojump_clock, text):
         '{"name": "read_file"}',
         '```python\nread_file(path="a")\n```',
         f"<think>{HERMES}</think>It is empty.",
+        '{"note": "it wrote <function=read_file>"}',
         "0",
     ],
 )
@@ -105,7 +107,8 @@ async def test_without_a_handler_a_blank_reply_does_not_raise(blank):
 async def test_the_retries_are_bounded_and_leave_nothing_in_the_history(autojump_clock, step, code):
     loop, client = handled(default=step, tools=[read_file], retries=2)
     error = await failure(loop)
-    assert (type(error), error.kind, error.code) == (ApiError, "malformed", code)
+    assert (error.phase, error.kind, error.code) == ("fallback", "malformed", code)
+    assert [each.code for each in error.earlier] == [code] * 3
     assert [request.stream for request in client.requests] == [True, True, True, False]
     assert [message.text for message in loop.history] == ["hi"]
 

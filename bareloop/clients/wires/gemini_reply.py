@@ -51,6 +51,8 @@ class GeminiDecoder(Decoder):
         self._began = 0  # Where this response's text begins in the reply's.
 
     def _event(self, event: Json) -> None:
+        if not self._reply.model:
+            self._reply.model = label(event.get("modelVersion"))
         if candidates := event.get("candidates"):
             candidate = candidates[0]
             if "groundingMetadata" in candidate or "citationMetadata" in candidate:
@@ -60,7 +62,6 @@ class GeminiDecoder(Decoder):
                     self._part(part)
             if reason := candidate.get("finishReason"):
                 self._finish(label(reason), candidate)
-                self._reply.model = label(event.get("modelVersion")) or self._reply.model
         elif label(any_mapping(event.get("promptFeedback")).get("blockReason")):
             self.complete = True
             self._reply.stop_reason = StopReason.CONTENT_FILTER

@@ -71,6 +71,7 @@ async def test_recording(name, pieces):
     for call, wanted in zip(message.tool_calls, expected["tool_calls"], strict=True):
         assert (call.name, json.loads(call.arguments)) == (wanted["name"], wanted["arguments"])
         assert call.id == (wanted["id"] or call.id)
+    assert message.model and usage.reasoning_tokens <= usage.output_tokens
     assert usage.complete == (expected["usage"] is not None)
     for field, tokens in (expected["usage"] or {}).items():
         assert getattr(usage, field) == tokens
@@ -106,3 +107,21 @@ async def test_recorded_reply_goes_back(name):
         chat = wire == "openai-chat" and expected["vendor"] == "google"
         if "block-mcp" not in name and "block-compaction" not in name:  # Only in the beta types.
             sdks.validate(wire, sdks.without_extensions(request.json) if chat else request.json)
+
+
+@pytest.mark.parametrize(
+    ("name", "cited"),
+    [
+        ("anthropic/anthropic-citations-text", "The Ruby programming language was created"),
+        ("gemini/google-cached-grounding", "The latest stable version of Ruby"),
+        ("gemini/google-part-tool-call-part-tool-response", "The capital of France is **Paris**."),
+        ("openai-chat/openrouter-details-only-details-summary", "([ruby-lang.org]("),
+        ("openai-responses/openai-item-web-search-call-citations", "([britannica.com]("),
+    ],
+)
+async def test_recorded_citations(name, cited):
+    wire, raw, expected = load(name)
+    async with open_fault_server(raw) as server, server.client(wire) as client:
+        reply, _ = await send(client, stream=expected["streamed"])
+    text = next(part for part in reply.message.parts if getattr(part, "citations", None))
+    assert text.text[text.citations[0].start : text.citations[0].end].startswith(cited)
