@@ -9,6 +9,8 @@ import pytest
 from bareloop import (
     ApiError,
     BareLoop,
+    ConfigError,
+    File,
     Image,
     Message,
     Request,
@@ -75,6 +77,7 @@ async def ask(client, *messages, **options):
 
 def test_the_client_names_its_model(client, tiny_model):
     assert (client.provider, client.model) == ("local", tiny_model)
+    assert client.context_window == WINDOW
 
 
 @on_bridge
@@ -135,6 +138,36 @@ async def test_calls_that_go_nowhere_take_the_tools_away(client):
     assert await has_tools((1, "done", "ok"), (2, "done", "ok"), (1, "changed", "ok"))
     assert not await has_tools((1, "no", "error"), (2, "no", "error"))
     assert not await has_tools(*[(n, "done", "ok") for n in range(16)])
+
+
+@on_bridge
+async def test_other_settings_on_the_same_engine(client):
+    reply, _ = await ask(client.using(max_tokens=3))
+    assert reply.usage.output_tokens == 3
+    for changes in ({"model": "other"}, {"reasoning": True}, {"max_tokens": 0}):
+        with pytest.raises(ConfigError, match=next(iter(changes))):
+            client.using(**changes)
+
+
+@on_bridge
+async def test_a_text_file_is_read_and_a_pdf_is_not(client):
+    def in_prompt(part):
+        return [Message("user", [part])]
+
+    def in_result(part):
+        call, result = ToolCall("1", "look"), ToolResult("1", [part])
+        return [Message("assistant", [call]), Message("tool", [result])]
+
+    async def size(messages):
+        return (await ask(client.using(max_tokens=1), *messages))[0].usage.input_tokens
+
+    text, pdf = File(b"x" * 500, "a.txt"), File(b"%PDF-" + b"x" * 500, "a.pdf")
+    for place in (in_prompt, in_result):
+        bare = await size(place("x"))
+        assert bare < await size(place(pdf)) < bare + 100 < await size(place(text))
+    client.check(*in_prompt(text))
+    with pytest.raises(ConfigError, match="cannot read a PDF"):
+        client.check(*in_prompt(pdf))
 
 
 @on_bridge
