@@ -1,5 +1,4 @@
 import gc
-import os
 
 import pytest
 import trio
@@ -36,7 +35,6 @@ def collected():
 
 
 @pytest.fixture(autouse=True)
-def no_outside_certificates_or_clouds(monkeypatch):
-    for name in list(os.environ):
-        if name.startswith(("SSL_CERT_", "AWS_", "CLOUD_ML_")):
-            monkeypatch.delenv(name)
+def no_outside_certificates(monkeypatch):
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.delenv("SSL_CERT_DIR", raising=False)

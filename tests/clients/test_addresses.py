@@ -3,8 +3,7 @@
 import httpx
 import pytest
 
-from bareloop import BareLoop, ConfigError, Message, Reasoning, Text, open_client
-from bareloop.clients.models import ModelProfile
+from bareloop import BareLoop, ConfigError, Message, ModelProfile, Reasoning, Text, open_client
 from bareloop.testing import open_fault_server
 from tests.clients.support import ask, failure
 

@@ -2,8 +2,7 @@
 
 import pytest
 
-from bareloop import ConfigError, Failover, File, Message
-from bareloop.clients.models import ModelProfile
+from bareloop import ConfigError, Failover, File, Message, ModelProfile
 from bareloop.testing import open_fault_server
 from tests.clients.support import ask
 

@@ -25,9 +25,9 @@ from bareloop import (
     TurnCancelled,
     open_client,
     open_store,
+    profile_of,
     tool,
 )
-from bareloop.clients.models import profile_of
 from tests.clients.live.examples import CAPITALS, REPORTS, pdf
 
 # Read now, before conftest.py clears the environment.

@@ -4,6 +4,7 @@ import json
 from typing import Literal
 
 import attrs
+import pydantic
 import pytest
 
 from bareloop import (
@@ -118,6 +119,36 @@ async def test_a_tool_and_then_a_structured_answer(client):
     assert isinstance(output.value, Lamp)
 
 
+class Bulb(pydantic.BaseModel):
+    watts: Literal[40, 60]
+
+
+class Room(pydantic.BaseModel):
+    bulb: Bulb
+    spares: list[Bulb] = pydantic.Field(max_length=1)
+    annex: list["Room"] = pydantic.Field(max_length=0)
+
+
+@on_bridge
+async def test_definitions_that_refer_to_each_other_hold_in_the_grammar(client):
+    @tool
+    async def light(room: Room) -> str:
+        """Light a room."""
+        return type(room.bulb).__name__
+
+    assert "$defs" in light.spec.parameters
+    loop = BareLoop(client, tools=[light])
+    output = await loop.turn("Go", tool_choice="required", output_type=Room)
+    assert {result.text for result in output.tool_results} == {"Bulb"}
+    assert isinstance(output.value, Room)
+
+
+@on_bridge
+async def test_answers_that_are_not_objects(client):
+    for kind, fits in [(bool, bool), (Bulb | Lamp, Bulb | Lamp), (tuple[bool, Bulb], tuple)]:
+        assert isinstance((await BareLoop(client).turn("Go", output_type=kind)).value, fits)
+
+
 @on_bridge
 async def test_calls_that_go_nowhere_take_the_tools_away(client):
     async def has_tools(*rounds, then=()):
@@ -168,6 +199,10 @@ async def test_a_text_file_is_read_and_a_pdf_is_not(client):
     client.check(*in_prompt(text))
     with pytest.raises(ConfigError, match="cannot read a PDF"):
         client.check(*in_prompt(pdf))
+    loop = BareLoop(client)
+    with pytest.raises(ConfigError, match="cannot read a PDF"):
+        await loop.turn([pdf])
+    assert not loop.history
 
 
 @on_bridge
