@@ -18,6 +18,7 @@ _TAG = re.compile(rf"{_OPEN}|{_CLOSE}", re.I)
 _TOKEN = re.compile(rf"(?P<open>{_OPEN})|(?P<close>{_CLOSE})|{_QUOTED}", re.I | re.S)
 _END = re.compile(rf"(?<![`\"'])(?:{_CLOSE})|(?:{_CLOSE})(?![`\"'])", re.I)
 _MID_SENTENCE = re.compile(r"(?:[\w,:;] |[(\"'`*])\Z")
+_DRAFT = re.compile(r"\s{0,9}(?:\{\s{0,9}\"|```)")
 _SENTENCE_GOES_ON = re.compile(r" [a-z]|[.,;)\"'`*]")
 
 
@@ -39,7 +40,7 @@ def without_reasoning(text: str) -> str:
         mentioned = in_sentence and _SENTENCE_GOES_ON.match(text, at)
         if token["open"]:
             opened = True
-            if not in_sentence:
+            if not in_sentence or _DRAFT.match(text, at):
                 kept.append(text[start : token.start()])
                 start = at = _end_of_block(text, token)
         elif token["close"] and not (opened or mentioned):

@@ -20,6 +20,7 @@ from bareloop.testing import Call, Say, open_fault_server
         ("<think>a <reasoning>b</reasoning> c</think>Yes.", "Yes."),
         ("<think>Hm, never closed", ""),
         ('He is 5" tall.</think>{"a": 1}', '{"a": 1}'),
+        ('So: <think>{"a": 1}</think>2', "So: 2"),
         ("well </think> Yes.", "Yes."),
         ("One.\n<think>Hm.</think>Two.", "One.\nTwo."),
         ("[THINK]Hm.[/THINK]Yes.", "Yes."),
