@@ -3,5 +3,6 @@
 from bareloop.integrations.acp.conversation import AcpContext
 from bareloop.integrations.acp.server import serve_acp
 from bareloop.integrations.acp.session import AcpSession, open_acp_agent
+from bareloop.integrations.acp.stdio import Stdio
 
-__all__ = ["AcpContext", "AcpSession", "open_acp_agent", "serve_acp"]
+__all__ = ["AcpContext", "AcpSession", "Stdio", "open_acp_agent", "serve_acp"]

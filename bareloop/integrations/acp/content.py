@@ -3,13 +3,18 @@
 import base64
 import re
 from typing import Any, TypeVar
+from urllib.parse import quote, unquote
 
-from bareloop import ConfigError, Image, Text, from_dict, to_dict
+from bareloop import ConfigError, File, Image, Text, from_dict, to_dict
 from bareloop.integrations.acp.rpc import Json, as_object, as_text
 
 PROTOCOL_VERSION = 1
 
 T = TypeVar("T")
+Content = Text | Image | File
+
+# A `File` has a name and no address, but a resource needs one.
+_ATTACHED = "attachment:///"
 
 
 def implementation() -> Json:
@@ -21,16 +26,23 @@ def implementation() -> Json:
         return {"name": "bareloop", "version": "unknown"}
 
 
-def to_block(part: Text | Image) -> Json:
+def to_block(part: Content) -> Json:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
     if part.url is not None:
-        return {"type": "resource_link", "name": "image", "uri": part.url}
-    data = base64.b64encode(part.data).decode()
-    return {"type": "image", "data": data, "mimeType": part.media_type or "image/png"}
+        name = "image" if isinstance(part, Image) else part.name or "document"
+        return {"type": "resource_link", "name": name, "uri": part.url}
+    if isinstance(part, Image):
+        return {"type": "image", "data": _encode(part), "mimeType": part.media_type or "image/png"}
+    resource = {"uri": _ATTACHED + quote(part.name or "", safe=""), "mimeType": part.media_type}
+    if part.media_type == "application/pdf":
+        resource["blob"] = _encode(part)
+    else:
+        resource["text"] = part.data.decode(errors="replace")
+    return {"type": "resource", "resource": resource}
 
 
-def from_block(block: object) -> Text | Image:
+def from_block(block: object) -> Content:
     """A `ValueError` says why a block cannot be used. A link is passed on, never fetched."""
     match block:
         case {"type": "text", "text": str(text)}:
@@ -40,6 +52,8 @@ def from_block(block: object) -> Text | Image:
         case {"type": "resource_link", "uri": str(uri), **rest}:
             return Text(as_text(f"[{as_text(rest.get('name')) or 'link'}]({uri})"))
         case {"type": "resource", "resource": {"uri": str(uri), "text": str(text)}}:
+            if uri.startswith(_ATTACHED):
+                return File(as_text(text).encode(), _name(uri))
             return Text(as_text(f"\n[Resource {uri}]\n{fence(text)}\n"))
         case {"type": "resource", "resource": {"uri": str(uri), "blob": str(blob)}}:
             return _blob(as_text(uri), _decode(blob))
@@ -49,6 +63,14 @@ def from_block(block: object) -> Text | Image:
     raise ValueError(f"content of the type {kind!r} is not supported; send text, images or files")
 
 
+def _name(uri: str) -> str | None:
+    return unquote(as_text(uri).rpartition("/")[2]) or None
+
+
+def _encode(part: Image | File) -> str:
+    return base64.b64encode(part.data).decode()
+
+
 def _decode(data: str) -> bytes:
     try:
         return base64.b64decode(re.sub(r"^data:[^,]*,", "", data) + "==")
@@ -56,9 +78,11 @@ def _decode(data: str) -> bytes:
         raise ValueError("the data of a block is not base64") from None
 
 
-def _blob(uri: str, data: bytes) -> Text | Image:
+def _blob(uri: str, data: bytes) -> Content:
     if Image(data).media_type:
         return Image(data)
+    if File(data).media_type == "application/pdf":
+        return File(data, _name(uri))
     try:
         if b"\0" not in data:
             return Text(f"\n[Resource {uri}]\n{fence(data.decode())}\n")

@@ -2,9 +2,10 @@
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Any, Literal
 
 import trio
-from attrs import frozen
+from attrs import field, frozen
 
 from bareloop import (
     Approve,
@@ -15,6 +16,8 @@ from bareloop import (
     Journal,
     LimitExceeded,
     LimitKind,
+    MessageCompleted,
+    Plugin,
     Prompt,
     StopReason,
     Tool,
@@ -24,13 +27,24 @@ from bareloop import (
 )
 from bareloop.integrations.acp.content import from_block, to_meta
 from bareloop.integrations.acp.rpc import Code, Json, Peer, Request, RpcError, as_list, as_object
-from bareloop.integrations.acp.updates import Narrator, describe_fully
+from bareloop.integrations.acp.updates import Narrator
+from bareloop.integrations.mcp import McpTools
+from bareloop.integrations.workspace import Ask, Permissions, Question
 
 _STOP_REASONS = {
     StopReason.MAX_TOKENS: "max_tokens",
     StopReason.REFUSAL: "refusal",
     StopReason.CONTENT_FILTER: "refusal",
 }
+
+
+async def _nobody(question: Question) -> Deny:
+    return Deny()
+
+
+class _Everything:
+    def __contains__(self, name: object) -> bool:
+        return True
 
 
 @frozen(kw_only=True)
@@ -45,9 +59,15 @@ class AcpContext:
     journal: Journal | None
     #: Puts a call to the user. Pass it as `approve`, or await it from your own.
     approve: Approve
+    #: Puts a `Question` to the user. Pass it to `Permissions`, to ask about fewer calls.
+    ask: Ask = field(default=_nobody)
+    #: The same tools, with their servers' instructions.
+    mcp: McpTools = field(factory=McpTools)
 
 
-class Conversation:
+class Conversation(Plugin):
+    """Updates come from its `event` hook, which, unlike the stream, goes on after a cancel."""
+
     loop: BareLoop
 
     def __init__(self, peer: Peer, session_id: str) -> None:
@@ -60,22 +80,23 @@ class Conversation:
         self.tasks: trio.Nursery | None = None
         self._peer = peer
         self._narrator = Narrator(self._send)
-        self._always: set[str] = set()
+        self._permissions = Permissions(None, ask=self.ask, guarded=_Everything())
         self._ending: TurnEnded | None = None
         self._latest: tuple[trio.CancelScope, trio.Event] | None = None
 
     def attach(self, loop: BareLoop) -> None:
-        """Updates come from `on_event`, which, unlike the stream, goes on after a cancel."""
-        self.loop, theirs = loop, loop.on_event
+        self.loop = loop
+        self._permissions = Permissions(loop.tools, ask=self.ask, guarded=_Everything())
 
-        def on_event(event: Event) -> None:
-            if isinstance(event, TurnEnded):
+    def event(self, event: Event) -> None:
+        self._narrator.on_event(event)
+        match event:
+            case TurnEnded():
                 self._ending = event
-            self._narrator.on_event(event)
-            if theirs is not None:
-                theirs(event)
-
-        loop.on_event = on_event
+            case MessageCompleted(usage=usage) if usage.input_tokens:
+                knows = self.loop.compactor or self.loop.client
+                if size := getattr(knows, "context_window", None):
+                    self._narrator.usage(usage.input_tokens + usage.output_tokens, size)
 
     async def replay(self) -> None:
         for _ in self._narrator.replay(self.loop.history):
@@ -129,7 +150,7 @@ class Conversation:
             self._narrator.note(self.notes.pop(0))
         events: EventStream[object]
         try:
-            async with self.loop.turn_stream(prompt) as events:
+            async with self.loop.turn_stream(prompt, plugins=[self]) as events:
                 async for _ in events:  # Read only so that a slow editor slows the model.
                     await self._peer.drain()
         except TurnCancelled:
@@ -148,22 +169,21 @@ class Conversation:
 
     # Permission
 
-    async def approve(self, call: ToolCall) -> bool | Deny:
-        if call.name in self._always:
-            return True
-        names = {
-            "allow_once": "Allow",
-            "allow_always": f"Allow {call.name} for this session",
-            "reject_once": "Deny",
-        }
+    async def approve(self, call: ToolCall) -> Any:
+        return await self._permissions.approve(call)
+
+    async def ask(self, question: Question) -> bool | Deny | Literal["always"]:
+        names = {"allow_once": "Allow"}
+        if question.always:
+            names["allow_always"] = f"Allow {question.always} for this session"
+        names["reject_once"] = "Deny"
         options = [{"optionId": kind, "kind": kind, "name": name} for kind, name in names.items()]
-        params = {"sessionId": self.id, "toolCall": describe_fully(call), "options": options}
+        call = self._narrator.describe(question)
+        params = {"sessionId": self.id, "toolCall": call, "options": options}
         try:
             result = await self._peer.call("session/request_permission", params)
         except RpcError as error:
             return Deny(f"The editor could not ask the user: {error}")
         outcome = as_object(result.get("outcome"))
         chosen = outcome.get("optionId") if outcome.get("outcome") == "selected" else None
-        if chosen == "allow_always":
-            self._always.add(call.name)
-        return chosen in ("allow_once", "allow_always") or Deny()
+        return "always" if chosen == "allow_always" else chosen == "allow_once" or Deny()

@@ -3,7 +3,6 @@
 import inspect
 import logging
 import math
-from collections.abc import Set
 
 import trio
 
@@ -38,7 +37,7 @@ from bareloop.integrations.acp.rpc import (
     as_object,
     as_text,
 )
-from bareloop.integrations.acp.translate import Call, Translator
+from bareloop.integrations.acp.translate import Call, Past, Translator
 
 logger = logging.getLogger("bareloop")
 
@@ -63,16 +62,17 @@ class Exchange:
         *,
         approve: Approve | None,
         cancel_timeout: float,
-        stale: Set[str] | None,
+        past: Past,
+        may_write_on: bool,
     ) -> None:
         self.turn = turn
-        #: If the last turn was cancelled, the ids that its late updates would have.
-        self.stale = stale
+        #: Whether more may come of the last turn that the agent had, this one in the end.
+        self.may_write_on = may_write_on
         self._agent = agent
         self._prompt, self._params = prompt, params
         self._approve = approve
         self._cancel_timeout = cancel_timeout
-        self._translator = Translator(turn, stale or set())
+        self._translator = Translator(turn, past)
         self._sent = self._settling = False
         self._received = 0
         self._answered = trio.Event()
@@ -83,12 +83,13 @@ class Exchange:
         turn.usage = Usage(complete=False)
 
     async def play(self) -> StopReason:
-        if self.stale is not None:
+        if self.may_write_on:
             await self._wait_for_quiet()
         await self.turn.proceed()
         if self._agent.gone.is_set():
             raise self._agent.error()
-        self._sent, self._agent.listener = True, self
+        self._sent = self.may_write_on = True
+        self._agent.listener = self
         self._agent.peer.request("session/prompt", self._params, self._on_answer)
         async with open_plain_nursery() as nursery:
             nursery.start_soon(self._decide)
@@ -118,16 +119,15 @@ class Exchange:
             agent.stop(f"was stopped for ignoring a cancel for {self._cancel_timeout:g} s")
             await agent.gone.wait()
         agent.listener = None
-        self.stale = self._translator.seen if cut_short else None
-        self.turn.messages += [self._prompt, *self._translator.close(reason)]
+        self.turn.messages += [self._prompt, *self._translator.close(reason, cut_short=cut_short)]
 
     async def _wait_for_quiet(self) -> None:
-        """Some agents write on after they answer a cancel, and updates do not name their turn."""
+        """Some agents write on after they answer, and updates do not name their turn."""
         with trio.move_on_after(self._cancel_timeout):
-            heard = -1
-            while heard != self._agent.lines_read:
-                heard = self._agent.lines_read
-                await trio.sleep(QUIET)
+            heard = None
+            while heard != self._agent.last_heard:
+                heard = self._agent.last_heard
+                await trio.sleep_until(heard + QUIET)
 
     # In the reading task
 
@@ -161,8 +161,8 @@ class Exchange:
             self._ending = self._error(answer)
             return
         exact = from_meta(answer.get("_meta"), TurnEnded)
-        if exact:
-            self.turn.usage = exact.usage
+        self.turn.usage = exact.usage if exact else _usage(as_object(answer.get("usage")))
+        self.may_write_on = not exact
         match answer.get("stopReason"):
             case "cancelled":
                 self._ending = TurnCancelled("by the agent")
@@ -173,7 +173,7 @@ class Exchange:
             case "end_turn" | "max_tokens" | "refusal" as reason:
                 self._ending = exact.stop_reason if exact else StopReason(reason)
         ending = self._ending
-        self._translator.complete(ending if isinstance(ending, StopReason) else StopReason.OTHER)
+        self._translator.answered(ending if isinstance(ending, StopReason) else StopReason.OTHER)
 
     def _error(self, error: RpcError) -> LoopError:
         exact = from_meta(error.data, LoopError)
@@ -214,6 +214,20 @@ class Exchange:
         """Only True lets a call through, so a callback that forgets to answer denies."""
         answer: object = self._approve and self._approve(call)
         return (await answer if inspect.isawaitable(answer) else answer) is True
+
+
+def _usage(given: Json) -> Usage:
+    kinds = ("total", "input", "output", "cachedRead", "cachedWrite", "thought")
+    counts = [given.get(f"{kind}Tokens") or 0 for kind in kinds]
+    if not (all(type(each) is int and each >= 0 for each in counts) and any(counts)):
+        return Usage(complete=False)
+    total, sent, received, read, written, thought = counts
+    # Some agents count cached tokens and thoughts apart, which only the total shows.
+    if total >= sent + received + read + written:
+        sent += read + written
+    if total >= sent + received + thought:
+        received += thought
+    return Usage(sent, received, read, written, reasoning_tokens=thought)
 
 
 def _option(request: Request, *kinds: str) -> str | None:

@@ -4,46 +4,54 @@ import importlib.util
 import logging
 import os
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from pathlib import Path
 
 import trio
 
-from bareloop import BareLoop, ConfigError, LoopError, Store, Tool
+from bareloop import BareLoop, ConfigError, LoopError, Store
 from bareloop.adapters import open_plain_nursery, require_trio
 from bareloop.integrations.acp import rpc
 from bareloop.integrations.acp.content import PROTOCOL_VERSION, implementation, to_meta
 from bareloop.integrations.acp.conversation import AcpContext, Conversation
 from bareloop.integrations.acp.rpc import Code, Json, Peer, Request, RpcError, as_list, as_object
 from bareloop.integrations.acp.stdio import Lines, Stdio
+from bareloop.integrations.mcp import McpTools, open_mcp
 
 logger = logging.getLogger("bareloop")
 
 FLUSH_DEADLINE = 2.0
 
-MakeLoop = Callable[[AcpContext], BareLoop]
+MakeLoop = Callable[[AcpContext], BareLoop | AbstractAsyncContextManager[BareLoop]]
 
 
 async def serve_acp(
-    make_loop: MakeLoop, *, store: Store | None = None, stream: trio.abc.Stream | None = None
+    make_loop: MakeLoop,
+    *,
+    store: Store | None = None,
+    stream: trio.abc.Stream | None = None,
+    on_end: Callable[[], object] = lambda: None,
 ) -> None:
     """Serve one editor until it hangs up, with a new loop from `make_loop` for each session.
 
+    `make_loop` may also give an async context manager of a loop, which lasts for the session.
     Without a `stream`, this takes stdin and stdout for good, and prints go to stderr from then on.
     With a `store`, sessions can be loaded again. The stream is closed at the end.
+    `on_end` is called when serving is over, before the turns that still run are waited for.
     """
     require_trio()
     if not callable(make_loop):
         raise ConfigError("make_loop is a function that takes an AcpContext and gives a BareLoop")
     if not isinstance(store, Store | None):
         raise ConfigError("store should be the result of `async with open_store(...)`")
-    await Server(make_loop, store).serve(Stdio().stream() if stream is None else stream)
+    await Server(make_loop, store, on_end).serve(Stdio().stream() if stream is None else stream)
 
 
 class Server:
-    def __init__(self, make_loop: MakeLoop, store: Store | None) -> None:
-        #: Runs when serving is over, before the turns are waited for.
-        self.on_end: Callable[[], object] = lambda: None
+    def __init__(
+        self, make_loop: MakeLoop, store: Store | None, on_end: Callable[[], object]
+    ) -> None:
+        self._on_end = on_end
         self._make_loop = make_loop
         self._store = store
         self._peer = Peer()
@@ -87,7 +95,7 @@ class Server:
         except trio.BrokenResourceError:
             pass
         finally:
-            self.on_end()
+            self._on_end()
             for session in self._sessions.values():
                 session.close()
             tasks.cancel_scope.cancel()
@@ -182,12 +190,21 @@ class Server:
             journal = None
             if self._store is not None:
                 journal = await stack.enter_async_context(self._store.open(session.id))
-            tasks = await stack.enter_async_context(open_plain_nursery())
-            listed = as_list(request.params.get("mcpServers"))
-            servers = [{"cwd": cwd, **as_object(each)} for each in listed]
-            tools = await _start_servers(servers, session, tasks)
-            context = AcpContext(cwd=cwd, tools=tools, journal=journal, approve=session.approve)
+            mcp = await _start_servers(as_list(request.params.get("mcpServers")), cwd, stack)
+            for problem in mcp.problems:
+                logger.warning("%s", problem)
+            session.notes += mcp.problems
+            context = AcpContext(
+                cwd=cwd,
+                tools=tuple(mcp),
+                journal=journal,
+                approve=session.approve,
+                ask=session.ask,
+                mcp=mcp,
+            )
             loop = self._make_loop(context)
+            if not isinstance(loop, BareLoop) and isinstance(loop, AbstractAsyncContextManager):
+                loop = await stack.enter_async_context(loop)
             if not isinstance(loop, BareLoop):
                 raise ConfigError(f"make_loop must return a BareLoop, not a {type(loop).__name__}")
             if journal is not None and loop.session_id != session.id:
@@ -199,7 +216,7 @@ class Server:
             if request.method == "session/load":
                 await session.replay()
             await trio.lowlevel.checkpoint_if_cancelled()
-            session.tasks = tasks
+            session.tasks = await stack.enter_async_context(open_plain_nursery())
             request.answer({"sessionId": session.id} if request.method == "session/new" else {})
             await trio.sleep_forever()
 
@@ -230,31 +247,20 @@ async def _answer_when(event: trio.Event, request: Request) -> None:
     request.answer({})
 
 
-async def _start_servers(
-    servers: list[Json], session: Conversation, tasks: trio.Nursery
-) -> tuple[Tool, ...]:
+async def _start_servers(listed: list[object], cwd: Path, stack: AsyncExitStack) -> McpTools:
     """An editor passes every server that it knows, so a broken one only costs its own tools."""
-    found: list[list[Tool]] = [[] for _ in servers]
-
-    async def hold(index: int, server: Json, task_status: trio.TaskStatus[None]) -> None:
-        from bareloop.integrations.mcp import open_mcp
-
-        name = str(server.get("name"))
+    servers = {}
+    for server in map(as_object, listed):
         tables = {key: _table(server.get(key)) for key in ("env", "headers")}
-        async with AsyncExitStack() as stack:
-            try:
-                config = {"mcpServers": {name: server | tables}}
-                found[index] = await stack.enter_async_context(open_mcp(config))
-            except LoopError as error:
-                session.notes.append(f"The MCP server {name!r} is left out: {error}")
-                logger.warning("%s", session.notes[-1])
-            task_status.started()
-            await trio.sleep_forever()
-
-    async with open_plain_nursery() as starting:
-        for index, server in enumerate(servers):
-            starting.start_soon(tasks.start, hold, index, server)
-    return tuple({each.name: each for tools in found for each in tools}.values())
+        servers[str(server.get("name"))] = {"cwd": cwd, **server, **tables}
+    none = McpTools()
+    try:
+        if servers:  # The editor has filled in its variables, so what looks like one is text.
+            opened = open_mcp({"mcpServers": servers}, skip_broken=True, variables=False)
+            return await stack.enter_async_context(opened)
+    except ConfigError as error:
+        none.problems += [f"The MCP server {name!r} is left out: {error}" for name in servers]
+    return none
 
 
 def _table(pairs: object) -> Json:

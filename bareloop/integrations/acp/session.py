@@ -1,7 +1,7 @@
 """An outside agent, in a process of its own, as a `Session`."""
 
 import os
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence, Set
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from inspect import iscoroutinefunction
 from pathlib import Path
@@ -14,6 +14,7 @@ from bareloop import (
     ConfigError,
     Event,
     EventStream,
+    File,
     Image,
     Prompt,
     SessionError,
@@ -32,9 +33,10 @@ from bareloop.adapters import (
     user_message,
 )
 from bareloop.integrations.acp.agent import EOF_GRACE, Agent
-from bareloop.integrations.acp.content import PROTOCOL_VERSION, implementation, to_block
+from bareloop.integrations.acp.content import PROTOCOL_VERSION, fence, implementation, to_block
 from bareloop.integrations.acp.exchange import Exchange, explain
-from bareloop.integrations.acp.rpc import Code, RpcError, as_object
+from bareloop.integrations.acp.rpc import Code, Json, RpcError, as_object
+from bareloop.integrations.acp.translate import Past
 
 
 def open_acp_agent(
@@ -83,12 +85,14 @@ class AcpSession:
         self._on_event = on_event
         self._cancel_timeout = cancel_timeout
         self._session_id = ""
-        self._takes_images = self._closed = False
+        self._closed = self._may_write_on = False
+        self._takes: Json = {}
         self._running: Exchange | None = None
-        self._stale: Set[str] | None = None
+        self._past = Past()
 
     @property
     def session_id(self) -> str:
+        """The agent's name for this session, with which it may be opened again."""
         return self._session_id
 
     @trio.lowlevel.enable_ki_protection
@@ -128,9 +132,7 @@ class AcpSession:
             raise ConfigError("ACP cannot go on with a turn; give a prompt, such as 'Go on.'")
         turn = Turn(timeout=timeout, on_event=self._on_event)
         message = user_message(prompt, turn.id)
-        blocks = [to_block(part) for part in message.parts if isinstance(part, Text | Image)]
-        if not self._takes_images and any(block["type"] == "image" for block in blocks):
-            raise ConfigError("this agent takes no images; leave them out of the prompt")
+        blocks = [self._block(p) for p in message.parts if isinstance(p, Text | Image | File)]
         if self._running is not None:
             problem = "a turn is already running; wait for it or interrupt() it"
             raise SessionError(problem, kind=SessionErrorKind.BUSY)
@@ -141,16 +143,28 @@ class AcpSession:
             {"sessionId": self._session_id, "prompt": blocks},
             approve=self._approve,
             cancel_timeout=self._cancel_timeout,
-            stale=self._stale,
+            past=self._past,
+            may_write_on=self._may_write_on,
         )
         return self._running
+
+    def _block(self, part: Text | Image | File) -> Json:
+        block = to_block(part)
+        if block["type"] == "image" and self._takes.get("image") is not True:
+            raise ConfigError("this agent takes no images; leave them out of the prompt")
+        if block["type"] == "resource" and self._takes.get("embeddedContext") is not True:
+            if "text" not in block["resource"]:
+                raise ConfigError("this agent takes no PDF files; give it the text or a path")
+            name = getattr(part, "name", None) or "document"
+            return to_block(Text(f"\n[File {name}]\n{fence(block['resource']['text'])}\n"))
+        return block
 
     async def _settle(self, reason: StopReason) -> None:
         assert self._running is not None
         try:
             await self._running.settle(reason)
         finally:
-            self._stale, self._running = self._running.stale, None
+            self._may_write_on, self._running = self._running.may_write_on, None
 
     @asynccontextmanager
     async def _open(self, cwd: Path, session_id: str | None, timeout: float) -> AsyncIterator[Self]:
@@ -193,7 +207,7 @@ class AcpSession:
             problem = f"it speaks ACP version {version!r}, and bareloop version {PROTOCOL_VERSION}"
             raise RpcError(Code.INVALID_REQUEST, problem)
         can = as_object(result.get("agentCapabilities"))
-        self._takes_images = as_object(can.get("promptCapabilities")).get("image") is True
+        self._takes = as_object(can.get("promptCapabilities"))
         params = {"cwd": str(cwd), "mcpServers": []}
         if session_id is None:
             session_id = (await call("session/new", params)).get("sessionId")

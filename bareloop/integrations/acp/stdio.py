@@ -11,8 +11,9 @@ from bareloop import ConfigError
 
 
 class Stdio:
-    """Once this is made, whatever is printed goes to stderr, and stdin seems empty.
+    """Takes stdin and stdout for `serve_acp`, before code that may print is run.
 
+    Once this is made, whatever is printed goes to stderr, and stdin seems empty.
     That holds for C code and child processes too. It is never undone: an abandoned thread or an
     `atexit` hook may print at any time.
     """
@@ -34,6 +35,7 @@ class Stdio:
                 sys.stdout.reconfigure(line_buffering=True)
 
     def stream(self) -> trio.abc.Stream:
+        """The real stdin and stdout. Call this once."""
         # A terminal's ends share one blocking mode, which the end that closes last must restore.
         receiving = trio.lowlevel.FdStream(self._incoming)
         return trio.StapledStream(trio.lowlevel.FdStream(self._outgoing), receiving)

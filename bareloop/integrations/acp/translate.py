@@ -5,12 +5,12 @@ ACP has no rounds, so they are inferred: a reply is whole when one of its calls 
 """
 
 import json
-from collections.abc import Set
 
 from attrs import define, evolve, field
 
 from bareloop import (
     AttemptDiscarded,
+    File,
     Image,
     Message,
     MessageCompleted,
@@ -25,14 +25,25 @@ from bareloop import (
     ToolCallDelta,
     ToolCallStarted,
     ToolFinished,
+    ToolProgress,
     ToolResult,
     ToolStarted,
     Turn,
     Usage,
 )
 from bareloop.adapters import unfinished, valid_unicode
-from bareloop.integrations.acp.content import from_block, from_meta, unfence
+from bareloop.integrations.acp.content import Content, from_block, from_meta, unfence
 from bareloop.integrations.acp.rpc import Json, as_list, as_object, as_text
+
+
+@define
+class Past:
+    """What tells a late update from one of the running turn, since none names its turn."""
+
+    #: The calls that the last turn left open and, if it was cancelled, all its calls and messages.
+    cut_off: set[str] = field(factory=set)
+    #: The messages of all earlier turns.
+    messages: set[str] = field(factory=set)
 
 
 @define(eq=False)
@@ -44,6 +55,7 @@ class Call:
     #: Set while it has asked for permission and has not got it.
     held_as: Outcome | None = None
     result: ToolResult | None = None
+    progress: str = ""
 
     @property
     def value(self) -> ToolCall:
@@ -56,7 +68,7 @@ class Call:
 class _Reply:
     thoughts: list[str] = field(factory=list)
     texts: list[str] = field(factory=list)
-    images: list[Image] = field(factory=list)
+    media: list[Image | File] = field(factory=list)
     calls: list[Call] = field(factory=list)
     text_id: str = ""
     stop_reason: StopReason | None = None
@@ -64,18 +76,19 @@ class _Reply:
     def message(self, turn_id: str) -> Message:
         thought, text = valid_unicode("".join(self.thoughts)), valid_unicode("".join(self.texts))
         said = [part for part in (Reasoning(thought), Text(text)) if part.text]
-        parts = [*said, *self.images, *(call.value for call in self.calls)]
+        parts = [*said, *self.media, *(call.value for call in self.calls)]
         return Message(
             Role.ASSISTANT, parts, origin="acp", turn_id=turn_id, stop_reason=self.stop_reason
         )
 
 
 class Translator:
-    def __init__(self, turn: Turn, stale: Set[str]) -> None:
-        #: The ids of the messages and calls that this turn has seen.
-        self.seen: set[str] = set()
+    def __init__(self, turn: Turn, past: Past) -> None:
         self._turn = turn
-        self._stale = stale
+        self._past = past
+        self._messages: set[str] = set()
+        self._call_ids: set[str] = set()
+        self._doubtful: list[Json] = []
         self._calls: dict[str, Call] = {}
         self._replies: list[_Reply] = []
         self._open: _Reply | None = None
@@ -89,6 +102,7 @@ class Translator:
             case "tool_call" | "tool_call_update":
                 if call := self._merge(update):
                     self._advance(call, update)
+                    self._report(call, update)
 
     def asking(self, update: Json) -> Call | None:
         """The call that a permission request is about, unless it belongs to the last turn."""
@@ -108,8 +122,19 @@ class Translator:
             self._turn.publish(ToolCallDelta(call.id, call.arguments))
         self._turn.publish(MessageCompleted(message, Usage(complete=False), reply.stop_reason))
 
-    def close(self, reason: StopReason) -> list[Message]:
+    def answered(self, reason: StopReason) -> None:
+        """If the turn's only text had an old id, it was not late: this agent uses ids again."""
+        if self._doubtful and not any(reply.texts for reply in self._replies):
+            self._past.messages.clear()
+            for update in self._doubtful:
+                self.update(update)
+        self.complete(reason)
+
+    def close(self, reason: StopReason, *, cut_short: bool) -> list[Message]:
         """Answer the open calls, and give the turn's messages."""
+        left_open = {call_id for call_id, call in self._calls.items() if call.result is None}
+        self._past.cut_off = {*self._messages, *self._calls} if cut_short else left_open
+        self._past.messages |= self._messages
         if self._open and self._open.calls:
             self.complete(reason)
         messages = []
@@ -134,9 +159,12 @@ class Translator:
 
     def _chunk(self, update: Json, *, thought: bool) -> None:
         if message_id := as_text(update.get("messageId")):
-            if message_id in self._stale:
+            if message_id in self._past.cut_off:
                 return
-            self.seen.add(message_id)
+            if message_id in self._past.messages:
+                self._doubtful.append(update)
+                return
+            self._messages.add(message_id)
         if self._open and self._open.calls:
             self.complete(StopReason.TOOL_CALL)
         if discarded := from_meta(update.get("_meta"), AttemptDiscarded):
@@ -147,8 +175,8 @@ class Translator:
         block = as_object(update.get("content"))
         # Text is taken as it is, because the halves of a surrogate pair may come in two chunks.
         part = Text(text) if isinstance(text := block.get("text"), str) else _part(block)
-        if isinstance(part, Image):
-            self._reply().images.append(part)
+        if not isinstance(part, Text):
+            self._reply().media.append(part)
         elif part.text and thought:
             self._reply().thoughts.append(part.text)
             self._turn.publish(ReasoningDelta(part.text))
@@ -165,14 +193,14 @@ class Translator:
         call_id = as_text(update.get("toolCallId"))
         announced = update.get("sessionUpdate") == "tool_call"
         call = self._calls.get(call_id)
-        if not call_id or (call is None and call_id in self._stale and not announced):
+        if not call_id or (call is None and call_id in self._past.cut_off and not announced):
             return None
         given = {k: v for k, v in update.items() if v is not None and k != "sessionUpdate"}
         if call is None or (call.result and announced and update.get("status") in _UNFINISHED):
             # Some agents use an id again, and results are matched by id.
-            unique = call_id if call is None else f"{call_id}_{len(self.seen)}"
+            unique = call_id if call is None else f"{call_id}_{len(self._call_ids)}"
             self._calls[call_id] = call = Call(unique, given)
-            self.seen.add(unique)
+            self._call_ids.add(unique)
             self._reply().calls.append(call)
             self._turn.publish(ToolCallStarted(call.id, call.value.name))
         else:
@@ -196,7 +224,7 @@ class Translator:
         if status == "in_progress":
             call.held_as = None  # It runs, with permission or without.
             return
-        parts = _output(call.fields)
+        parts = _output(call.fields, ours=bool(exact))
         if exact:
             outcome = exact.outcome
             parts = [Text(unfence(p.text)) if isinstance(p, Text) else p for p in parts]
@@ -207,6 +235,18 @@ class Translator:
                 Outcome.INTERRUPTED if self._turn.stopping else Outcome.ERROR
             )
         self._finish(call, ToolResult(call.id, parts or "(no output)", outcome))
+
+    def _report(self, call: Call, update: Json) -> None:
+        """Each update has all the content that is on show, of which only the end may be new."""
+        if not call.started or call.result or not update.get("content"):
+            return
+        if exact := from_meta(update.get("_meta"), ToolProgress):
+            news = exact.text
+        else:
+            text = "\n".join(part.text for part in _output(update) if isinstance(part, Text))
+            news, call.progress = text.removeprefix(call.progress), text
+        if news:
+            self._turn.publish(ToolProgress(call.id, news))
 
     def _abandon(self, call: Call) -> ToolResult:
         if call.held_as is Outcome.DENIED:
@@ -223,20 +263,23 @@ class Translator:
 _UNFINISHED = (None, "pending", "in_progress")
 
 
-def _output(fields: Json) -> list[Text | Image]:
-    parts: list[Text | Image] = []
+def _output(fields: Json, *, ours: bool = False) -> list[Content]:
+    """Another bareloop, `ours`, adds things for the user that are no part of the result."""
+    parts: list[Content] = []
     for item in as_list(fields.get("content")):
         match item:
+            case {"type": "content", "content": {"annotations": {"audience": ["user"]}}} if ours:
+                pass
             case {"type": "content", "content": block}:
                 parts.append(_part(block))
-            case {"type": "diff", "path": str(path), "newText": str(text)}:
+            case {"type": "diff", "path": str(path), "newText": str(text)} if not ours:
                 parts.append(Text(as_text(f"[New text in {path}]\n{text}")))
     if not parts and (raw := fields.get("rawOutput")) is not None:
         parts.append(Text(as_text(raw) if isinstance(raw, str) else _json(raw)))
     return parts
 
 
-def _part(block: object) -> Text | Image:
+def _part(block: object) -> Content:
     try:
         return from_block(block)
     except ValueError:

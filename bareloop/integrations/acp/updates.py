@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from bareloop import (
     AttemptDiscarded,
     Event,
+    File,
     Image,
     Message,
     MessageCompleted,
@@ -21,19 +22,24 @@ from bareloop import (
     TextDelta,
     ToolCall,
     ToolFinished,
+    ToolProgress,
     ToolResult,
     ToolStarted,
     TurnStarted,
 )
 from bareloop.adapters import parse_arguments
-from bareloop.integrations.acp.content import fence, to_block, to_meta
+from bareloop.integrations.acp.content import Content, fence, to_block, to_meta
 from bareloop.integrations.acp.rpc import Json
+from bareloop.integrations.workspace import Change, Question
 
 _TEXT, _THOUGHT, _USER = "agent_message_chunk", "agent_thought_chunk", "user_message_chunk"
 _TITLE_CHARS = 100
+_PROGRESS_CHARS = 8000
+_DIFF_CHARS = 4_000_000  # ACP's diff holds both versions whole.
 _KINDS = {
     "read_file": "read",
     "list_files": "search",
+    "search_files": "search",
     "write_file": "edit",
     "edit_file": "edit",
     "run_command": "execute",
@@ -47,6 +53,9 @@ class Narrator:
         self._send = send
         self._ids: dict[str, str] = {}  # Of the messages under way, by kind.
         self._held = ""
+        self._progress: dict[str, str] = {}  # The latest that each running call has reported.
+        self._kept: dict[str, list[Json]] = {}  # What stays on show beside a call's result.
+        self._commands: set[str] = set()  # Their results repeat their progress.
 
     def on_event(self, event: Event) -> None:
         match event:
@@ -60,7 +69,11 @@ class Narrator:
                 self._end_message()
                 for call in message.tool_calls:
                     self._announce(call)
+            case ToolProgress():
+                self._report(event)
             case ToolStarted(call):
+                if call.name == "run_command":
+                    self._commands.add(call.id)
                 self._update_call(call.id, {"status": "in_progress"})
             case ToolFinished(result):
                 self._finish(result)
@@ -72,6 +85,24 @@ class Narrator:
     def note(self, text: str) -> None:
         self._say(_TEXT, Text(f"[{text}]\n\n"))
 
+    def usage(self, used: int, size: int) -> None:
+        self._send({"sessionUpdate": "usage_update", "used": used, "size": size})
+
+    def describe(self, question: Question) -> Json:
+        """For a permission request: a write's diff or else every argument, with nothing hidden."""
+        fields, change = _describe(question.call), question.change
+        if change is None:
+            given = fields.get("rawInput", {}).items()
+            texts = [f"{k}:\n{v if isinstance(v, str) else json.dumps(v)}" for k, v in given]
+            diff = []
+        else:
+            diff = [_diff(change)] if len(change.old or "") + len(change.new) < _DIFF_CHARS else []
+            # An editor's own view may hide control characters, and a change of line endings.
+            texts = [] if diff and _visible(change.diff) == change.diff else [change.diff]
+        self._kept[question.call.id] = diff
+        shown = filter(None, [question.warning, *(fence(_visible(text)) for text in texts)])
+        return {**fields, "content": _content(map(Text, shown)) + diff}
+
     def replay(self, history: Iterable[Message]) -> Iterator[None]:
         """Pauses after each message, so that the caller can wait for the editor."""
         for message in history:
@@ -80,7 +111,7 @@ class Narrator:
             self._end_message()
             for part in message.parts:
                 match part:
-                    case Text() | Image():
+                    case Text() | Image() | File():
                         self._chunk(_USER if message.role is Role.USER else _TEXT, part)
                     case Reasoning(text) if text:
                         self._chunk(_THOUGHT, Text(text))
@@ -113,7 +144,7 @@ class Narrator:
         self._chunk(kind, part)
         self._end_message()
 
-    def _chunk(self, kind: str, part: Text | Image, **extra: Json) -> None:
+    def _chunk(self, kind: str, part: Content, **extra: Json) -> None:
         if kind not in self._ids:
             self._ids[kind] = os.urandom(12).hex()
         fields = {"messageId": self._ids[kind], "content": to_block(part), **extra}
@@ -125,11 +156,21 @@ class Narrator:
     def _announce(self, call: ToolCall) -> None:
         self._send({"sessionUpdate": "tool_call", **_describe(call)})
 
+    def _report(self, event: ToolProgress) -> None:
+        """An update replaces a call's content, so each one has the recent output whole."""
+        recent = (self._progress.get(event.call_id, "") + event.text)[-_PROGRESS_CHARS:]
+        self._progress[event.call_id] = recent
+        self._update_call(event.call_id, {"content": [_aside(recent)], "_meta": to_meta(event)})
+
     def _finish(self, result: ToolResult) -> None:
+        call_id, ok = result.call_id, result.outcome is Outcome.OK
+        kept, progress = self._kept.pop(call_id, []), self._progress.pop(call_id, "")
+        reported = [_aside(progress)] if progress and call_id not in self._commands else []
+        self._commands.discard(call_id)
         parts = [Text(fence(p.text)) if isinstance(p, Text) else p for p in result.parts]
         fields = {
-            "status": "completed" if result.outcome is Outcome.OK else "failed",
-            "content": _content(p for p in parts if isinstance(p, Text | Image)),
+            "status": "completed" if ok else "failed",
+            "content": _content(parts) + reported + (kept if ok else []),
             "_meta": to_meta(ToolResult(result.call_id, (), result.outcome)),
         }
         self._update_call(result.call_id, fields)
@@ -138,14 +179,14 @@ class Narrator:
         self._send({"sessionUpdate": "tool_call_update", "toolCallId": call_id, **fields})
 
 
-def describe_fully(call: ToolCall) -> Json:
-    """For a permission request: every argument in full, with nothing invisible."""
-    fields = _describe(call)
-    shown = [
-        fence(_visible(f"{name}:\n{value if isinstance(value, str) else json.dumps(value)}"))
-        for name, value in fields.get("rawInput", {}).items()
-    ]
-    return {**fields, "content": _content(map(Text, shown))}
+def _diff(change: Change) -> Json:
+    return {"type": "diff", "path": str(change.path), "oldText": change.old, "newText": change.new}
+
+
+def _aside(text: str) -> Json:
+    """Shown with a call, though the model does not get it."""
+    block = to_block(Text(fence(text))) | {"annotations": {"audience": ["user"]}}
+    return {"type": "content", "content": block}
 
 
 def _describe(call: ToolCall) -> Json:
@@ -158,7 +199,7 @@ def _describe(call: ToolCall) -> Json:
     return {**fields, "title": title, "kind": _KINDS.get(call.name, "other")}
 
 
-def _content(parts: Iterable[Text | Image]) -> list[Json]:
+def _content(parts: Iterable[Content]) -> list[Json]:
     return [{"type": "content", "content": to_block(part)} for part in parts]
 
 

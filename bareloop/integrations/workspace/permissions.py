@@ -1,7 +1,7 @@
 """Which calls need the user's yes, what the user is shown, and what "always" covers."""
 
 import os
-from collections.abc import Awaitable, Callable, Container, Iterable
+from collections.abc import Awaitable, Callable, Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -76,7 +76,7 @@ class Permissions:
             self._prefixes.add(words)
         self._protected = [Path(os.path.realpath(os.path.expanduser(each))) for each in protected]
         tools = workspace.tools if isinstance(workspace, Workspace) else workspace or ()
-        self._tools = {each.name: each for each in tools}
+        self._tools = list(tools) if isinstance(tools, Iterator) else tools  # A ToolSet may grow.
         self._ask, self._allow, self._guarded = ask, allow, guarded
         self._granted: set[tuple[str, ...]] = {(_WRITES,)} if allow == "writes" else set()
 
@@ -84,7 +84,7 @@ class Permissions:
         """A write that cannot work is not asked about: the answer is its error."""
         if self._allow == "all":
             return True
-        tool = self._tools.get(call.name)
+        tool = next((each for each in self._tools if each.name == call.name), None)
         match tool and getattr(tool.function, "__self__", None):
             case Files() as files if tool and call.name in ("write_file", "edit_file"):
                 return await self._write(call, tool, files)

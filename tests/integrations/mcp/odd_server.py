@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -13,7 +14,8 @@ names = json.loads(os.environ.get("NAMES", '["reply", "env", "die", "flood", "la
 
 
 def answer(request, **body):
-    print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **body}), flush=True)
+    sys.stdout.write(json.dumps({"jsonrpc": "2.0", "id": request["id"], **body}) + "\n")
+    sys.stdout.flush()
 
 
 def say(request, text):
@@ -21,6 +23,8 @@ def say(request, text):
 
 
 def list_tools(request):
+    if pages := json.loads(os.environ.get("PAGES", "{}")):
+        return answer(request, result=pages[request.get("params", {}).get("cursor", "first")])
     at = int(request.get("params", {}).get("cursor", 0))
     schema = {"type": "object", "required": None}
     if names[at % len(names)] == "broken":
@@ -28,6 +32,12 @@ def list_tools(request):
     page = {"tools": [{"name": names[at % len(names)], "inputSchema": schema}]}
     more = at + 1 < len(names) or "circular" in habits
     answer(request, result=page | ({"nextCursor": str(at + 1)} if more else {}))
+
+
+def note(request, name):
+    with (folder / "order").open("a") as order:
+        order.write(f"{name} ")
+    say(request, name)
 
 
 def call_tool(request):
@@ -39,6 +49,11 @@ def call_tool(request):
         case "env":
             seen = {name: value for name, value in os.environ.items() if "dummy" in value}
             say(request, json.dumps({"env": seen, "cwd": os.getcwd()}))
+        case "add" | "commit" | "look" as name:
+            time_taken = request["params"]["arguments"].get("seconds", 0)
+            threading.Timer(time_taken, note, (request, name)).start()
+        case "args":
+            say(request, json.dumps([*habits, os.environ["GIVEN"]]))
         case "die":
             sys.exit("my last words")
         case "flood":
@@ -69,11 +84,14 @@ for line in sys.stdin:
     match request := json.loads(line):
         case {"method": "initialize"}:
             about = {"protocolVersion": "2025-06-18", "serverInfo": {"name": "odd", "version": "1"}}
+            about |= {"instructions": "Call login first."} if "instructs" in habits else {}
             answer(request, result=about | {"capabilities": {} if not names else {"tools": {}}})
         case {"method": "tools/list"}:
             list_tools(request)
         case {"method": "tools/call"}:
             call_tool(request)
+        case {"id": _} if "fragile" in habits:
+            sys.exit("an unknown request")
         case {"id": _}:
             answer(request, error={"code": -32601, "message": "no such method"})
 print("goodbye\n" * 100_000, flush=True)

@@ -4,13 +4,14 @@ import sys
 from contextlib import ExitStack, contextmanager
 
 import pytest
+import trio
 
-from bareloop import Image, SessionError
+from bareloop import Image, SessionError, ToolProgress
 from bareloop.integrations.mcp import open_mcp
 from bareloop.testing import Call
 from tests.integrations.mcp.helpers import HERE, cancel_a_call
-from tests.integrations.workspace.helpers import PNG, call, loop_for
-from tests.outside import program
+from tests.integrations.workspace.helpers import PNG, call, loop_for, until
+from tests.outside import TOOLS, missing, program
 
 # The SDK leaves each event stream's generators for trio to close.
 pytestmark = pytest.mark.filterwarnings("ignore:Async generator 'http(x|core)2:ResourceWarning")
@@ -103,3 +104,44 @@ async def test_server_everything():
         links = await call(tools, "all__get-resource-links", count=2)
         assert links.text.count("[Resource ") == 2
         assert "[Resource " in (await call(tools, "all__get-resource-reference")).text
+
+
+async def test_what_server_everything_says_about_itself_and_its_results():
+    entry = {"command": program("mcp-server-everything"), "excludeTools": ["ecko"]}
+    async with open_mcp({"all": entry}, skip_broken=True) as tools:
+        events = []
+        annotated = Call("all__get-annotated-message", {"messageType": "success"})
+        output = await loop_for(tools, annotated, on_event=events.append).turn("Go.")
+    [shown] = [event.text for event in events if isinstance(event, ToolProgress)]
+    assert ("success" in shown, "success" in output.tool_results[0].text) == (True, False)
+    assert "Everything" in tools.instructions
+    task, misspelt = tools.problems
+    assert ("'simulate-research-query'" in task, "only as a task" in task) == (True, True)
+    assert "['ecko'], but its tools are ['echo'," in misspelt
+    assert "all__toggle-simulated-logging" in tools.changing
+    assert "all__echo" not in tools.changing
+
+
+OLD_SERVER = """
+import pathlib
+from mcp.server.fastmcp import FastMCP
+server = FastMCP("old")
+server.tool(name="ping")(lambda: "pong")
+pathlib.Path("listening").touch()
+server.run()
+"""
+
+
+async def test_an_sdk_that_dies_of_the_probe(tmp_path, mock_clock):
+    async def skip_the_wait_for_an_answer():
+        await until((tmp_path / "listening").exists)
+        mock_clock.jump(10)
+
+    if not (sdk := TOOLS / "mcp-1.9.3").exists():
+        missing("mcp 1.9.3 is not installed; .ci/run installs it")
+    entry = {"command": sys.executable, "args": ["-Sc", OLD_SERVER], "env": {"PYTHONPATH": sdk}}
+    mock_clock.rate = 1
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(skip_the_wait_for_an_answer)
+        async with open_mcp({"old": entry | {"cwd": tmp_path}}) as tools:
+            assert (await call(tools, "old__ping")).text == "pong"

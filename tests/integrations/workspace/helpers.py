@@ -1,11 +1,14 @@
 import base64
+import os
 import subprocess
 
 import trio
 
 from bareloop import BareLoop
 from bareloop.testing import Call, Say, ScriptedClient
+from tests.outside import program
 
+PDF = b"%PDF-1.4\n1 0 obj\n<< /Type /Page >>\nendobj\n%%EOF\n"
 PNG = base64.b64decode(
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 )
@@ -46,3 +49,15 @@ def runs(pid):
 def assert_gone(child, *descendants):
     assert state(child) == ""
     assert not any(map(runs, descendants))  # Reaping an orphan is up to init.
+
+
+def fill(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+def git(root, *words):
+    env = {"PATH": os.environ["PATH"], "HOME": str(root), "GIT_CONFIG_NOSYSTEM": "1"}
+    command = [program("git"), *words]
+    return subprocess.run(command, cwd=root, env=env, capture_output=True, check=True).stdout
