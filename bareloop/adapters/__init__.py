@@ -8,7 +8,7 @@ from bareloop.clients.wires.errors import error_from_response
 from bareloop.compaction.estimate import estimate_text
 from bareloop.conversation.arguments import parse_arguments
 from bareloop.conversation.history import History
-from bareloop.conversation.media import MAX_IMAGE_BYTES
+from bareloop.conversation.media import MAX_IMAGE_BYTES, MAX_PDF_BYTES
 from bareloop.conversation.rules import unfinished, user_message
 from bareloop.conversation.text import MAX_JSON_DEPTH, parse_json, shorten, valid_unicode
 from bareloop.protocols import SharedJournal
@@ -24,6 +24,7 @@ from bareloop.support import (
 __all__ = [
     "MAX_IMAGE_BYTES",
     "MAX_JSON_DEPTH",
+    "MAX_PDF_BYTES",
     "History",
     "Protected",
     "SharedJournal",

@@ -12,9 +12,7 @@ from bareloop import BareLoop, Store, open_store
 from bareloop.cli.interrupts import Interrupts
 from bareloop.cli.setup import Parser, Setup, add_arguments, add_store_argument, store_location
 from bareloop.cli.text import visible
-from bareloop.integrations.acp import AcpContext
-from bareloop.integrations.acp.server import Server
-from bareloop.integrations.acp.stdio import Stdio
+from bareloop.integrations.acp import AcpContext, Stdio, serve_acp
 
 #: Seconds for the turns to end once the editor is gone. Nobody is left to press Ctrl-C twice.
 EXIT_DEADLINE = 5.0
@@ -59,10 +57,8 @@ def main(argv: list[str]) -> int:
         timer.start()
 
     async def serve(store: Store | None) -> None:
-        server = Server(make_loop, store)
-        server.on_end = start_countdown
         try:
-            await server.serve(stdio.stream())
+            await serve_acp(make_loop, store=store, stream=stdio.stream(), on_end=start_countdown)
         finally:
             served.set()
 

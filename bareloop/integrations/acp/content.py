@@ -64,7 +64,7 @@ def from_block(block: object) -> Content:
 
 
 def _name(uri: str) -> str | None:
-    return unquote(as_text(uri).rpartition("/")[2]) or None
+    return " ".join(unquote(as_text(uri).rpartition("/")[2]).split())[:200] or None
 
 
 def _encode(part: Image | File) -> str:

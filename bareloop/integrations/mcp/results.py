@@ -52,7 +52,7 @@ def _binary(encoded: str, media_type: str | None, name: str = "") -> str | Image
     if Image(data).media_type:
         return Image(data)
     if File(data).media_type == "application/pdf":
-        return File(data, name or None)
+        return File(data, " ".join(name.split())[:200] or None)
     if re.search(r"^text/|json|xml", media_type or ""):
         return data.decode(errors="replace")
     return f"[{media_type or 'Binary'} content of {len(data):,} bytes was left out.]"

@@ -121,7 +121,7 @@ async def _follow(child: Child, log: _Output, context: ToolContext | None) -> No
             await child.wait()
         if not tick.cancelled_caught:
             return  # The result has the rest.
-        if context is not None and hasattr(context, "report") and (news := log.take_news()):
+        if context is not None and (news := log.take_news()):
             context.report(news)
 
 

@@ -10,7 +10,7 @@ from typing import BinaryIO, ParamSpec, TextIO, TypeVar
 from attrs import frozen
 
 from bareloop import File, Image, ToolResult
-from bareloop.adapters import MAX_FILE_BYTES, MAX_IMAGE_BYTES
+from bareloop.adapters import MAX_IMAGE_BYTES, MAX_PDF_BYTES
 from bareloop.integrations.workspace import text as texts
 from bareloop.integrations.workspace.root import Refused, Root, check_cancelled, refusal
 from bareloop.integrations.workspace.text import SAMPLE_BYTES, Format
@@ -56,7 +56,7 @@ class Files:
             if Image(sample).media_type:
                 return Image(_whole(file, MAX_IMAGE_BYTES, "scale it down"))
             if File(sample).media_type == "application/pdf":
-                data = _whole(file, MAX_FILE_BYTES, "split it, or extract its text")
+                data = _whole(file, MAX_PDF_BYTES, "split it, or extract its text")
                 return File(data, Path(path).name)
             form = Format.of(sample)
             file.seek(len(form.mark))

@@ -41,8 +41,13 @@ def update(fields, session="s"):
     send(method="session/update", params={"sessionId": session, "update": fields})
 
 
-def end(reason="end_turn"):
-    send(id=request["id"], result={"stopReason": reason})
+def end(reason="end_turn", usage=None):
+    send(id=request["id"], result={"stopReason": reason, "usage": usage})
+
+
+def repeat():
+    for block in request["params"]["prompt"][1:]:
+        update({"sessionUpdate": "agent_message_chunk", "content": block})
 
 
 def fail(code, message, data=None):
@@ -110,6 +115,7 @@ while request := receive():
         case "initialize":
             version = 2 if "future" in habits else 1
             can = {"loadSession": "loads" in habits}
+            can["promptCapabilities"] = {"embeddedContext": "embeds" in habits}
             send(id=request["id"], result={"protocolVersion": version, "agentCapabilities": can})
         case "session/new" if "locked" in habits:
             fail(-32000, "Authentication required")

@@ -14,17 +14,20 @@ from bareloop import (
     ApiError,
     ConfigError,
     Deny,
+    File,
     Image,
     LimitExceeded,
     SessionError,
     TextDelta,
     ToolFinished,
+    ToolProgress,
     TurnCancelled,
+    Usage,
 )
 from bareloop.integrations.acp import exchange, open_acp_agent, rpc
 from bareloop.support import open_plain_nursery
 from tests.integrations.acp.schema import check_tap
-from tests.integrations.workspace.helpers import runs, until
+from tests.integrations.workspace.helpers import PDF, runs, until
 
 END, RECEIVE, HANG = ["end"], ["receive"], ["hang"]
 
@@ -495,3 +498,51 @@ async def test_mistakes(tmp_path, options, error, words):
     with pytest.raises(error, match=words):
         async with open_acp_agent(**{"command": [tmp_path / "absent"], **options}):
             pytest.fail("it started")
+
+
+@pytest.mark.parametrize("ending", [END, ["end", "max_tokens"]])
+async def test_text_after_any_answer_stays_out_of_later_turns(odd, ending):
+    first = steps(call("a"), chunk("One", "m1"), ending, *["too late"] * 3000)
+    second = steps(progress("a", "completed"), chunk("late", "m1"), chunk("Two", "m2"), END)
+    third = steps(chunk("Three", "m3"), chunk("later", "m1"), END)
+    again = steps(chunk("Four", "m1"), END)  # No other text, so the id is used anew.
+    async with odd() as session:
+        outputs = [await session.turn(each) for each in (first, second, third, again)]
+    said = [[message.text for message in each.messages[1:]] for each in outputs[1:]]
+    assert said == [["Two"], ["Three"], ["Four"]]
+
+
+async def test_progress(odd):
+    growing = (progress("a", "in_progress", text) for text in ("one", "one two", "one two", "new"))
+    events = []
+    async with odd(on_event=events.append) as session:
+        output = await session.turn(steps(*growing, progress("a", "completed", "all"), END))
+    news = [event.text for event in events if isinstance(event, ToolProgress)]
+    assert (news, output.tool_results[0].text) == (["one", " two", "new"], "all")
+
+
+@pytest.mark.parametrize(
+    ("counts", "usage"),
+    [
+        ({"totalTokens": 15}, Usage(10, 5, 7, reasoning_tokens=2)),
+        ({"totalTokens": 22}, Usage(17, 5, 7, reasoning_tokens=2)),
+        ({"totalTokens": 24}, Usage(17, 7, 7, reasoning_tokens=2)),
+        ({"totalTokens": "many"}, Usage(complete=False)),
+    ],
+)
+async def test_usage(odd, counts, usage):
+    counts |= {"inputTokens": 10, "outputTokens": 5, "cachedReadTokens": 7, "thoughtTokens": 2}
+    async with odd() as session:
+        assert (await session.turn(steps("Hi", ["end", "end_turn", counts]))).usage == usage
+
+
+async def test_files_go_as_the_agent_can_take_them(odd):
+    notes, pdf = File(b"Notes.", "a b.txt"), File(PDF, "c.pdf")
+    async with odd() as session:
+        await session.turn([steps(END), notes])
+        with pytest.raises(ConfigError, match="no PDF"):
+            await session.turn([steps(END), pdf])
+    assert "[File a b.txt]\n```\nNotes." in odd.sent[-1]["params"]["prompt"][1]["text"]
+    async with odd("embeds") as session:
+        output = await session.turn([steps(["repeat"], END), notes, pdf])
+    assert output.messages[-1].parts == (notes, pdf)
