@@ -1,6 +1,7 @@
 """The `bareloop` command: which subcommand runs, and how any error is reported."""
 
 import contextlib
+import errno
 import importlib
 import os
 import signal
@@ -27,24 +28,38 @@ def main(argv: list[str] | None = None) -> int:
     except SystemExit:
         raise
     except BaseException as error:
-        return _report(error)
+        return _report(error, name_flags=name != "worker")
     finally:
         signal.signal(signal.SIGINT, _exit_at_once)
+        _abandon_dead_streams()
+
+
+def _abandon_dead_streams() -> None:
+    """Python exits with 120, whatever the status, if it cannot flush to a closed terminal."""
+    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+        try:
+            stream.flush()
+        except OSError as error:
+            if error.errno == errno.EIO:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        except ValueError:  # A tool closed it.
+            pass
 
 
 def _exit_at_once(number: int, _: object) -> None:
     os._exit(128 + number)
 
 
-def _report(error: BaseException) -> int:
+def _report(error: BaseException, *, name_flags: bool) -> int:
     from bareloop import ConfigError
+    from bareloop.cli.advice import advise
     from bareloop.cli.text import describe, visible
 
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, KeyboardInterrupt):
         return 130
-    text = f"bareloop: {describe(error)}\n"
+    text = f"bareloop: {advise(error) if name_flags else describe(error)}\n"
     if os.environ.get("BARELOOP_DEBUG"):
         import traceback
 

@@ -9,8 +9,10 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from bareloop import BareLoop, Store, open_store
+from bareloop.cli.config import store_location
 from bareloop.cli.interrupts import Interrupts
-from bareloop.cli.setup import Parser, Setup, add_arguments, add_store_argument, store_location
+from bareloop.cli.options import Parser, add_arguments, add_store_argument
+from bareloop.cli.setup import Setup
 from bareloop.cli.text import visible
 from bareloop.integrations.acp import AcpContext, Stdio, serve_acp
 
@@ -38,7 +40,7 @@ def main(argv: list[str]) -> int:
     def make_loop(context: AcpContext) -> BareLoop:
         loop = setup.make_loop(
             journal=context.journal,
-            ask=context.approve,
+            ask=lambda question: context.approve(question.call),
             workspace=None if args.workspace or args.no_workspace else context.cwd,
         )
         for each in context.tools:

@@ -1,8 +1,9 @@
-"""The terminal chat: what lines and keys do to the conversation."""
+"""The terminal chat: what lines and keys do, and when."""
 
 import contextlib
-import re
+import os
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -10,74 +11,63 @@ from bareloop import (
     ApiError,
     ApiErrorKind,
     ConfigError,
-    Deny,
     Event,
-    EventStream,
-    Journal,
     LoopError,
-    Message,
-    Role,
+    Plugin,
     Steered,
-    ToolCall,
+    Store,
     TurnCancelled,
-    TurnEnded,
-    Usage,
 )
-from bareloop.cli.editor import Editor, Question
-from bareloop.cli.interrupts import Interrupts
-from bareloop.cli.screen import Narrator, capture_strays, question, spell_out
+from bareloop.cli import approvals, attachments, commands
+from bareloop.cli.advice import advise
+from bareloop.cli.dialogue import Dialogue, open_dialogue
+from bareloop.cli.editor import Asking, Editor
+from bareloop.cli.interrupts import HUNG_UP, Interrupts
+from bareloop.cli.screen import Narrator, capture_strays
 from bareloop.cli.setup import Setup
-from bareloop.cli.text import describe, one_line
 
-_HELP = """\
-/retry     go on with a failed or stopped turn
-/rewind    drop the last turn, and edit its prompt
-/quit      leave; so does Ctrl-D
-Esc        stop the turn; so does Ctrl-C
-Ctrl-C     twice: leave, even if a tool is stuck
-Alt-Enter  start a new line
-Up         earlier prompts; Ctrl-R searches them
-What you send during a turn steers it."""
-_COMMAND = re.compile(r"/[a-z]+")  # A whole line, so a prompt may start with a path.
-_REPLAYED_TURNS = 3
+if TYPE_CHECKING:
+    from bareloop.integrations.workspace import Question
+
+_DOING = {"/compact": "compacting", "/model": "opening the model"}
 
 
-async def run_chat(setup: Setup, journal: Journal | None, interrupts: Interrupts) -> None:
-    await Chat(setup, journal, interrupts).run()
+async def run_chat(
+    setup: Setup, store: Store | None, session_id: str | None, interrupts: Interrupts
+) -> None:
+    await Chat(setup, store, interrupts).run(session_id)
 
 
-class Chat:
-    def __init__(self, setup: Setup, journal: Journal | None, interrupts: Interrupts) -> None:
+class Chat(Plugin):
+    def __init__(self, setup: Setup, store: Store | None, interrupts: Interrupts) -> None:
+        self._setup = setup
+        self._store = store
         self._interrupts = interrupts
         self._token = trio.lowlevel.current_trio_token()
-        self._editor = Editor(self)
+        self._editor = Editor(self, commands.Completions(), keep_history=not setup.options.no_store)
         self._narrator = Narrator(self._editor)
-        self._loop = setup.make_loop(journal=journal, ask=self._approve, on_event=self._on_event)
-        self._title = [setup.model, *([f"session {journal.session_id}"] if journal else [])]
+        self._dialogue: Dialogue | None = None
         self._scope = trio.CancelScope()
+        self._work = trio.CancelScope()  # Around what one line sets off.
         self._changed = trio.lowlevel.ParkingLot()
         self._queued: list[str] = []  # For after this turn.
         self._steering: list[str] = []  # Accepted by this turn, and not yet in its history.
-        self._answers: dict[Question, str] = {}
-        self._always: set[str] = set()
+        self._answers: dict[Asking, str | None] = {}  # None for a command.
         self._busy = self._stopping = False
         self._failure: Exception | None = None
-        self._turn_usage = self._usage = Usage()
 
-    async def run(self) -> None:
+    async def run(self, session_id: str | None) -> None:
         editor = self._editor
-        self._greet()
-        self._interrupts.on_stop = self._stop
+        self._interrupts.on_stop = lambda: self._dialogue and self._dialogue.loop.cancel()
         self._interrupts.on_exit = editor.close
+        for problem in self._setup.problems:
+            editor.say("warning", problem)
         editor.start()
         try:
             with self._scope, capture_strays(editor):
                 while True:
-                    await self._until(lambda: self._queued)
-                    try:
-                        await self._obey(self._queued.pop(0))
-                    except LoopError as error:
-                        editor.say("error", f"error: {describe(error)}{_way_out(error)}")
+                    await self._converse(session_id)
+                    session_id = None
         finally:
             for text in self._queued:
                 editor.say("warning", f"not sent: {text}")
@@ -86,108 +76,102 @@ class Chat:
         if self._failure:
             raise self._failure
 
-    def _greet(self) -> None:
-        loop = self._loop
-        tools = [f"{len(loop.tools)} tool{'s' * (len(loop.tools) > 1)}"] if loop.tools else []
-        self._editor.say("note", " · ".join(["bareloop", *self._title, *tools, "/help"]))
-        starts = [index for index, message in enumerate(loop.history) if _is_prompt(message)]
-        if len(starts) > _REPLAYED_TURNS:
-            self._editor.say("note", f"[the last {_REPLAYED_TURNS} turns of {len(starts)}]")
-        self._narrator.replay(loop.history[min(starts[-_REPLAYED_TURNS:], default=0) :])
+    async def _converse(self, session_id: str | None) -> None:
+        """Until the user clears the conversation."""
+        async with open_dialogue(
+            self._setup, self._store, session_id, self._editor, self._ask, [self._narrator, self]
+        ) as dialogue:
+            self._dialogue = dialogue
+            dialogue.greet(self._narrator)
+            if dialogue.loop.pending:
+                await self._obey(dialogue, "/retry", "")
+            while True:
+                await self._until(lambda: self._queued)
+                self._editor.say("user", f"> {self._queued[0]}")
+                command, argument = commands.parse(self._queued.pop(0))
+                if command == "/clear":
+                    self._stopping = False
+                    return
+                await self._obey(dialogue, command, argument)
 
-    async def _obey(self, line: str) -> None:
-        if line.strip() == "/rewind":
-            await self._rewind()
-        else:
-            self._editor.say("user", f"> {line}")
-            await self._turn(None if line.strip() == "/retry" else line)
-
-    async def _rewind(self) -> None:
-        prompts = [message.text for message in self._loop.history if _is_prompt(message)]
-        if not prompts:
-            raise ConfigError("there is no turn to rewind")
-        await self._loop.rewind()
-        self._editor.say("note", f"dropped the turn: {one_line(prompts[-1], 60)}")
-        self._editor.offer(prompts[-1])
-
-    async def _turn(self, prompt: str | None) -> None:
+    async def _obey(self, dialogue: Dialogue, command: str, argument: str) -> None:
+        self._narrator.activity = _DOING.get(command, "waiting")
+        self._busy = True
         try:
-            events: EventStream[None]
-            async with self._loop.turn_stream(prompt) as events:
-                self._busy = True
-                if self._stopping:  # The key came before the turn had begun.
-                    events.cancel()
-                await events.collect()
-            self._sum_up()
-        except TurnCancelled as stopped:
-            self._sum_up(f"stopped ({stopped.reason})" if stopped.reason else "stopped")
-        except ConfigError:
-            if prompt is None:
-                raise ConfigError("there is nothing to retry; /rewind drops a turn") from None
-            raise
+            with trio.CancelScope() as self._work:
+                if self._stopping:  # The key came before the work had begun.
+                    self._work.cancel()
+                await dialogue.obey(command, argument)
+            if self._work.cancelled_caught:
+                raise TurnCancelled
+        except TurnCancelled:
+            self._editor.say("note", "stopped")
+        except LoopError as error:
+            self._editor.say("error", f"error: {advise(error)}{_way_out(error, command)}")
         finally:
             self._busy = self._stopping = False
             self._steering.clear()
+        if not command and not dialogue.has_taken_prompt:
+            self._editor.offer(argument)
 
-    def _on_event(self, event: Event) -> None:
-        self._narrator(event)
+    def event(self, event: Event) -> None:
         if isinstance(event, Steered):
             del self._steering[:1]
-        elif isinstance(event, TurnEnded):
-            self._turn_usage = event.usage
-            self._usage += event.usage
 
-    def _sum_up(self, *notes: str) -> None:
-        turn, total = self._turn_usage, self._usage.input_tokens + self._usage.output_tokens
-        if turn.input_tokens or turn.output_tokens:
-            least = "" if turn.complete else "at least "
-            cached = f" ({turn.cache_read_tokens:,} cached)" if turn.cache_read_tokens else ""
-            used = f"{least}{turn.input_tokens:,} in{cached}, {turn.output_tokens:,} out"
-            notes += (f"tokens: {used}", f"{total:,} so far")
-        if notes:
-            self._editor.say("note", " · ".join(notes))
+    async def _ask(self, question: "Question") -> approvals.Answer:
+        editor, shown = self._editor, approvals.details(question)
+        text = f"{approvals.headline(question, shown, *editor.size)} {approvals.choices(question)}"
+        while True:
+            line = await self._read_answer(Asking(text, shown))
+            if line is None:  # It was a command.
+                pass
+            elif (answer := approvals.read_answer(line)) is not None:
+                return answer
+            else:
+                editor.say("warning", f"not sure what {line!r} means; answer y, or start with no")
+            shown = ""
 
-    async def _approve(self, call: ToolCall) -> bool | Deny:
-        if call.name in self._always:
-            return True
-        editor = self._editor
-        shown = spell_out(call)
-        editor.ask(asked := Question(question(call, shown, *editor.size), shown))
+    async def _read_answer(self, asked: Asking) -> str | None:
+        self._editor.ask(asked)
         try:
             await self._until(lambda: asked in self._answers)
         finally:
-            editor.ask(None)
-        answer = self._answers.pop(asked).strip()
-        if answer.lower() in ("a", "always"):
-            self._always.add(call.name)
-        if answer.lower() in ("y", "yes", "a", "always"):
-            return True
-        return Deny() if answer.lower() in ("", "n", "no") else Deny(f"The user said: {answer}")
+            self._editor.ask(None)
+        return self._answers.pop(asked)
 
     async def _until(self, condition: Callable[[], object]) -> None:
         await trio.lowlevel.checkpoint()
         while not condition():
             await self._changed.park()
 
-    def _receive(self, line: str, asked: Question | None) -> None:
-        command = line.strip() if _COMMAND.fullmatch(line.strip()) else None
-        if command in ("/quit", "/exit"):
+    def _receive(self, line: str, asked: Asking | None) -> None:
+        try:
+            command: str | None = commands.parse(line)[0]
+        except ConfigError as error:
+            command = None
+            self._editor.say("warning", str(error))
+        if asked:
+            self._answers[asked] = line if command == "" else None
+        if command == "/quit":
             self._quit()
         elif command == "/help":
             self._editor.say("user", "> /help")
-            self._editor.say("note", _HELP)
-        elif command and command not in ("/retry", "/rewind"):
-            self._editor.say("warning", f"there is no command {command}; /help lists them")
-        elif asked and not command:
-            self._answers[asked] = line
-        elif line.strip():
-            steers = not (command or self._queued) and self._loop.steer(line)
-            (self._steering if steers else self._queued).append(line)
+            self._editor.say("note", commands.HELP)
+        elif command or (command == "" and line.strip() and not asked):
+            (self._steering if not command and self._steer(line) else self._queued).append(line)
         self._changed.unpark_all()
+
+    def _steer(self, line: str) -> bool:
+        if self._queued or attachments.mentions(line, self._setup.options.workspace)[0]:
+            return False  # Steering carries no files.
+        return self._dialogue is not None and self._dialogue.loop.steer(line)
 
     def _stop(self) -> None:
         self._stopping = self._busy or bool(self._queued)
-        self._loop.cancel()
+        if self._dialogue and self._dialogue.in_turn:
+            self._dialogue.loop.cancel()
+        else:
+            self._work.cancel()
 
     def _quit(self) -> None:
         self._stop()
@@ -209,18 +193,22 @@ class Chat:
     def pending(self) -> list[str]:
         return self._steering + self._queued
 
-    def on_line(self, text: str, question: Question | None) -> None:
+    def on_line(self, text: str, question: Asking | None) -> None:
         self._soon(self._receive, text, question)
 
     def on_stop(self) -> None:
-        self._loop.cancel()  # At once, in case a tool is blocking trio.
+        if self._dialogue:
+            self._dialogue.loop.cancel()  # At once, in case a tool is blocking trio.
         self._soon(self._stop)
 
     def on_force(self) -> None:
         self._interrupts.force()
 
     def on_closed(self, error: Exception | None) -> None:
-        self._failure = error
+        if not (os.isatty(0) and os.isatty(1)):  # The signal may come later, or never.
+            self._interrupts.stop(HUNG_UP)
+        elif not isinstance(error, EOFError):
+            self._failure = error
         self._soon(self._quit)
 
     def _soon(self, function: Callable[..., None], *args: object) -> None:
@@ -228,13 +216,9 @@ class Chat:
             self._token.run_sync_soon(function, *args)
 
 
-def _is_prompt(message: Message) -> bool:
-    return message.role is Role.USER and message.source is None
-
-
-def _way_out(error: LoopError) -> str:
-    if not isinstance(error, ApiError):
+def _way_out(error: LoopError, command: str) -> str:
+    if not isinstance(error, ApiError) or command not in ("", "/retry"):
         return ""
     if error.kind is ApiErrorKind.CONTEXT_OVERFLOW:
-        return "\n/rewind drops the turn; --context-window keeps a long chat within the window"
+        return "\n/compact makes room, and then /retry goes on; /rewind drops the turn"
     return "\n/retry tries again; /rewind drops the turn"

@@ -13,6 +13,7 @@ from typing import Literal, TextIO
 import trio
 
 from bareloop import ConfigError
+from bareloop.cli.interrupts import HUNG_UP
 from bareloop.cli.screen import Kind
 from bareloop.cli.text import Pieces, visible
 
@@ -57,7 +58,9 @@ class Console:
         )
         self._stop = stop
         self._failure: OSError | None = None
-        self._pieces = {"answer": Pieces(), "reasoning": Pieces()}
+        crlf = "\n" if self._out.is_terminal else "\r\n"
+        self._pieces = {"answer": Pieces(crlf), "reasoning": Pieces()}
+        self._progress = Pieces()
         self._echo = _Echo()
         self._jobs = queue.SimpleQueue[Callable[[], object]]()
         self._backlog = 0
@@ -77,6 +80,20 @@ class Console:
     @property
     def is_watched(self) -> bool:
         return self._err.is_terminal
+
+    @property
+    def can_render(self) -> bool:
+        """Whether both streams are one terminal that wants styles."""
+        return self._shared and self._colour and self._out.encoding.lower() == "utf-8"
+
+    def draw(self, text: str) -> None:
+        """Write to the terminal as it is."""
+        self._write(self._out, text)
+        self._out.mid_line = False
+
+    def progress(self, piece: str) -> None:
+        if self.is_watched:  # A script's log gets the result alone.
+            self._write(self._err, self._progress.feed(piece), "note")
 
     def stream(self, kind: Literal["answer", "reasoning"], piece: str) -> None:
         if kind == "reasoning":
@@ -134,7 +151,9 @@ class Console:
             if self._failure is None:
                 file.write(data)
         except OSError as error:
-            if file is self._out:
+            if file.is_terminal and not file.raw.isatty():
+                self._stop(HUNG_UP)
+            elif file is self._out:
                 self._failure = error
                 self._stop(CLOSED_PIPE)
 

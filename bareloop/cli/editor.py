@@ -16,8 +16,10 @@ from collections.abc import Callable
 from typing import Literal, Protocol
 
 from prompt_toolkit.application import Application, run_in_terminal
+from prompt_toolkit.completion import Completer
+from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, is_searching
-from prompt_toolkit.formatted_text import StyleAndTextTuples
+from prompt_toolkit.formatted_text import ANSI, StyleAndTextTuples, to_formatted_text
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.layout import FormattedTextControl, HSplit, Layout, Window
@@ -27,24 +29,17 @@ from prompt_toolkit.styles import Style
 from prompt_toolkit.widgets import SearchToolbar, TextArea
 
 from bareloop.adapters import valid_unicode
+from bareloop.cli.config import data_file
 from bareloop.cli.rows import Rows
 from bareloop.cli.screen import Kind
-from bareloop.cli.setup import data_folder
-from bareloop.cli.text import Pieces, one_line, visible
+from bareloop.cli.text import one_line, visible
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
-_STYLE = {
-    "reasoning": "ansibrightblack italic",
-    "note": "ansibrightblack",
-    "user": "bold",
-    "tool": "ansicyan",
-    "warning": "ansiyellow",
-    "error": "ansired",
-    "question": "bold",
-}
+_STYLE = {"note": "ansibrightblack", "user": "bold", "warning": "ansiyellow"}
+_TYPING_PAUSE = 0.6  # Seconds without a key, before a question may take over the prompt.
 
 
-class Question:
+class Asking:
     """One object per question, so that an answer can never be taken for another's."""
 
     def __init__(self, text: str, details: str) -> None:
@@ -64,7 +59,7 @@ class Listener(Protocol):
     def pending(self) -> list[str]:
         """What has been sent and is not yet in the transcript."""
 
-    def on_line(self, text: str, question: Question | None) -> None: ...
+    def on_line(self, text: str, question: Asking | None) -> None: ...
 
     def on_stop(self) -> None: ...
 
@@ -76,24 +71,28 @@ class Listener(Protocol):
 class Editor:
     """A `Screen`, with line editing. Its public methods are for other threads."""
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: Listener, completer: Completer, *, keep_history: bool) -> None:
         self._listener = listener
         self._jobs: deque[Callable[[], object]] = deque()
         self._rows = Rows()
-        self._pieces = Pieces()
-        self._question: Question | None = None
+        self._due: Asking | None = None  # Not shown yet.
+        self._question: Asking | None = None
+        self._draft = Document()  # What the prompt held when the question appeared.
+        self._typed_at = 0.0
         self._leaving = False  # Ctrl-C was the last key.
         self._closed = False
         self._busy_since: float | None = None
 
         search = SearchToolbar()
         self._input = TextArea(
-            history=_open_history(),
+            history=_open_history() if keep_history else InMemoryHistory(),
+            completer=completer,
+            complete_while_typing=False,
             search_field=search,
             dont_extend_height=True,
             get_line_prefix=lambda line, wraps: [("class:user", "  " if line or wraps else "> ")],
         )
-        self._input.buffer.on_text_changed += lambda _: setattr(self, "_leaving", False)
+        self._input.buffer.on_text_changed += lambda _: self._on_typing()
         live = Window(FormattedTextControl(self._live), wrap_lines=True, dont_extend_height=True)
         output = create_output()
         if isinstance(output, Vt100_Output):
@@ -129,22 +128,25 @@ class Editor:
         return self.size[0]
 
     def stream(self, kind: Literal["answer", "reasoning"], piece: str) -> None:
-        self._post(lambda: self._rows.add(kind, self._pieces.feed(piece)))
+        self._post(lambda: self._rows.stream(kind, piece))
 
     def end(self, how: Literal["whole", "discarded", "cut"]) -> None:
-        self._post(lambda: self._rows.add(self._rows.kind, self._pieces.end()))
-        self._post(self._rows.end)
+        self._post(self._rows.take_back if how == "discarded" else self._rows.end)
 
     def say(self, kind: Kind, text: str) -> None:
-        self._post(lambda: self._rows.add(kind, visible(text) + "\n"))
+        self._post(lambda: self._rows.say(kind, text))
 
-    def ask(self, question: Question | None) -> None:
-        def show() -> None:  # One job, so that details on the screen can always be answered.
-            self._question = question
-            if question:
-                self._rows.add("question", visible(question.details) + "\n")
+    def progress(self, piece: str) -> None:
+        self._post(lambda: self._rows.progress(piece))
 
-        self._post(show)
+    def ask(self, question: Asking | None) -> None:
+        """Have the next line answer this. None withdraws it."""
+
+        def replace() -> None:
+            self._close_question()
+            self._due = question
+
+        self._post(replace)
 
     def offer(self, text: str) -> None:
         """Put text at the prompt, to be edited."""
@@ -163,8 +165,6 @@ class Editor:
         failure = None
         try:
             self._app.run(start_ticking, set_exception_handler=False, handle_sigint=False)
-        except EOFError:
-            pass
         except Exception as error:
             failure = error
         self._listener.on_closed(failure)
@@ -173,17 +173,45 @@ class Editor:
         while not self._closed:
             if self._jobs or self._busy_since is not None:
                 self._app.invalidate()
+            if self._due:
+                self._open_question()
             await asyncio.sleep(0.1)
         self.end("cut")
         self._app.exit()
 
+    def _on_typing(self) -> None:
+        self._leaving, self._typed_at = False, time.monotonic()
+
+    def _open_question(self) -> None:
+        """Only keys typed after a question is on the screen may answer it."""
+        self._catch_up()
+        while keys := self._app.input.read_keys():
+            self._app.key_processor.feed_multiple(keys)
+            self._app.key_processor.process_keys()
+        buffer = self._input.buffer
+        is_typing = buffer.text and time.monotonic() < self._typed_at + _TYPING_PAUSE
+        if self._due and not (is_typing or is_searching()):
+            self._question, self._due, self._draft = self._due, None, buffer.document
+            buffer.reset()
+            if self._question.details:
+                self._rows.say("question", self._question.details)
+            self._catch_up()
+            self._app.invalidate()
+
+    def _close_question(self) -> None:
+        if self._question:
+            self._question, buffer = None, self._input.buffer
+            buffer.reset(Document(self._draft.text + buffer.text) if buffer.text else self._draft)
+            self._typed_at = 0.0
+
     def _catch_up(self) -> None:
-        self._rows.width = self.width
+        self._rows.columns, self._rows.height = self.size
         for _ in range(len(self._jobs)):
             self._jobs.popleft()()
-        if rows := self._rows.take():
+        if text := self._rows.take():
             self._app.renderer.erase()
-            self._app.print_text([(f"class:{kind}", f"{row}\n") for kind, row in rows])
+            self._app.output.write_raw(text)
+            self._app.output.flush()
         if self._listener.activity() is None:
             self._busy_since = None
         elif self._busy_since is None:
@@ -191,9 +219,9 @@ class Editor:
 
     def _live(self) -> StyleAndTextTuples:
         """What lies between the transcript and the prompt."""
-        room, lines = self.width - 1, []
-        if tail := self._rows.tail:
-            lines.append((f"class:{self._rows.kind}", tail[-3 * room :].expandtabs() + "\n"))
+        room = self.width - 1
+        tail = self._rows.tail()[-max(self.size[1] - 4, 1) :]
+        lines = to_formatted_text(ANSI("".join(f"{row}\n" for row in tail)))
         for text in self._listener.pending()[-3:]:
             lines.append(("class:note", "\n" + one_line(f"queued: {text}", room)))
         style, status = self._status(room)
@@ -201,8 +229,7 @@ class Editor:
 
     def _status(self, room: int) -> tuple[str, str]:
         if self._question:
-            text = f"{self._question.text} y, n, a (always), or say why not"
-            return "class:warning", textwrap.fill(text, max(room, 1))
+            return "class:warning", textwrap.fill(self._question.text, max(room, 1))
         parts, now = [], time.monotonic()
         if self._busy_since is not None:
             spinner = _SPINNER[int(now * 10) % len(_SPINNER)]
@@ -221,11 +248,12 @@ class Editor:
         @keys.add("enter", filter=editing)
         def send(_: KeyPressEvent) -> None:
             text, question = valid_unicode(buffer.text), self._question
-            self._question, self._leaving = None, False
+            self._leaving = False
             with contextlib.suppress(OSError):  # A full disk must not cost the line.
                 if question is None and text.strip():
                     buffer.append_to_history()
             buffer.reset()
+            self._close_question()
             listener.on_line(text, question)
 
         @keys.add("escape", "enter", filter=editing)
@@ -265,7 +293,7 @@ def _suspend() -> None:
 
 def _open_history() -> History:
     try:
-        path = data_folder() / "history"
+        path = data_file("history")
         os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
     except OSError:
         return InMemoryHistory()

@@ -16,6 +16,7 @@ from bareloop.adapters import open_plain_nursery
 T = TypeVar("T")
 
 INTERRUPTED = 128 + signal.SIGINT
+HUNG_UP = 129  # What a shell reports for SIGHUP.
 # Seconds, after the second Ctrl-C: for work that is not stuck to end, and for trio to respond.
 _LAST_CHANCE = 0.3
 _UNRESPONSIVE = 1.5

@@ -2,20 +2,37 @@
 
 import codecs
 import contextlib
+import importlib.util
 import json
 import os
 import sys
 import threading
 import time
+from typing import TYPE_CHECKING
 
 import trio
 
-from bareloop import ConfigError, Event, EventStream, Journal, ToolCall, TurnCancelled, to_dict
+from bareloop import (
+    ConfigError,
+    Deny,
+    Event,
+    EventStream,
+    Journal,
+    Plugin,
+    Prompt,
+    TurnCancelled,
+    to_dict,
+)
 from bareloop.adapters import open_plain_nursery
+from bareloop.cli import approvals
 from bareloop.cli.console import Console
 from bareloop.cli.interrupts import Interrupts
-from bareloop.cli.screen import Narrator, capture_strays, question, spell_out
+from bareloop.cli.screen import Narrator, Screen, capture_strays
 from bareloop.cli.setup import Setup
+from bareloop.cli.text import warn
+
+if TYPE_CHECKING:
+    from bareloop.integrations.workspace import Question
 
 MAX_STDIN_BYTES = 32 * 1024 * 1024
 _PATIENCE = 3.0  # Seconds of silence on stdin before the user is told what we are waiting for.
@@ -36,7 +53,7 @@ def read_prompt(words: list[str]) -> str:
 
 
 def _read_stdin() -> bytes:
-    hint = threading.Timer(_PATIENCE, _warn, ["waiting for stdin; if it has none, add </dev/null"])
+    hint = threading.Timer(_PATIENCE, warn, ["waiting for stdin; if it has none, add </dev/null"])
     hint.daemon = True
     hint.start()
     data = bytearray()
@@ -66,34 +83,31 @@ def _decode(data: bytes) -> str:
     for encoding in [marked] if marked else ["utf-8-sig", sys.stdin.encoding]:
         with contextlib.suppress(UnicodeError):
             return data.decode(encoding)
-    _warn("stdin is not valid text; its undecodable bytes were replaced")
+    warn("stdin is not valid text; its undecodable bytes were replaced")
     return data.decode(marked or "utf-8-sig", "replace")
 
 
-def _warn(text: str) -> None:
-    with contextlib.suppress(OSError):
-        os.write(2, f"bareloop: {text}\n".encode())
-
-
 async def run_once(
-    setup: Setup, journal: Journal | None, interrupts: Interrupts, prompt: str, *, as_json: bool
+    setup: Setup, journal: Journal | None, interrupts: Interrupts, prompt: Prompt, *, as_json: bool
 ) -> None:
     console = Console(interrupts.stop)
-    narrator = Narrator(console)
+    screen: Screen = console
+    if console.can_render and not as_json and importlib.util.find_spec("rich"):
+        from bareloop.cli.rendered import Rendered
 
-    def on_event(event: Event) -> None:
-        if as_json:
-            console.print(json.dumps(to_dict(event)))
-        else:
-            narrator(event)
+        screen = Rendered(console)
 
-    async def ask(call: ToolCall) -> bool:
-        console.say("question", shown := spell_out(call))
-        await console.flush()
-        _drop_typeahead()
-        console.say("question", f"{question(call, shown, *console.size)} [y/N]", end=" ")
-        answer = await trio.to_thread.run_sync(_read, 4096, abandon_on_cancel=True)
-        return answer.strip().lower() in (b"y", b"yes")
+    async def ask(question: "Question") -> bool | Deny:
+        screen.say("question", shown := approvals.details(question))
+        asking = approvals.headline(question, shown, *console.size)
+        while True:
+            await console.flush()
+            _drop_typeahead()
+            console.say("question", f"{asking} [y/N]", end=" ")
+            line = await trio.to_thread.run_sync(_read, 4096, abandon_on_cancel=True)
+            answer = approvals.read_answer(line.decode(errors="replace"))
+            if isinstance(answer, bool | Deny):
+                return answer
 
     async def explain_a_slow_stop() -> None:
         try:
@@ -101,18 +115,19 @@ async def run_once(
         finally:
             with patience:
                 await trio.sleep(0.5)
-                console.say("warning", "waiting for a tool to end; Ctrl-C again leaves it behind")
+                screen.say("warning", "waiting for a tool to end; Ctrl-C again leaves it behind")
 
-    attended = os.isatty(0) and console.is_watched
-    loop = setup.make_loop(journal=journal, ask=ask if attended else None, on_event=on_event)
+    attended = is_attended()
+    loop = setup.make_loop(journal, ask=ask if attended else None)
     interrupts.on_stop = lambda: loop.cancel("interrupted")
     patience = trio.CancelScope(shield=True)
+    writer = _JsonLines(console) if as_json else Narrator(screen)
     events: EventStream[None]
     async with console.flushing(), open_plain_nursery() as nursery:
         nursery.start_soon(explain_a_slow_stop)
         try:
-            with capture_strays(console):
-                async with loop.turn_stream(prompt) as events:
+            with capture_strays(screen):
+                async with loop.turn_stream(prompt, plugins=[writer]) as events:
                     async for _ in events:
                         await console.keep_pace()
         except TurnCancelled:
@@ -121,14 +136,32 @@ async def run_once(
                 raise
         finally:
             if interrupts.stopping and attended:
-                console.say("note", "stopped")  # Also ends the line that "^C" is on.
+                screen.say("note", "stopped")  # Also ends the line that "^C" is on.
             patience.cancel()
             nursery.cancel_scope.cancel()
 
 
+def is_attended() -> bool:
+    return os.isatty(0) and os.isatty(2)
+
+
+class _JsonLines(Plugin):
+    def __init__(self, console: Console) -> None:
+        self._console = console
+
+    def event(self, event: Event) -> None:
+        self._console.print(json.dumps(to_dict(event)))
+
+
 def _drop_typeahead() -> None:
     """What was typed before the question appeared is not an answer to it."""
-    if sys.platform != "win32":
+    if sys.platform == "win32":
+        import msvcrt
+
+        while msvcrt.kbhit():
+            msvcrt.getwch()
+    else:
         import termios
 
-        termios.tcflush(0, termios.TCIFLUSH)
+        with contextlib.suppress(termios.error):  # The terminal has closed.
+            termios.tcflush(0, termios.TCIFLUSH)

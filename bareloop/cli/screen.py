@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import logging
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, Protocol
@@ -11,9 +10,12 @@ from bareloop import (
     AttemptDiscarded,
     Compacted,
     Event,
+    File,
+    Image,
     Message,
     MessageCompleted,
     Outcome,
+    Plugin,
     ReasoningDelta,
     Role,
     Source,
@@ -23,12 +25,15 @@ from bareloop import (
     ToolCall,
     ToolCallStarted,
     ToolFinished,
+    ToolProgress,
     ToolResult,
     ToolStarted,
+    ToolSuspended,
     TurnEnded,
     TurnStarted,
 )
-from bareloop.cli.text import describe, literal, one_line
+from bareloop.cli.advice import advise, name_flags
+from bareloop.cli.text import describe, one_line
 
 Kind = Literal["answer", "reasoning", "user", "tool", "note", "warning", "error", "question"]
 
@@ -53,9 +58,12 @@ class Screen(Protocol):
     def say(self, kind: Kind, text: str) -> None:
         """Show whole lines."""
 
+    def progress(self, piece: str) -> None:
+        """More output of the running command. It need not stay once something else is shown."""
 
-class Narrator:
-    """An `on_event` callback that puts a turn on a screen."""
+
+class Narrator(Plugin):
+    """Puts a turn on a screen."""
 
     def __init__(self, screen: Screen) -> None:
         #: What the turn is doing now, in a few words.
@@ -66,7 +74,7 @@ class Narrator:
         self._unshown: dict[str, ToolCall] = {}
         self._replayed: dict[str, str] = {}
 
-    def __call__(self, event: Event) -> None:
+    def event(self, event: Event) -> None:
         screen = self._screen
         match event:
             case TextDelta(text):
@@ -83,7 +91,7 @@ class Narrator:
                 self.activity = "retrying"
                 screen.end("discarded")
                 how = "retrying" if following == "retry" else "retrying without streaming"
-                why = "" if error is None else f": {describe(error)}"
+                why = "" if error is None else f": {advise(error)}"
                 screen.say("warning", f"attempt discarded, {how} in {delay:.1f} s{why}")
             case MessageCompleted(message, _, reason):
                 self.activity = "waiting"
@@ -94,6 +102,14 @@ class Narrator:
             case ToolStarted(call):
                 self.running[call.id] = call.name
                 self._show_call(self._unshown.pop(call.id, call))
+            case ToolProgress(call_id, text):
+                if self.running.get(call_id) == "run_command":  # Its result repeats this.
+                    screen.progress(text)
+                else:
+                    screen.say("note", text.removesuffix("\n"))
+            case ToolSuspended(call):
+                self._show_call(self._unshown.pop(call.id, call))
+                screen.say("warning", f"{one_line(call.name, 64)} waits for an answer")
             case ToolFinished(result):
                 if unstarted := self._unshown.pop(result.call_id, None):
                     self._show_call(unstarted)
@@ -111,7 +127,7 @@ class Narrator:
         for message in messages:
             if message.role is Role.USER:
                 typed = message.source in (None, Source.STEER)
-                screen.say("user" if typed else "note", f"> {message.text or '[an image]'}")
+                screen.say("user" if typed else "note", f"> {_with_attachments(message)}")
             elif message.role is Role.ASSISTANT and message.text:
                 screen.stream("answer", message.text)
                 screen.end("whole")
@@ -137,25 +153,13 @@ class Narrator:
         return one_line(text, max(self._screen.width - 1, 60))
 
 
-def spell_out(call: ToolCall) -> str:
-    """The whole of a call, for someone to approve. Nothing is cut, hidden or able to pose as us."""
-    lines = [f"{call.name} wants to run with:"]
-    # The loop asks only about calls whose arguments are an object, or blank.
-    for name, value in (json.loads(call.arguments.strip() or "{}") or {}).items():
-        if not isinstance(value, str):
-            lines.append(f"  {name}: {json.dumps(value, ensure_ascii=False)}")
-        elif "\n" in value:
-            lines += [f"  {name}:", *(f"  | {line}" for line in value.split("\n"))]
-        else:
-            lines.append(f"  {name}: {value}")
-    return "\n".join(map(literal, lines))
-
-
-def question(call: ToolCall, shown: str, columns: int, rows: int) -> str:
-    """What to ask, once `shown` is on a screen of this size."""
-    height = sum(len(line) // max(columns, 1) + 1 for line in shown.split("\n"))
-    warning = f" ({height} lines: scroll up)" if height > rows - 4 else ""
-    return f"Allow {call.name}{warning}?"
+def _with_attachments(message: Message) -> str:
+    names = [
+        "[an image]" if isinstance(part, Image) else f"[{part.name or 'a file'}]"
+        for part in message.parts
+        if isinstance(part, Image | File)
+    ]
+    return " ".join(filter(None, [message.text, *names]))
 
 
 @contextlib.contextmanager
@@ -205,4 +209,7 @@ class _Logs(logging.Handler):
         if record.name != "bareloop.retries":  # AttemptDiscarded tells of those.
             error = record.exc_info and record.exc_info[1]
             cause = f": {describe(error)}" if error else ""
-            self._screen.say("warning", one_line(record.getMessage() + cause, 4000))
+            message = record.getMessage()
+            if record.name.startswith("bareloop"):
+                message = name_flags(message)
+            self._screen.say("warning", one_line(message + cause, 4000))

@@ -17,21 +17,23 @@ from bareloop import (
     open_store,
     to_dict,
 )
+from bareloop.cli.config import store_location
 from bareloop.cli.console import Console
 from bareloop.cli.interrupts import Interrupts
+from bareloop.cli.options import Parser, add_store_argument
+from bareloop.cli.saved import title_of
 from bareloop.cli.screen import Kind, Narrator
-from bareloop.cli.setup import Parser, add_store_argument, store_location
 from bareloop.cli.text import literal
 
 _USAGE = """\
-bareloop sessions [list]       ids, the latest first
+bareloop sessions [list]       ids and titles, the latest first
        bareloop sessions show ID      the conversation, for reading
        bareloop sessions export ID    every record, one JSON object a line
        bareloop sessions delete ID    erase it for good"""
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser("bareloop sessions", "Conversations kept with --session.", usage=_USAGE)
+    parser = Parser("bareloop sessions", "Saved chats, and turns run with --session.", usage=_USAGE)
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
     add_store_argument(parser)
     args = parser.parse_args(argv) if "--" in argv else parser.parse_intermixed_args(argv)
@@ -64,11 +66,12 @@ async def _list(store: Store, console: Console) -> None:
     width = min(max((len(each.session_id) for each in conversations), default=0), 40)
     for each in conversations:
         name, updated = literal(each.session_id), each.updated.astimezone()
-        console.print(f"{name:{width}}  {updated:%Y-%m-%d %H:%M}  {each.records:5} records")
+        line = f"{name:{width}}  {updated:%Y-%m-%d %H:%M}  {each.records:5} records"
+        console.print(f"{line}  {title_of(each)}".rstrip())
 
 
 async def _act(store: Store, console: Console, action: str, session_id: str) -> None:
-    if all(each.session_id != session_id for each in await store.list()):
+    if all(each.session_id != session_id for each in await store.list(prefix=session_id)):
         raise ConfigError(f"there is no session {session_id!r}; `bareloop sessions` lists them")
     if action == "delete":
         await store.delete(session_id)
@@ -109,6 +112,9 @@ class _Page:
         self.say(kind, piece.rstrip("\n"))
 
     def end(self, how: Literal["whole", "discarded", "cut"]) -> None:
+        pass
+
+    def progress(self, piece: str) -> None:
         pass
 
     def say(self, kind: Kind, text: str) -> None:

@@ -1,218 +1,231 @@
-"""The model, tool and store flags that the commands share, and the loops made from them."""
+"""From options to loops: the client, the tools, and who may do what."""
 
 import argparse
 import os
-import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import NoReturn, Self
+from typing import TYPE_CHECKING, Self
+
+import trio
 
 from bareloop import (
     BareLoop,
     ConfigError,
-    Deny,
-    Event,
     Journal,
     Limits,
+    ModelClient,
     StreamHandler,
     Summarizer,
-    Tool,
-    ToolCall,
     open_client,
 )
+from bareloop.adapters import open_plain_nursery
+from bareloop.cli import config
+from bareloop.cli.config import Layer
 from bareloop.cli.toolfile import load_tools
 
-#: Puts a call to the user.
-Ask = Callable[[ToolCall], Awaitable[bool | Deny]]
-
-
-class Parser(argparse.ArgumentParser):
-    """Its errors are reported like any other, in one line."""
-
-    def __init__(self, prog: str, description: str, *, usage: str | None = None) -> None:
-        super().__init__(
-            prog,
-            usage,
-            description,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,
-        )
-
-    def error(self, message: str) -> NoReturn:
-        raise ConfigError(f"{message} (see {self.prog} --help)")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The flags that `Setup` reads."""
-    add = parser.add_argument_group("model").add_argument
-    add(
-        "-m",
-        "--model",
-        metavar="PROVIDER:MODEL",
-        help="default: $BARELOOP_MODEL, or else the embedded model, local:",
-    )
-    add("--base-url", metavar="URL", help="a server of your own; no key is then needed")
-    add("--system", metavar="TEXT", help="the system prompt")
-    add("--max-tokens", metavar="N", type=_count, help="the longest reply")
-    add("--reasoning", metavar="LEVEL", type=_effort, help="low, medium, high, or a token budget")
-    add("--context-window", metavar="N", type=_count, help="summarize to stay within N tokens")
-    add("--max-rounds", metavar="N", type=_count, help="the most model replies in one turn")
-    add("--no-stream", action="store_true", help="ask for whole replies")
-
-    add = parser.add_argument_group("tools").add_argument
-    add("--tools", metavar="FILE.py", type=_path, action="append", help="its @tool functions")
-    add("--mcp", metavar="FILE.json", type=_path, action="append", help="its MCP servers' tools")
-    add(
-        "--workspace",
-        metavar="DIR",
-        type=_path,
-        help="read, write and run commands there; writes and commands ask first",
-    )
-    add(
-        "--allow",
-        choices=("writes", "all"),
-        help="do not ask before the workspace's writes, or its commands either",
-    )
-
-
-def add_store_argument(parser: argparse._ActionsContainer) -> None:
-    """The flag that `store_location` reads."""
-    parser.add_argument(
-        "--store",
-        metavar="PATH_OR_URL",
-        type=_filled,
-        help="a SQLite file or postgresql:// URL; default: $BARELOOP_STORE, "
-        "or else a file in your data folder",
-    )
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
-    return int(text)
-
-
-def _effort(text: str) -> str | int:
-    return int(text) if text.isdecimal() else text
-
-
-def _filled(text: str) -> str:
-    if not text:  # An unset shell variable must not stand for the current folder or usual store.
-        raise argparse.ArgumentTypeError("the path is empty")
-    return text
-
-
-def _path(text: str) -> Path:
-    return Path(_filled(text)).expanduser()
-
-
-def data_folder() -> Path:
-    """The user's own folder for bareloop, made private on first use."""
-    base = os.environ.get("XDG_DATA_HOME", "")
-    if not os.path.isabs(base):
-        usual = {"win32": "AppData/Local", "darwin": "Library/Application Support"}
-        base = os.path.join(Path.home(), usual.get(sys.platform, ".local/share"))
-    folder = Path(base, "bareloop")
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return folder
-
-
-def store_location(args: argparse.Namespace) -> str:
-    """What to give `open_store`."""
-    if given := args.store or os.environ.get("BARELOOP_STORE"):
-        return os.path.expanduser(given)
-    try:
-        return str(data_folder() / "sessions.db")
-    except OSError as error:
-        raise ConfigError(f"cannot make the data folder ({error}); pass --store") from None
+if TYPE_CHECKING:
+    from bareloop.integrations.mcp import McpTools
+    from bareloop.integrations.workspace import Ask, Workspace
 
 
 class Setup:
     """One client and one set of tools, for any number of loops.
 
-    Making it checks the flags and runs the tool files, so do that before `trio.run`.
+    Making it checks the options and runs the tool files, so do that before `trio.run`. Flags come
+    before the `stored` options of a conversation, and those before the user's defaults. A `script`
+    fails on a broken MCP server, and runs MCP tools unasked unless --guard-mcp says otherwise.
     """
 
-    def __init__(self, args: argparse.Namespace) -> None:
-        named = args.model or os.environ.get("BARELOOP_MODEL")
-        if args.base_url and not named:
+    def __init__(
+        self, args: argparse.Namespace, stored: Layer | None = None, *, script: bool = False
+    ) -> None:
+        flags, stored, defaults = config.given(vars(args)), stored or {}, config.read_config()
+        if args.store:
+            flags["no_store"] = False
+        elif not flags.get("no_store"):
+            flags.pop("no_store", None)
+        if flags.get("no_workspace"):
+            flags["workspace"] = None
+        workspace = {**defaults, **stored, **flags}.get("workspace")
+        defaults = config.trusted_config(workspace, defaults)
+        environment = config.given({"model": os.environ.get("BARELOOP_MODEL") or None})
+        merged = config.merge(flags, stored, environment, defaults)
+        if merged.get("base_url") and not merged["model"]:
             raise ConfigError("--base-url needs a model too, such as --model openai-chat:NAME")
-        self.model: str = named or "local:"
-        self._args = args
-        self._tools = [each for path in args.tools or () for each in load_tools(path)]
-        self._workspace = _workspace_tools(args.workspace)
+        merged["model"] = merged["model"] or "local:"
+
+        #: The options in force, by the names of the flags.
+        self.options = argparse.Namespace(**{**vars(args), "no_store": False, **merged})
+        #: Whether the model was chosen for this conversation, rather than a default.
+        self.model_is_chosen = bool(args.model or stored.get("model_is_chosen"))
+        files = [*(self.options.tools or ()), *(self.options.mcp or ())]
+        #: What the tool and MCP files held at the start, by absolute path.
+        self.digests = {os.path.abspath(each): config.digest(each) for each in files}
+        #: What the user should be told about the MCP servers.
+        self.problems: list[str] = []
+        self._script = script
+        self._earlier = [defaults]
+        self._tools = [each for path in self.options.tools or () for each in load_tools(path)]
+        self._workspace = self._make_workspace(workspace)
+        self._served: list[McpTools] = []
+        self._client_scope = trio.CancelScope()
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Self]:
         """Open the client and start the MCP servers."""
-        args = self._args
-        async with AsyncExitStack() as stack:
-            self._client = await stack.enter_async_context(
-                open_client(
-                    self.model,
-                    base_url=args.base_url,
-                    max_tokens=args.max_tokens,
-                    reasoning=args.reasoning,
-                )
-            )
-            self._served: list[Tool] = []
-            for config in args.mcp or ():
+        async with open_plain_nursery() as self._nursery, AsyncExitStack() as stack:
+            stack.callback(self._nursery.cancel_scope.cancel)
+            await self._connect(self.options)
+            for file in self.options.mcp or ():
                 from bareloop.integrations.mcp import open_mcp
 
-                self._served += await stack.enter_async_context(open_mcp(config))
+                served = await stack.enter_async_context(
+                    open_mcp(file, skip_broken=not self._script)
+                )
+                self._served.append(served)
+                self.problems += [] if self._script else served.problems
+            if self._workspace:
+                await stack.enter_async_context(self._workspace.open())
             yield self
 
     def make_loop(
         self,
-        *,
         journal: Journal | None = None,
-        ask: Ask | None = None,
-        on_event: Callable[[Event], object] | None = None,
+        *,
+        ask: "Ask | None" = None,
         workspace: Path | None = None,
     ) -> BareLoop:
-        """A new conversation, inside `open`. `workspace` replaces the flag's.
+        """A conversation, inside `open`. Its background commands end with `open`'s block.
 
-        `ask` gets the workspace calls that --allow does not cover. Without it they are denied.
+        `ask` gets the calls that --allow does not cover. Without it they are denied.
         """
-        args = self._args
-        files = self._workspace if workspace is None else _workspace_tools(workspace)
-        guarded = _guarded(files, args.allow)
+        return self._make_loop(journal, ask, self._make_workspace(workspace) or self._workspace, ())
 
-        async def approve(call: ToolCall) -> bool | Deny:
-            if call.name not in guarded:
-                return True
-            if ask is None:
-                return Deny("nobody is there to approve this; the user can pass --allow.")
-            return await ask(call)
+    @asynccontextmanager
+    async def open_loop(
+        self,
+        *,
+        journal: Journal | None = None,
+        ask: "Ask | None" = None,
+        workspace: Path | None = None,
+        mcp: Iterable["McpTools"] = (),
+    ) -> AsyncIterator[BareLoop]:
+        """Like `make_loop`, but its background commands end with this block.
 
-        window = args.context_window
-        return BareLoop(
-            self._client,
-            system=args.system,
-            tools=[*self._tools, *files, *self._served],
-            stream_handler=StreamHandler(),
-            stream=not args.no_stream,
-            limits=Limits(rounds=args.max_rounds) if args.max_rounds else Limits(),
-            approve=approve,
-            compactor=Summarizer(context_window=window) if window else None,
-            journal=journal,
-            on_event=on_event,
+        `workspace` replaces the option's, and `mcp` adds servers to those of the option.
+        """
+        own = self._make_workspace(workspace or self.options.workspace)
+        async with AsyncExitStack() as stack:
+            if own:
+                await stack.enter_async_context(own.open())
+            yield self._make_loop(journal, ask, own, mcp)
+
+    async def switch_model(self, loop: BareLoop, model: str) -> None:
+        """Change the model of this loop and of later ones. If that fails, nothing changes."""
+        if ":" not in model:
+            model = f"{config.provider(self.options.model)}:{model}"
+        earlier = [config.given(vars(self.options)), *self._earlier]
+        merged = config.merge({"model": model}, *earlier)
+        changed = ("model", "base_url", "api_key_env", "reasoning", "context_window")
+        options = argparse.Namespace(
+            **{**vars(self.options), **{name: merged.get(name) for name in changed}}
         )
+        await self._connect(options)
+        self.options, self._earlier, self.model_is_chosen = options, earlier, True
+        loop.client, loop.compactor = self._client, self._compactor()
+
+    @property
+    def context_window(self) -> int | None:
+        window: int | None = self.options.context_window or self._client.context_window
+        return window
+
+    async def _connect(self, options: argparse.Namespace) -> None:
+        async def hold(task_status: trio.TaskStatus[ModelClient]) -> None:
+            with scope:
+                async with open_client(
+                    options.model,
+                    base_url=options.base_url,
+                    api_key=_key(options),
+                    max_tokens=options.max_tokens,
+                    reasoning=options.reasoning,
+                ) as client:
+                    task_status.started(client)
+                    await trio.sleep_forever()
+
+        scope = trio.CancelScope()
+        self._client: ModelClient = await self._nursery.start(hold)
+        self._client_scope.cancel()
+        self._client_scope = scope
+
+    def _compactor(self) -> Summarizer | None:
+        given = self.options.context_window
+        return Summarizer(context_window=given) if self.context_window else None
+
+    def _make_workspace(self, root: Path | None) -> "Workspace | None":
+        if root is None:
+            return None
+        from bareloop.integrations.workspace import Workspace
+
+        # Commands get no variable that looks like a secret, but this one may have any name.
+        name = self.options.api_key_env
+        return Workspace(root, env={name: ""} if name else None)
+
+    def _make_loop(
+        self,
+        journal: Journal | None,
+        ask: "Ask | None",
+        workspace: "Workspace | None",
+        more: Iterable["McpTools"],
+    ) -> BareLoop:
+        options, served = self.options, [*self._served, *more]
+        system = [
+            workspace.system_prompt() if workspace else "",
+            *dict.fromkeys(each.instructions for each in served),
+            options.system,
+        ]
+        loop = BareLoop(
+            self._client,
+            system="\n\n".join(filter(None, system)),
+            tools=[
+                *self._tools,
+                *(workspace.tools if workspace else ()),
+                *(each for server in self._served for each in server),
+            ],
+            stream_handler=StreamHandler(),
+            stream=options.stream is not False,
+            limits=Limits(rounds=options.max_rounds) if options.max_rounds else Limits(),
+            compactor=self._compactor(),
+            journal=journal,
+        )
+        for each in (each for server in served for each in server):
+            if each.name not in loop.tools:  # An editor may list a server that --mcp has too.
+                loop.tools.add(each)
+        guard = not self._script if options.guard_mcp is None else options.guard_mcp
+        guarded = {name for server in served for name in server.changing} if guard else set()
+        if workspace or guarded:
+            from bareloop.integrations.workspace import Permissions
+
+            loop.approve = Permissions(
+                workspace,
+                ask=ask,
+                allow=None if options.allow == "none" else options.allow,
+                guarded=guarded,
+                commands=options.allow_command or (),
+                protected=self._protected(),
+            ).approve
+        return loop
+
+    def _protected(self) -> list[Path]:
+        """What a later run obeys, so a model must not write it unasked."""
+        paths = config.config_file(), config.data_folder(), *self.digests
+        return [Path(each) for each in paths if each]
 
 
-def _workspace_tools(root: Path | None) -> list[Tool]:
-    if root is None:
-        return []
-    from bareloop.integrations.workspace import workspace_tools
-
-    return workspace_tools(root)
-
-
-def _guarded(workspace: list[Tool], allow: str | None) -> set[str]:
-    if not workspace or allow == "all":
-        return set()
-    from bareloop.integrations.workspace import READ_ONLY_TOOLS
-
-    allowed = {"write_file", "edit_file"} if allow == "writes" else set()
-    return {each.name for each in workspace} - READ_ONLY_TOOLS - allowed
+def _key(options: argparse.Namespace) -> str | None:
+    """None leaves it to the provider's usual variable, and "" sends none."""
+    name: str | None = options.api_key_env
+    if name and not os.environ.get(name):
+        shown = f"${name}" if name.isupper() else "the variable"  # Or else it may be the key.
+        raise ConfigError(f"--api-key-env names {shown}, which is not set or is empty")
+    return name and os.environ[name]

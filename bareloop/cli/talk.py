@@ -1,16 +1,9 @@
-"""`bareloop` without a subcommand: one turn if there is a prompt, or else a chat."""
+"""`bareloop` without a subcommand: its flags."""
 
 import argparse
-import os
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
 
-from bareloop import ConfigError, Journal, open_store
-from bareloop.adapters import require_extra
 from bareloop.cli import SUBCOMMANDS
-from bareloop.cli.interrupts import Interrupts
-from bareloop.cli.oneshot import read_prompt, run_once
-from bareloop.cli.setup import Parser, Setup, add_arguments, add_store_argument, store_location
+from bareloop.cli.options import Parser, add_arguments, add_store_argument, path
 
 _USAGE = """\
 bareloop [options] PROMPT        answer on stdout; piped stdin joins the prompt
@@ -24,63 +17,50 @@ examples:
   bareloop "Why is the sky blue?"
   git diff | bareloop -m anthropic:claude-sonnet-5-5 "Review this"
   bareloop -m openai-chat:my-model --base-url http://localhost:8080/v1
-  bareloop --session fix-tests --workspace .
+  bareloop --workspace .
+  bareloop --continue
+
+defaults: config.toml in your config folder, such as ~/.config/bareloop
 
 exit status: 0 done, 1 failed, 2 bad usage, 130 Ctrl-C, 141 stdout was closed"""
 
 
 def main(argv: list[str]) -> int:
-    args = _parse(argv)
+    args = parse(argv)
     if args.version:
         from importlib.metadata import version
 
         print("bareloop", version("bareloop"))
         return 0
+    from bareloop.cli.start import start
 
-    chatting = not args.prompt and os.isatty(0)
-    if chatting and (args.json or not os.isatty(1)):
-        raise ConfigError("give a prompt: the chat needs a terminal for its output, and no --json")
-    if chatting:
-        require_extra("cli", "prompt_toolkit")
-    setup = Setup(args)
-    interrupts = Interrupts()
-    if chatting:
-        from bareloop.cli.chat import run_chat
-
-        return interrupts.run(_open(setup, args), lambda kept: run_chat(setup, kept, interrupts))
-    prompt = read_prompt(args.prompt)
-    return interrupts.run(
-        _open(setup, args),
-        lambda kept: run_once(setup, kept, interrupts, prompt, as_json=args.json),
-    )
+    return start(args)
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
+def parse(argv: list[str]) -> argparse.Namespace:
     parser = Parser("bareloop", "Talk to a model, with tools.", usage=_USAGE)
     parser.epilog = _EXAMPLES
-    parser.add_argument("prompt", nargs="*", help=argparse.SUPPRESS)
-    parser.add_argument("--version", action="store_true", help="show the version and exit")
-    parser.add_argument("--json", action="store_true", help="write events, one JSON object a line")
+    add = parser.add_argument
+    add("prompt", nargs="*", help=argparse.SUPPRESS)
+    add("--version", action="store_true", help="show the version and exit")
+    add("--json", action="store_true", help="write events, one JSON object a line")
+    add("--attach", metavar="FILE", type=path, action="append", help="a file, image or PDF")
     add_arguments(parser)
     group = parser.add_argument_group("conversation")
-    group.add_argument("-s", "--session", metavar="ID", help="keep it under this id, or resume it")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("-s", "--session", metavar="ID", help="keep it under this id, or resume it")
+    add("-c", "--continue", dest="latest", action="store_true", help="this folder's latest one")
+    add("-r", "--resume", metavar="ID", nargs="?", const="", help="this one, or one from a list")
+    add("--no-store", action="store_true", help="save neither the chat nor its prompts")
     add_store_argument(group)
+    add = group.add_argument
+    add("--new-setup", action="store_true", help="resume without the options that it had")
+    add("--no-workspace", action="store_true", help="leave out a saved or default workspace")
 
     args = parser.parse_args(argv)
     if args.prompt and args.prompt[0] in SUBCOMMANDS and "--" not in argv:
         parser.error(f"put {args.prompt[0]!r} before the options, or -- before a prompt")
-    if args.store and args.session is None:
-        parser.error("--store keeps nothing without --session ID")
-    if args.allow and not args.workspace:
-        parser.error("--allow needs --workspace DIR")
+    for name in "store", "workspace":
+        if getattr(args, name) and getattr(args, f"no_{name}"):
+            parser.error(f"give --{name} or --no-{name}, not both")
     return args
-
-
-@asynccontextmanager
-async def _open(setup: Setup, args: argparse.Namespace) -> AsyncIterator[Journal | None]:
-    async with setup.open(), AsyncExitStack() as stack:
-        if args.session is None:
-            yield None
-        else:
-            store = await stack.enter_async_context(open_store(store_location(args)))
-            yield await stack.enter_async_context(store.open(args.session))

@@ -3,6 +3,8 @@
 Escaping goes character by character, so it makes no difference where a sequence is split.
 """
 
+import contextlib
+import os
 import re
 
 from bareloop import LoopError
@@ -15,9 +17,10 @@ def _escape(character: str) -> str:
     return character.encode("unicode_escape").decode()
 
 
-def visible(text: str) -> str:
-    """Spell out whatever a terminal would act on."""
-    return _CONTROL.sub(lambda match: _escape(match[0]), text.replace("\r\n", "\n"))
+def visible(text: str, crlf: str = "\n") -> str:
+    """Spell out whatever a terminal would act on. `crlf` is what a CRLF becomes."""
+    lines = text.split("\r\n")
+    return crlf.join(_CONTROL.sub(lambda match: _escape(match[0]), line) for line in lines)
 
 
 def literal(line: str) -> str:
@@ -39,16 +42,23 @@ def describe(error: BaseException) -> str:
     return one_line(text, 4000)
 
 
+def warn(text: str) -> None:
+    """A line on stderr, for when there is no screen yet."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"bareloop: {literal(text)}\n".encode())
+
+
 class Pieces:
     """`visible` for text that comes in pieces, where a CR and its LF may arrive apart."""
 
-    def __init__(self) -> None:
+    def __init__(self, crlf: str = "\n") -> None:
+        self._crlf = crlf
         self._held = ""
 
     def feed(self, piece: str) -> str:
         text = self._held + piece
         self._held = "\r" if text.endswith("\r") else ""
-        return visible(text.removesuffix("\r"))
+        return visible(text.removesuffix("\r"), self._crlf)
 
     def end(self) -> str:
         text, self._held = self._held, ""

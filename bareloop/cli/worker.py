@@ -13,7 +13,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any
 
 from bareloop import ConfigError
-from bareloop.cli.setup import Parser, _count
+from bareloop.cli.options import Parser, count
 from bareloop.cli.text import describe, visible
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def _parser() -> Parser:
     add("--address", metavar="HOST:PORT", help="default: $TEMPORAL_ADDRESS, or 127.0.0.1:7233")
     add("--namespace", metavar="NAME", help="default: $TEMPORAL_NAMESPACE, or default")
     add("--task-queue", metavar="NAME", default="bareloop", help="default: %(default)s")
-    add("--max-turns", metavar="N", type=_count, default=1000, help="at once; default: 1000")
+    add("--max-turns", metavar="N", type=count, default=1000, help="at once; default: 1000")
     for flag, default, what in (
         ("--takeover-after", 10, "if frozen or cut off, lose all conversations after this"),
         ("--grace", 20, "at shutdown, wait this long for rounds to finish"),

@@ -49,11 +49,13 @@ class Cli:
     def __init__(self, folder, server):
         self.folder = folder
         self.data = folder / "home/.local/share/bareloop"
+        self.config = folder / "home/.config/bareloop/config.toml"
         self.model = ["--model", "openai-chat:test", "--base-url", server.base_url()]
         self.env = {
             "PATH": os.environ["PATH"],
             "HOME": str(folder / "home"),
             "XDG_DATA_HOME": str(self.data.parent),
+            "XDG_CONFIG_HOME": str(self.config.parent.parent),
             "LC_ALL": "C.UTF-8",
             "TERM": "xterm",
             "PYTHONWARNINGS": "error::RuntimeWarning",
@@ -85,8 +87,12 @@ class Cli:
         assert "Traceback" not in err, err
         return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
-    def terminal(self, *args, **size):
-        self.terminals.append(Terminal(self.command(args), self.folder, self.env, **size))
+    def configure(self, text):
+        self.config.parent.mkdir(parents=True, exist_ok=True)
+        self.config.write_text(text)
+
+    def terminal(self, *args, model=True, **size):
+        self.terminals.append(Terminal(self.command(args, model), self.folder, self.env, **size))
         return self.terminals[-1]
 
     def chat(self, *args, **size):
@@ -130,5 +136,6 @@ def run_here(tmp_path, monkeypatch, capsys):
     handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setattr(sys, "stdin", None)
     return run

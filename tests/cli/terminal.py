@@ -81,6 +81,12 @@ class Terminal:
         assert self.raw.rfind(b"\x1b[?2004l") >= self.raw.rfind(b"\x1b[?2004h")  # Paste mode.
         return self.process.returncode
 
+    def hang_up(self):
+        """Close the window, and give the exit status."""
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), self._master)
+        return self.process.wait(PATIENCE)
+
     def close(self):
         with self.process:
             self.process.kill()

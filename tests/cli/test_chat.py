@@ -23,10 +23,11 @@ def test_a_turn_shows_its_work(cli, server):
     chat.see("1,200 in, 12 out")
     chat.type(CTRL_D)
     assert chat.exit_status() == 0
-    story = "> Weather?", "False start", "retrying", "Let me look.", "-> weather", "17 C", "mild."
+    story = "> Weather?", "retrying", "Let me look.", "-> weather", "17 C", "mild."
     places = [chat.text.index(each) for each in story]
     assert places == sorted(places)
     assert "Esc stops" not in chat.text
+    assert "False start" not in chat.text
 
 
 def test_esc_and_ctrl_c_stop_the_turn_and_keep_the_conversation(cli, server):

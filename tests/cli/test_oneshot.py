@@ -68,7 +68,7 @@ def test_odd_encodings(cli, server, data, prompt):
 def test_a_pipe_gets_escapes_and_a_file_gets_the_exact_text(cli, server):
     reply = Say("a\x1b", "[2Jb\r", "\nc\rd\x9be\u202e\n")
     server.add(reply, reply)
-    assert cli.run("hi").stdout == "a\\x1b[2Jb\nc\\rd\\x9be\\u202e\n"
+    assert cli.run("hi").stdout == "a\\x1b[2Jb\r\nc\\rd\\x9be\\u202e\n"
     with open(cli.folder / "answer", "wb") as file:
         cli.run("hi", stdout=file)
     assert (cli.folder / "answer").read_bytes().decode() == "".join(reply.pieces)

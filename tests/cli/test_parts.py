@@ -1,17 +1,17 @@
-"""The parts that need no process: tool files, escaping and wrapping."""
+"""The parts that need no process: tool files, escaping, answers and mentions."""
 
 import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from prompt_toolkit.utils import get_cwidth
 
-from bareloop import ConfigError, ToolCall
-from bareloop.cli.rows import Rows
-from bareloop.cli.screen import spell_out
+from bareloop import ConfigError, Deny, ToolCall
+from bareloop.cli import attachments, commands
+from bareloop.cli.approvals import details, read_answer, spell_out
 from bareloop.cli.text import Pieces, visible
 from bareloop.cli.toolfile import load_tools
+from bareloop.integrations.workspace import Change, Question
 
 TOOL = 'from bareloop import tool\n@tool\ndef greet(name: str):\n    "Say olá."\n'
 
@@ -75,24 +75,51 @@ def test_an_approval_hides_nothing():
     ]
 
 
-def wrap(parts, width):
-    rows = Rows()
-    rows.width = width
-    for part in parts:
-        rows.add("answer", part)
-    rows.end()
-    return [row for _, row in rows.take()]
+def test_a_diff_hides_nothing(tmp_path):
+    change = Change(tmp_path / "a", "", "", "@@ -1 +1 @@\n-a\n+\tb\r\x1b[2K\u200b\n")
+    shown = details(Question(ToolCall("1", "edit_file"), change, warning="Careful."))
+    assert shown.split("\n")[2:] == ["-a", "+\tb\\r\\x1b[2K\\u200b", "Careful."]
 
 
-@given(st.lists(st.text("ab -\n日", max_size=40)), st.integers(8, 30))
-def test_wrapping_fits_and_loses_nothing(parts, width):
-    rows = wrap(parts, width)
-    assert all(get_cwidth(row) < width for row in rows)
-    assert "".join("".join(rows).split()) == "".join("".join(parts).split())
+@pytest.mark.parametrize(
+    ("lines", "answer"),
+    [
+        (["y", " Yes. ", "yes please", "OK, thanks!"], True),
+        (["a", "Always, please"], "always"),
+        (["", "n", "No thanks"], Deny()),
+        (["yes, but not in src", "go ahead", "a better way", "yes?", "?", "please"], None),
+        (["no, use git"], Deny("The user said: no, use git")),
+    ],
+)
+def test_answers(lines, answer):
+    assert [read_answer(line) for line in lines] == [answer] * len(lines)
 
 
-def test_lists_hang_and_code_and_urls_stay_whole():
-    code, url = "x = [1, 2, 3, 4, 5, 6, 7]", "https://example.com/a/long/path"
-    text = f"- one two three four\n```\n{code}\n```\nsee {url} now"
-    expected = ["- one two", "  three four", "```", code, "```", "see", url, "now"]
-    assert wrap(text, 14) == wrap([text], 14) == expected
+def test_what_is_a_command():
+    assert commands.parse("/Model  a:b ") == ("/model", "a:b")
+    for prompt in "/etc/hosts is what?", "/tmp is full", " /users gives 404", "/* c */", "a /help":
+        assert commands.parse(prompt) == ("", prompt)
+    for typo in "/modle big", "/rewind2", "/clear-all", "/?":
+        with pytest.raises(ConfigError, match="No such command"):
+            commands.parse(typo)
+    with pytest.raises(ConfigError, match="takes nothing"):
+        commands.parse("/clear the cache")
+
+
+def test_what_a_prompt_mentions(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "work").mkdir()
+    names = ["a.txt", "b c.txt", "d e", "work/f.py"]
+    for name in [*names, "example.com"]:
+        (tmp_path / name).touch()
+    text = r'(@a.txt), @"b c.txt" @d\ e me@example.com @ann @f.py? @a.txt @gone.py @/dev/zero'
+    found, missing = attachments.mentions(f"{text} @{'x' * 5000} @\0", tmp_path / "work")
+    assert [each.absolute() for each in found] == [tmp_path / name for name in names]
+    assert missing == ["gone.py", "/dev/zero"]
+
+
+def test_attachments_have_a_limit(tmp_path):
+    with open(tmp_path / "big", "wb") as file:
+        file.truncate(attachments.MAX_ATTACHED_BYTES // 2 + 1)
+    with pytest.raises(ConfigError, match="32 MiB in all"):
+        attachments.read_all([tmp_path / "big"] * 2)

@@ -1,0 +1,70 @@
+"""What a person is shown before a call runs, and what their answer means."""
+
+import json
+import re
+from typing import TYPE_CHECKING, Literal
+
+from bareloop import Deny, ToolCall
+from bareloop.cli.text import literal
+
+if TYPE_CHECKING:
+    from bareloop.integrations.workspace import Question
+
+Answer = bool | Deny | Literal["always"]
+
+_YES = {"y", "yes", "yeah", "yep", "ok", "okay", "sure", "approve", "allow"}
+_ALWAYS = {"a", "always"}
+_MAYBE_YES = _YES | _ALWAYS | {"go", "do", "run", "fine", "proceed", "continue", "approved", "all"}
+_MANNERS = {"please", "pls", "thanks"}
+
+
+def details(question: "Question") -> str:
+    """The whole of a call, or of its change. Nothing is cut, hidden or able to pose as us."""
+    if change := question.change:
+        verb = "create" if change.old is None else "change"
+        lines = [literal(f"{question.call.name} wants to {verb} {change.path}:")]
+        diff = change.diff.removesuffix("\n").split("\n")
+        lines += ["\t".join(map(literal, line.split("\t"))) for line in diff]
+    else:
+        lines = [spell_out(question.call)]
+    return "\n".join([*lines, *([literal(question.warning)] if question.warning else [])])
+
+
+def spell_out(call: ToolCall) -> str:
+    lines = [f"{call.name} wants to run with:"]
+    # The loop asks only about calls whose arguments are an object, or blank.
+    for name, value in (json.loads(call.arguments.strip() or "{}") or {}).items():
+        if not isinstance(value, str):
+            lines.append(f"  {name}: {json.dumps(value, ensure_ascii=False)}")
+        elif "\n" in value:
+            lines += [f"  {name}:", *(f"  | {line}" for line in value.split("\n"))]
+        else:
+            lines.append(f"  {name}: {value}")
+    return "\n".join(map(literal, lines))
+
+
+def headline(question: "Question", shown: str, columns: int, rows: int) -> str:
+    """What to ask, once `shown` is on a screen of this size."""
+    height = sum(len(line.expandtabs()) // max(columns, 1) + 1 for line in shown.split("\n"))
+    warning = f" ({height} lines: scroll up)" if height > rows - 4 else ""
+    return f"Allow {question.call.name}{warning}?"
+
+
+def choices(question: "Question") -> str:
+    always = f"a (always allow {literal(question.always)}), " if question.always else ""
+    return f"y, n, {always}or say why not"
+
+
+def read_answer(line: str) -> Answer | None:
+    """None if it sounds like consent but says more, so that it is best to ask again."""
+    words = re.findall(r"[\w'?]+", line.lower())
+    plain = " ".join(word for word in words if word not in _MANNERS)
+    if plain in _YES:
+        return True
+    if plain in _ALWAYS:
+        return "always"
+    if not line.strip() or plain in ("n", "no"):
+        return Deny()
+    if not plain.strip("?") or plain.split()[0].rstrip("?") in _MAYBE_YES:
+        return None
+    return Deny(f"The user said: {line.strip()}")

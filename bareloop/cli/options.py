@@ -1,0 +1,114 @@
+"""The flags that the commands share. `--help` imports little more than this."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import NoReturn
+
+from bareloop import ConfigError
+
+
+class Parser(argparse.ArgumentParser):
+    """Its errors are reported like any other, in one line."""
+
+    def __init__(self, prog: str, description: str, *, usage: str | None = None) -> None:
+        super().__init__(
+            prog,
+            usage,
+            description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        message = re.sub(r"(?s)(--api-key)[= ].*", r"\1; use --api-key-env NAME", message)
+        raise ConfigError(f"{message} (see {self.prog} --help)")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags that `Setup` reads. One that is not given is None."""
+    either = argparse.BooleanOptionalAction
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "-m",
+        "--model",
+        metavar="PROVIDER:MODEL",
+        help="default: $BARELOOP_MODEL, config.toml, or else the embedded model, local:",
+    )
+    add("--base-url", metavar="URL", help="a server of your own")
+    add("--api-key-env", metavar="NAME", type=_variable, help="send the key in this variable")
+    add("--system", metavar="TEXT", help="the system prompt")
+    add("--max-tokens", metavar="N", type=count, help="the longest reply")
+    add("--reasoning", metavar="LEVEL", type=_effort, help="low, medium, high, or a token budget")
+    add("--context-window", metavar="N", type=count, help="summarize to stay within N tokens")
+    add("--max-rounds", metavar="N", type=count, help="the most model replies in one turn")
+    add("--stream", action=either, help="--no-stream asks for whole replies")
+
+    add = parser.add_argument_group("tools").add_argument
+    add("--tools", metavar="FILE.py", type=path, action="append", help="its @tool functions")
+    add("--mcp", metavar="FILE.json", type=path, action="append", help="its MCP servers' tools")
+    add(
+        "--workspace",
+        metavar="DIR",
+        type=path,
+        help="read, write and run commands there; writes and commands ask first",
+    )
+    add(
+        "--allow",
+        choices=("none", "writes", "all"),
+        help="do not ask before the workspace's writes, or before anything",
+    )
+    add(
+        "--allow-command",
+        metavar="PREFIX",
+        action="append",
+        help="do not ask before commands that start so, such as 'git status'",
+    )
+    add(
+        "--guard-mcp",
+        action=either,
+        help="MCP tools that may change things ask first, so a script denies them; "
+        "default: only in a chat or an editor",
+    )
+
+
+def add_store_argument(parser: argparse._ActionsContainer) -> None:
+    """The flag that `store_location` reads."""
+    parser.add_argument(
+        "--store",
+        metavar="PATH_OR_URL",
+        type=_filled,
+        help="a SQLite file or postgresql:// URL; default: $BARELOOP_STORE, "
+        "or else a file in your data folder",
+    )
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def path(text: str) -> Path:
+    try:
+        return Path(_filled(text)).expanduser()
+    except RuntimeError:
+        raise argparse.ArgumentTypeError(f"there is no home folder for {text!r}") from None
+
+
+def _effort(text: str) -> str | int:
+    return int(text) if text.isdecimal() else text
+
+
+def _filled(text: str) -> str:
+    if not text:  # An unset shell variable must not stand for the current folder or usual store.
+        raise argparse.ArgumentTypeError("the path is empty")
+    if "\0" in text:
+        raise argparse.ArgumentTypeError("the path holds a NUL character")
+    return text
+
+
+def _variable(text: str) -> str:
+    if not text.isidentifier():  # It is not quoted, since it may well be the key.
+        raise argparse.ArgumentTypeError("expected the name of a variable, not its value")
+    return text

@@ -1,0 +1,96 @@
+"""From the flags to one turn if there is a prompt, or else to a chat."""
+
+import argparse
+import os
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import trio
+
+from bareloop import ConfigError, Journal, LoopError, Prompt, Store, open_store
+from bareloop.adapters import require_extra
+from bareloop.cli import attachments, saved
+from bareloop.cli.config import store_location
+from bareloop.cli.interrupts import Interrupts
+from bareloop.cli.oneshot import is_attended, read_prompt, run_once
+from bareloop.cli.setup import Setup
+from bareloop.cli.text import describe, warn
+
+
+def start(args: argparse.Namespace) -> int:
+    chatting = not args.prompt and os.isatty(0)
+    is_named = args.session is not None or args.resume is not None or args.latest
+    if chatting:
+        if args.json or not os.isatty(1):
+            raise ConfigError(
+                "give a prompt: the chat needs a terminal for its output, and no --json"
+            )
+        if args.attach:
+            raise ConfigError("--attach needs a prompt; in the chat, write @path")
+        require_extra("cli", "prompt_toolkit", "rich", "platformdirs")
+    elif args.store and not is_named:
+        raise ConfigError("--store keeps nothing without --session ID")
+
+    session_id, stored = args.session, None
+    if is_named and (found := trio.run(saved.find, args, location := store_location(args))):
+        session_id, stored = found.session_id, saved.restore(found, args, location)
+    setup = Setup(args, stored, script=not chatting)
+    options = setup.options
+    if args.allow not in (None, "none") and not (options.workspace or options.mcp):
+        raise ConfigError("--allow needs --workspace DIR or --mcp FILE.json")
+    if args.allow_command and not options.workspace:
+        raise ConfigError("--allow-command needs --workspace DIR")
+
+    interrupts = Interrupts()
+    if chatting:
+        from bareloop.cli.chat import run_chat
+
+        return interrupts.run(
+            _open_for_chat(setup, args, is_named),
+            lambda store: run_chat(setup, store, session_id, interrupts),
+        )
+    prompt = _prompt(args, setup)
+    return interrupts.run(
+        _open_for_turn(setup, args, session_id),
+        lambda journal: run_once(setup, journal, interrupts, prompt, as_json=args.json),
+    )
+
+
+def _prompt(args: argparse.Namespace, setup: Setup) -> Prompt:
+    text, files = read_prompt(args.prompt), args.attach or []
+    if is_attended():  # A script's prompt may be anyone's text, which must not name files.
+        named, missing = attachments.mentions(text, setup.options.workspace)
+        files = [*files, *named]
+        for name in missing:
+            warn(f"@{name} is not a file, so it stays text")
+    return [text, *attachments.read_all(files)]
+
+
+@asynccontextmanager
+async def _open_for_turn(
+    setup: Setup, args: argparse.Namespace, session_id: str | None
+) -> AsyncIterator[Journal | None]:
+    async with setup.open(), AsyncExitStack() as stack:
+        if session_id is None:
+            yield None
+        else:
+            store = await stack.enter_async_context(open_store(store_location(args)))
+            journal = await stack.enter_async_context(store.open(session_id))
+            await store.annotate(session_id, saved.remembered(setup))
+            yield journal
+
+
+@asynccontextmanager
+async def _open_for_chat(
+    setup: Setup, args: argparse.Namespace, is_named: bool
+) -> AsyncIterator[Store | None]:
+    async with setup.open(), AsyncExitStack() as stack:
+        store = None
+        try:
+            if is_named or not setup.options.no_store:
+                store = await stack.enter_async_context(open_store(store_location(args)))
+        except LoopError as error:
+            if is_named or args.store:
+                raise
+            warn(f"this chat will not be saved: {describe(error)}")
+        yield store

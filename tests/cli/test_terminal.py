@@ -1,0 +1,217 @@
+"""Keys, approvals, errors and rendering, as a person at a terminal meets them."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from bareloop.testing import Call, Cut, Say, Stall, Status
+from tests.cli.terminal import CTRL_D, ESC, wait_for
+
+
+def run(command, **more):
+    return Call("run_command", {"command": command, **more})
+
+
+def result(request):
+    return request.messages[-1].tool_results[0]
+
+
+def test_only_keys_typed_after_a_question_answer_it(cli, server):
+    server.add(Call("stuck"), run("touch a"), run("touch b"), run("touch c"), "Done.", "Noted.")
+    chat = cli.chat("--workspace", ".", "--tools", "tools.py")
+    chat.send("go")
+    chat.see("running stuck")
+    chat.type("always")
+    (cli.folder / "gate").touch()
+    chat.see("Allow run_command?")
+    chat.send("")
+    chat.see("command: touch b")
+    chat.send("yes please")
+    chat.see("command: touch c")
+    chat.send("yes, but not now")
+    chat.see("not sure what")
+    chat.see("Allow run_command?")
+    chat.send("/modle")  # A command is no answer either.
+    chat.see("No such command")
+    chat.see("Allow run_command?")
+    chat.send("no, later")
+    chat.see("tokens:")
+    assert [name for name in "abc" if (cli.folder / name).exists()] == ["b"]
+    assert "later" in result(server.requests[4]).text
+    chat.send(" test")
+    chat.see("Noted.")
+    assert server.requests[-1].messages[-1].text == "always test"
+
+
+def test_one_turn_asks_again_and_takes_no_earlier_keys(cli, server):
+    server.add(Call("stuck"), run("touch a"), run("touch b"), "Done.")
+    terminal = cli.terminal("--workspace", ".", "--tools", "tools.py", "go")
+    terminal.until((cli.folder / "began").exists)
+    terminal.send("y")
+    terminal.until(lambda: "y" in terminal.lines)
+    (cli.folder / "gate").touch()
+    for times, answer in enumerate(["", "yes if you must", "yes please"], 1):
+        terminal.see("[y/N]", times)
+        terminal.send(answer)
+    assert terminal.exit_status() == 0
+    assert [name for name in "ab" if (cli.folder / name).exists()] == ["b"]
+
+
+def test_always_covers_a_prefix_and_nothing_that_rides_on_it(cli, server):
+    riders = ["touch a; mkdir x", "touch a && mkdir y", "touch a | mkdir z", "touch $(mkdir w)"]
+    server.add(run("touch a"), run("touch b"), run("ls -l"), *map(run, riders), "Done.")
+    chat = cli.chat("--workspace", ".", "--allow-command", "ls")
+    chat.send("go")
+    chat.see("commands that start with `touch")
+    chat.send("a")
+    for command in riders:
+        chat.see(f"command: {command}")
+        chat.send("n")
+    chat.see("Done.")
+    assert [name for name in "abwxyz" if (cli.folder / name).exists()] == ["a", "b"]
+    assert "tools.py" in result(server.requests[3]).text
+
+
+def test_a_commands_output_shows_live_and_background_ones_end_with_the_chat(cli, server):
+    server.add(run("echo $$ > pid; exec sleep 100", background=True))
+    server.add(run("echo $((6 * 7)) so far; sleep 100"), "Back.")
+    chat = cli.chat("--workspace", ".", "--allow", "all")
+    chat.send("go")
+    chat.see("42 so far")
+    chat.type(ESC)
+    chat.see("stopped")
+    chat.send("and?")
+    chat.see("Back.")
+    interrupted = server.requests[2].messages[-2].tool_results[0]
+    assert "interrupted" in interrupted.text
+    assert "42 so far" in interrupted.text
+    os.kill(pid := int((cli.folder / "pid").read_text()), 0)
+    chat.type(CTRL_D)
+    assert chat.exit_status() == 0
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
+
+
+def test_a_key_goes_only_where_it_is_sent_on_purpose(cli, server):
+    server.add(Status(401), run("echo [$MINE]"), "In.")
+    cli.env |= {"OPENAI_API_KEY": "dummy-openai", "MINE": "dummy-mine"}
+    refused = cli.terminal("hi")
+    assert refused.exit_status() == 1
+    assert "--api-key-env" in "".join(refused.lines)
+    flags = "--api-key-env", "MINE", "--workspace", ".", "--allow", "all"
+    assert cli.terminal(*flags, "hi").exit_status() == 0
+    sent = [each.headers.get("authorization") for each in server.requests[:2]]
+    assert sent == [None, "Bearer dummy-mine"]
+    assert "[]" in result(server.requests[2]).text
+
+
+def test_errors_name_flags_and_a_typo_is_not_sent(cli, server):
+    overflow = {"error": {"code": "context_length_exceeded", "message": "too long"}}
+    moved = Status(302, {"location": f"{server.url}/elsewhere"})
+    server.add(Call("weather", {"city": "Lima"}), Status(400, body=overflow), moved)
+    chat = cli.chat("--tools", "tools.py", "--max-rounds", "1", columns=300)
+    for line, told in [
+        ("/modle big", "No such command"),
+        ("/etc/hosts is what?", "--max-rounds"),
+        ("more", "--context-window"),
+        ("/retry", "--base-url"),
+    ]:
+        chat.send(line)
+        chat.see(told)
+    assert server.requests[0].messages[0].text == "/etc/hosts is what?"
+    for name in "Limits", "compactor", "rewind()", "base_url":
+        assert name not in chat.text
+
+
+@pytest.mark.parametrize("when", ["idle", "in a turn", "in one turn"])
+def test_closing_the_terminal_gives_129(cli, server, when):
+    server.add(Say(*["word "] * 1000, gap=0.01, then=Stall()))
+    terminal = cli.terminal("go") if when == "in one turn" else cli.chat()
+    if when == "in a turn":
+        terminal.send("go")
+    if when != "idle":
+        terminal.see("word")
+    assert terminal.hang_up() == 129
+
+
+def test_a_pipe_gets_the_markdown_and_crlf_as_they_are(cli, server):
+    server.add(Say("**a**\r", "\nb\r\n"))
+    usual = cli.command
+    cli.command = lambda *args: ["/bin/sh", "-c", '"$@" | cat > out', "sh", *usual(*args)]
+    assert cli.terminal("hi").exit_status() == 0
+    assert (cli.folder / "out").read_bytes() == b"**a**\r\nb\r\n"
+
+
+@pytest.mark.parametrize("chatting", [True, False])
+def test_markdown_is_rendered_as_it_streams_and_a_retry_is_taken_back(cli, server, chatting):
+    server.add(Say("# Wrong\n\n```\nfalse\n", "start", gap=0.2, then=Cut()))
+    server.add(Say("# Right\n- **bo", "ld** and `more`", then=Stall()))
+    terminal = cli.chat() if chatting else cli.terminal("go")
+    if chatting:
+        terminal.send("go")
+    terminal.see("• bold and more")
+    assert b"Wrong" in terminal.raw
+    assert not {"Wrong", "false", "start"} & set(terminal.text.split())
+    assert terminal.screen.buffer[terminal.lines.index("Right")][0].bold
+    assert ("> go" in terminal.lines) == chatting
+
+
+def test_a_reply_of_2000_lines_is_all_there_once(cli, server):
+    lines = [f"x{n} = {n}" for n in range(2000)]
+    server.add(Say("```python\n", *[f"{line}\n" for line in lines], "```"))
+    chat = cli.chat(columns=40)
+    chat.send("go")
+    chat.until(lambda: b"tokens:" in chat.raw)
+    assert [line for line in chat.lines if line.startswith("x")] == lines
+
+
+SERVER = """
+import json, pathlib, sys
+tools = [
+    {"name": "commit", "inputSchema": {"type": "object"}},
+    {"name": "log", "inputSchema": {"type": "object"}, "annotations": {"readOnlyHint": True}},
+]
+for request in map(json.loads, sys.stdin):
+    answer = {"error": {"code": -32601, "message": "unknown"}}
+    if request["method"] == "initialize":
+        answer = {"result": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}},
+            "serverInfo": {"name": "git", "version": "1"}, "instructions": "Call log first."}}
+    elif request["method"] == "tools/list":
+        answer = {"result": {"tools": tools}}
+    elif request["method"] == "tools/call":
+        pathlib.Path(request["params"]["name"]).touch()
+        aside = {"type": "text", "text": "For your eyes", "annotations": {"audience": ["user"]}}
+        answer = {"result": {"content": [{"type": "text", "text": "fine"}, aside]}}
+    if "id" in request:
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **answer}), flush=True)
+"""
+
+
+def serve(cli, **more):
+    git = {"command": sys.executable, "args": ["-Sc", SERVER], "cwd": str(cli.folder)}
+    (cli.folder / "mcp.json").write_text(json.dumps({"mcpServers": {"git": git, **more}}))
+    return "--mcp", "mcp.json"
+
+
+def test_mcp_in_the_chat(cli, server):
+    server.add(Call("git__log"), Call("git__commit"), Call("git__commit"), "Done.")
+    chat = cli.chat(*serve(cli, dud={"command": "false"}))
+    chat.see("dud")
+    chat.send("go")
+    chat.see("Allow git__commit?")
+    assert "For your eyes" in chat.text
+    assert not (cli.folder / "commit").exists()
+    chat.send("a")
+    chat.see("Done.")
+    wait_for((cli.folder / "commit").exists)
+    assert "Call log first." in server.requests[0].system
+    assert result(server.requests[1]).text == "fine"
+
+
+@pytest.mark.parametrize("flags", [[], ["--guard-mcp"]])
+def test_a_script_runs_mcp_tools_unless_it_guards_them(cli, server, flags):
+    server.add(Say(Call("git__log"), Call("git__commit")), "Done.")
+    assert cli.run(*serve(cli), *flags, "go").stdout == "Done.\n"
+    assert [(cli.folder / name).exists() for name in ("log", "commit")] == [True, not flags]
