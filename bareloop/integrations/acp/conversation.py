@@ -61,7 +61,7 @@ class AcpContext:
     approve: Approve
     #: Puts a `Question` to the user. Pass it to `Permissions`, to ask about fewer calls.
     ask: Ask = field(default=_nobody)
-    #: The same tools, with their servers' instructions.
+    #: The same tools, with their servers' instructions. The user is told of its `problems`.
     mcp: McpTools = field(factory=McpTools)
 
 

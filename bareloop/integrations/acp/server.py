@@ -193,7 +193,6 @@ class Server:
             mcp = await _start_servers(as_list(request.params.get("mcpServers")), cwd, stack)
             for problem in mcp.problems:
                 logger.warning("%s", problem)
-            session.notes += mcp.problems
             context = AcpContext(
                 cwd=cwd,
                 tools=tuple(mcp),
@@ -212,6 +211,7 @@ class Server:
             if not (known or loop.history):
                 message = f"the store has no session {session.id[:100]!r}; start a new one"
                 raise RpcError(Code.NOT_FOUND, message)
+            session.notes += mcp.problems
             session.attach(loop)
             if request.method == "session/load":
                 await session.replay()

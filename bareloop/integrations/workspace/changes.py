@@ -45,7 +45,7 @@ class _Matcher(difflib.SequenceMatcher[str]):
         self._before, self._after = before, after
         self._deadline = time.monotonic() + _PATIENCE
 
-    def find_longest_match(self, *bounds: Any) -> difflib.Match:  # type: ignore[override]
+    def find_longest_match(self, *bounds: Any) -> difflib.Match:
         a, a_end, b, b_end = bounds
         most = min(a_end - a, b_end - b)
         # Equal ends first: that is quick, and right even where every line is a common one.
