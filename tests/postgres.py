@@ -33,14 +33,9 @@ class PostgresServer:
         self._settings = settings
         self._names = (f"test_{n}" for n in itertools.count())
         self._process = None
-        self._account = {}
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = _free_port()
         (folder / "password").write_text(PASSWORD)
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
-            self._account = {"user": "nobody", "group": 65534, "extra_groups": []}
-            for path in (folder, folder / "password"):
-                shutil.chown(path, "nobody")
+        self._account = _account_for(folder)
         options = [f"--username={USER}", "--pwfile=password", "--auth=scram-sha-256", "--no-sync"]
         if self._launch("initdb", *options, "--encoding=UTF8", "--no-locale").wait():
             raise RuntimeError(f"initdb failed:\n{self.log}")
@@ -66,12 +61,8 @@ class PostgresServer:
             **self._settings,
         }
         self._process = self._launch("postgres", *(f"--{k}={v}" for k, v in settings.items()))
-        deadline = time.monotonic() + 90
-        while self._process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(psycopg.OperationalError):
-                return sql(self.url(), "SELECT 1")
-            time.sleep(0.05)
-        raise RuntimeError(f"PostgreSQL did not start:\n{self.log}")
+        if not _wait_for(self._process, self.url()):
+            raise RuntimeError(f"PostgreSQL did not start:\n{self.log}")
 
     def stop(self, *, crash=False):
         """With `crash`, nothing is flushed, and the next start recovers from the log."""
@@ -95,6 +86,29 @@ class PostgresServer:
             )
 
 
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def _account_for(folder):
+    """Arguments for `Popen`. Neither PostgreSQL nor PgBouncer runs as root."""
+    if os.geteuid():
+        return {}
+    for path in (folder, *folder.iterdir()):
+        shutil.chown(path, "nobody")
+    return {"user": "nobody", "group": 65534, "extra_groups": []}
+
+
+def _wait_for(process, url):
+    """Whether it answers."""
+    deadline = time.monotonic() + 90
+    while process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(psycopg.OperationalError):
+            return sql(url, "SELECT 1")
+        time.sleep(0.05)
+
+
 def sql(url, statement):
     """Run one statement on a connection of its own, and return its rows, if any."""
     with psycopg.connect(url, autocommit=True) as db:
@@ -113,6 +127,40 @@ def run_postgres(**settings):
             yield server
         finally:
             server.stop(crash=True)
+
+
+@contextlib.contextmanager
+def run_pgbouncer(server, url, **settings):
+    """Gives the URL of the same database through a PgBouncer with these settings."""
+    executable = shutil.which("pgbouncer", path="/usr/sbin") or program("pgbouncer")
+    port = _free_port()
+    url = url.replace(f":{server.port}/", f":{port}/")
+    settings = {
+        "listen_addr": "127.0.0.1",
+        "listen_port": port,
+        "unix_socket_dir": "",
+        "auth_type": "scram-sha-256",
+        "auth_file": "users",
+        **settings,
+    }
+    lines = ["[databases]", f"* = host=127.0.0.1 port={server.port}", "[pgbouncer]"]
+    lines += [f"{name} = {value}" for name, value in settings.items()]
+    with tempfile.TemporaryDirectory(prefix="bareloop-pgbouncer-") as name:
+        folder = Path(name)
+        (folder / "users").write_text(f'"{USER}" "{PASSWORD}"\n')
+        (folder / "settings").write_text("\n".join(lines) + "\n")
+        with (
+            (folder / "log").open("w") as log,
+            subprocess.Popen(
+                [executable, "settings"], cwd=folder, stderr=log, **_account_for(folder)
+            ) as process,
+        ):
+            try:
+                if not _wait_for(process, url):
+                    raise RuntimeError(f"PgBouncer did not start:\n{(folder / 'log').read_text()}")
+                yield url
+            finally:
+                process.kill()
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,10 @@
 """What the other processes do. Each reports through its pipe."""
 
+import contextlib
 import os
 import resource
 import signal
+import sqlite3
 import subprocess
 import time
 
@@ -136,6 +138,41 @@ async def fill_the_disk(pipe, path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (hard, hard))
         await loop.turn(None)
     pipe.send("done")
+
+
+async def share_a_full_disk(pipe, path):
+    async def write(n):
+        try:
+            await journals[n].append([said("large" * 100_000 if n == 3 else "small")])
+        except SessionError as error:
+            failed[n] = "the disk is full" in str(error)
+
+    failed = {}
+    async with open_store(path) as store, contextlib.AsyncExitStack() as stack:
+        journals = [await stack.enter_async_context(store.open(str(n))) for n in range(6)]
+        resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
+        async with trio.open_nursery() as nursery:
+            for n in range(6):
+                nursery.start_soon(write, n)
+    pipe.send(failed)
+
+
+async def die_in_the_upgrade(pipe, path, statements):
+    def trace(statement):
+        if seen or statement == "BEGIN IMMEDIATE":
+            seen.append(statement)
+        if len(seen) > statements and "COMMIT" not in seen[:-1]:
+            pipe.send("dying")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def connect(*arguments, **options):
+        db = real(*arguments, **options)
+        db.set_trace_callback(trace)
+        return db
+
+    seen, real, sqlite3.connect = [], sqlite3.connect, connect
+    async with open_store(path):
+        pipe.send("upgraded")
 
 
 async def warm_up():

@@ -118,6 +118,53 @@ async def mid_stream(loop, prompt="go", turn_id=None):
         nursery.cancel_scope.cancel()
 
 
+class Network:
+    """A relay to the server. A direction waits while `holds` is true of its next bytes.
+
+    The first connection to carry the bytes `breaks_at` is closed instead.
+    """
+
+    breaks_at = None
+
+    def __init__(self):
+        self.heal()
+
+    def heal(self):
+        self.holds = lambda data: False
+
+    async def relay(self, port, client):
+        with contextlib.suppress(OSError):
+            server = await trio.open_tcp_stream("127.0.0.1", port)
+            async with server, trio.open_nursery() as nursery:
+                nursery.start_soon(self._pump, client, server, nursery)
+                nursery.start_soon(self._pump, server, client, nursery)
+
+    async def _pump(self, source, sink, nursery):
+        with contextlib.suppress(trio.BrokenResourceError):
+            async for data in source:
+                if self.breaks_at and self.breaks_at in data:
+                    self.breaks_at = None
+                    break
+                await until(lambda: not self.holds(data))  # noqa: B023
+                await sink.send_all(data)
+        await until(lambda: not self.holds(b""))
+        nursery.cancel_scope.cancel()
+
+
+@contextlib.asynccontextmanager
+async def open_network(postgres, url):
+    network = Network()
+    listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    port = listeners[0].socket.getsockname()[1]
+    network.url = url.replace(f":{postgres.port}/", f":{port}/")
+    async with open_plain_nursery() as nursery:
+        await nursery.start(
+            trio.serve_listeners, lambda client: network.relay(postgres.port, client), listeners
+        )
+        yield network
+        nursery.cancel_scope.cancel()
+
+
 class Child:
     def __init__(self, process, pipe):
         self.process = process

@@ -1,6 +1,5 @@
 """Owners that are far away, frozen or cut off, and a server that goes down."""
 
-import contextlib
 import os
 import re
 import signal
@@ -13,7 +12,6 @@ import pytest
 import trio
 
 from bareloop import BareLoop, ConfigError, LoopError, SessionError, open_store, tool
-from bareloop.support import open_plain_nursery
 from bareloop.testing import Call, ScriptedClient
 from tests.outside import ROOT
 from tests.postgres import PASSWORD, USER
@@ -25,6 +23,7 @@ from tests.stores.helpers import (
     history_of,
     mid_stream,
     open_journal,
+    open_network,
     outcomes,
     refused,
     said,
@@ -119,45 +118,6 @@ async def test_paused_owners_wake_after_a_takeover_and_an_idle_one_keeps_its_own
             await until(lambda: len(sql(postgres_url, f"SELECT {LOCKS}")) == 1)
             await take_over("approval", approving)
             await take_over("stream", streaming)
-
-
-class Network:
-    """A relay to the server. A direction waits while `holds` is true of its next bytes."""
-
-    def __init__(self):
-        self.heal()
-
-    def heal(self):
-        self.holds = lambda data: False
-
-    async def relay(self, port, client):
-        with contextlib.suppress(OSError):
-            server = await trio.open_tcp_stream("127.0.0.1", port)
-            async with server, trio.open_nursery() as nursery:
-                nursery.start_soon(self._pump, client, server, nursery)
-                nursery.start_soon(self._pump, server, client, nursery)
-
-    async def _pump(self, source, sink, nursery):
-        with contextlib.suppress(trio.BrokenResourceError):
-            async for data in source:
-                await until(lambda: not self.holds(data))  # noqa: B023
-                await sink.send_all(data)
-        await until(lambda: not self.holds(b""))
-        nursery.cancel_scope.cancel()
-
-
-@contextlib.asynccontextmanager
-async def open_network(postgres, url):
-    network = Network()
-    listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
-    port = listeners[0].socket.getsockname()[1]
-    network.url = url.replace(f":{postgres.port}/", f":{port}/")
-    async with open_plain_nursery() as nursery:
-        await nursery.start(
-            trio.serve_listeners, lambda client: network.relay(postgres.port, client), listeners
-        )
-        yield network
-        nursery.cancel_scope.cancel()
 
 
 async def test_a_late_cancel_never_hits_a_later_turn(postgres, postgres_url):

@@ -1,0 +1,44 @@
+-- The tables of format 2 on PostgreSQL.
+CREATE TABLE bareloop_format AS SELECT 2 AS version;
+CREATE TABLE bareloop_conversations (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    key text NOT NULL UNIQUE,
+    name text NOT NULL,
+    created double precision NOT NULL,
+    updated double precision NOT NULL,
+    start bigint NOT NULL DEFAULT 0,
+    length bigint NOT NULL DEFAULT 0,
+    owner bigint,
+    turn_mark bigint NOT NULL DEFAULT 0
+);
+CREATE TABLE bareloop_records (
+    conversation bigint NOT NULL,
+    position bigint NOT NULL,
+    checksum bigint NOT NULL,
+    data text NOT NULL,
+    PRIMARY KEY (conversation, position)
+);
+CREATE UNLOGGED TABLE bareloop_commands (
+    id bigint PRIMARY KEY,
+    sender bigint NOT NULL,
+    owner bigint NOT NULL,
+    conversation bigint NOT NULL,
+    turn_mark bigint NOT NULL,
+    data text NOT NULL
+);
+ALTER TABLE bareloop_conversations
+    ADD metadata text NOT NULL DEFAULT '{}',
+    ADD head text COLLATE "C" GENERATED ALWAYS AS (left(name, 200)) STORED,
+    ADD moment bigint GENERATED ALWAYS AS (round(updated * 1e6)) STORED;
+CREATE INDEX bareloop_by_time ON bareloop_conversations (moment, key, head) WHERE (length <> 0 OR metadata <> '{}');
+CREATE INDEX bareloop_by_name ON bareloop_conversations (head, moment, key) WHERE (length <> 0 OR metadata <> '{}');
+CREATE TABLE bareloop_submissions (
+    arrival bigint GENERATED ALWAYS AS IDENTITY,
+    conversation bigint NOT NULL REFERENCES bareloop_conversations ON DELETE CASCADE,
+    turn_key text NOT NULL,
+    turn_id text NOT NULL,
+    submission text NOT NULL,
+    ending text,
+    PRIMARY KEY (conversation, turn_key)
+);
+CREATE INDEX bareloop_waiting ON bareloop_submissions (conversation, arrival) WHERE ending IS NULL;
