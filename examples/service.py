@@ -2,9 +2,10 @@
 
     python examples/service.py [agent.db | postgresql://...]
 
-Each line of input is a prompt, `/steer TEXT` or `/cancel`. Kill it at any moment and start it
-again: it keeps the conversation, and goes on with the last turn if that had no answer, even one
-that was cancelled. Prompts that still waited in the channel are lost.
+Each line of input is a prompt, `/steer TEXT` or `/cancel`. Ask for a refund, and it waits for your
+`/yes` or `/no`. Kill it at any moment and start it again: it keeps the conversation, asks again
+about a refund that was waiting, goes on with a turn that was cut short, and never refunds twice.
+Lines that still waited in the channel are lost.
 BARELOOP_MODEL chooses the model (default `local:`), and BARELOOP_BASE_URL its server.
 """
 
@@ -17,22 +18,53 @@ import trio
 from bareloop import (
     BareLoop,
     LoopError,
-    Role,
     SessionError,
     StreamHandler,
     Summarizer,
+    Suspend,
+    ToolCall,
     open_client,
     open_store,
+    tool,
 )
 
 
-async def answer(loop: BareLoop, prompt: str | None) -> None:
+@tool
+async def refund(order: int) -> str:
+    """Give the customer their money back for an order."""
+    print(f"refunding order {order}", flush=True)
+    return "Refunded."
+
+
+async def approve(call: ToolCall) -> Suspend:
+    return Suspend()  # The turn ends here, and the journal remembers the call.
+
+
+async def run_turn(loop: BareLoop, prompt: str | None) -> None:
     try:
-        print("reply:", (await loop.turn(prompt)).text, flush=True)
+        output = await loop.turn(prompt)
+        if not output.pending:
+            print("reply:", output.text, flush=True)
     except SessionError:
         raise  # The journal is gone. Exit, and let a supervisor start the service again.
     except LoopError as error:
         print("stopped:", error, flush=True)
+
+
+def ask_for_approval(loop: BareLoop) -> None:
+    if loop.status == "suspended":
+        call = loop.pending[0]
+        print(f"/yes or /no: {call.name} {call.arguments!r}", flush=True)
+
+
+async def answer(loop: BareLoop, line: str) -> None:
+    if line not in ("/yes", "/no"):
+        await run_turn(loop, line)
+    elif loop.pending:
+        await loop.resolve(loop.pending[0].id, line == "/yes")
+        await run_turn(loop, None)
+    else:
+        print("nothing is waiting for approval", flush=True)
 
 
 async def take_input(loop: BareLoop, prompts: trio.MemorySendChannel[str]) -> None:
@@ -61,6 +93,8 @@ async def main(location: str = "agent.db") -> None:
     ):
         loop = BareLoop(
             client,
+            tools=[refund],
+            approve=approve,
             journal=journal,
             stream_handler=StreamHandler(),
             compactor=Summarizer(context_window=8000),
@@ -68,10 +102,12 @@ async def main(location: str = "agent.db") -> None:
         print(f"ready, with {len(loop.history)} messages", flush=True)
         send, prompts = trio.open_memory_channel[str](math.inf)
         nursery.start_soon(take_input, loop, send)
-        if loop.history and loop.history[-1].role is not Role.ASSISTANT:
-            await answer(loop, None)
-        async for prompt in prompts:
-            await answer(loop, prompt)
+        if loop.status == "unfinished":
+            await run_turn(loop, None)
+        ask_for_approval(loop)
+        async for line in prompts:
+            await answer(loop, line)
+            ask_for_approval(loop)
 
 
 if __name__ == "__main__":

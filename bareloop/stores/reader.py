@@ -10,7 +10,14 @@ from attrs import field, frozen
 from bareloop.conversation.history import History, Status
 from bareloop.conversation.messages import Message, StopReason, ToolCall, ToolResult, Usage
 from bareloop.conversation.past import Past, Replay, Rewind, turn_start
-from bareloop.conversation.records import CallFinished, CallResolved, Record, Snapshot, TurnClosed
+from bareloop.conversation.records import (
+    CallFinished,
+    CallResolved,
+    MessageAdded,
+    Record,
+    Snapshot,
+    TurnClosed,
+)
 from bareloop.errors import ConfigError
 from bareloop.stores.backend import Backend, Claim
 from bareloop.stores.rewinds import Expansion
@@ -161,8 +168,16 @@ class Reader:
             if (await self.history(entry, more)).status is not Status.IDLE:
                 more.append(TurnClosed(None, StopReason.STOPPED))  # Idle, as after a rewind.
             return entry, more
-        records = await self.live(entry)
-        history = await self._work(entry, lambda: History(records))
+        records: list[Record] = []  # From the last message on, which may have open calls.
+
+        def apply(record: Record | Rewind) -> None:
+            if isinstance(record, MessageAdded | Snapshot | Rewind):
+                records.clear()
+            if not isinstance(record, Rewind):
+                records.append(record)
+
+        await self._fold(entry, entry.start, apply)
+        history = await self._work(entry, History, records)
         # An approval is for one run, so in the copy those calls wait for their own.
         lasts = (call.last for call in history.calls.values())
         unused = {id(last) for last in lasts if isinstance(last, CallResolved) and not last.result}

@@ -1,6 +1,7 @@
 """What the other processes do. Each reports through its pipe."""
 
 import contextlib
+import itertools
 import os
 import resource
 import signal
@@ -27,8 +28,9 @@ from bareloop import (
     tool,
 )
 from bareloop.testing import Call, Say, ScriptedClient
+from tests.stores import refunds
 from tests.stores.helpers import STALLING, open_journal, said
-from tests.stores.sample import RECORDS
+from tests.stores.sample_2 import CONVERSATIONS
 
 
 async def run_turn(pipe, location, where, takeover_after=30, session_id="chat"):
@@ -175,9 +177,22 @@ async def die_in_the_upgrade(pipe, path, statements):
         pipe.send("upgraded")
 
 
+async def serve_refunds(pipe, location, session_id, dies_at):
+    def report(*event):
+        pipe.send(event)
+        if next(points) == dies_at:
+            pipe.send("dying")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    points = itertools.count()
+    async with open_store(location) as store:
+        await refunds.serve(store, session_id, report)
+    pipe.send("done")
+
+
 async def warm_up():
     """What is done once in a process, so that no child has to. It starts no thread."""
-    for record in RECORDS:
+    for record in itertools.chain(*CONVERSATIONS.values()):
         from_dict(to_dict(record))
     client = ScriptedClient(Call("idle", {}), "done")
     await BareLoop(client, tools=[idle], compactor=SlidingWindow(context_window=3000)).turn("go")

@@ -5,7 +5,7 @@ import sys
 
 import trio
 
-from bareloop.testing import Stall, open_fault_server
+from bareloop.testing import Call, Stall, open_fault_server
 from tests.outside import ROOT
 from tests.stores.helpers import STALLING, history_of, texts
 
@@ -52,3 +52,23 @@ async def test_it_answers_steers_cancels_and_resumes(path):
             assert await trio.to_thread.run_sync(process.wait) == 0
     expected = ["first", "one", "second", "briefly", "third", "three", "fourth", "four"]
     assert texts(await history_of(path, "service")) == expected
+
+
+async def test_an_approval_survives_a_kill_and_a_cancelled_turn_stays_cancelled(path):
+    question = """/yes or /no: refund '{"order": 7}'"""
+    async with open_fault_server(Call("refund", {"order": 7}), Stall()) as server:
+        with service(server, path) as process:
+            process.stdin.write("Refund order 7\n")
+            assert [await hear(process) for _ in range(2)] == ["ready, with 0 messages", question]
+        with service(server, path) as process:
+            assert [await hear(process) for _ in range(2)] == ["ready, with 2 messages", question]
+            process.stdin.write("/yes\n")
+            assert await hear(process) == "refunding order 7"
+            await server.wait_for_requests(2)
+            process.stdin.write("/cancel\n")
+            assert (await hear(process)).startswith("stopped:")
+        with service(server, path) as process:
+            process.stdin.write("/yes\n")
+            assert await hear(process) == "ready, with 3 messages"
+            assert await hear(process) == "nothing is waiting for approval"
+    assert len(server.requests) == 2
