@@ -76,7 +76,7 @@ _GPT = ModelProfile(
     temperature="without_reasoning",
 )
 _EARLY_GPT = evolve(_GPT, reasoning=_OFF_TO_MAX[:-1], reasons_by_default=False)
-_PLAIN_GPT = ModelProfile(wire="openai-chat", reasoning=(), reasons_by_default=False)
+_PLAIN_GPT = ModelProfile(wire="openai-responses", reasoning=(), reasons_by_default=False)
 _GEMINI = ModelProfile(wire="gemini", context_window=1_000_000, reasoning=_LOW_TO_HIGH)
 
 # The first match counts. A name is in lower case, with "-" for ".". A version that is newer than

@@ -13,7 +13,7 @@ True: it says what happened.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from attrs import evolve
 
@@ -78,7 +78,7 @@ def storable(reply: Message) -> Message | None:
     """An identified reply as the history keeps it, or None if it says nothing."""
     parts = [
         _storable_call(part) if isinstance(part, ToolCall) else part
-        for part in _without_blanks(_unjoined(reply.parts, _is_padding))
+        for part in _without_blanks(reply.parts)
         if not isinstance(part, ToolResult)
     ]
     return as_reply(reply, parts) if _says_something(parts) else None
@@ -141,28 +141,8 @@ def replay(message: Message, origin: str) -> tuple[Part, ...]:
     )
 
 
-def without(parts: Sequence[Part], unwanted: Callable[[Part], bool]) -> list[Part]:
-    """The other parts, with no provider data on reasoning that the removal joins to more."""
-    return [part for part in _unjoined(parts, unwanted) if not unwanted(part)]
-
-
-def _unjoined(parts: Sequence[Part], unwanted: Callable[[Part], bool]) -> Iterator[Part]:
-    """Claude takes two runs of reasoning that have come together for one that was altered."""
-    after_reasoning = joined = False
-    for part in parts:
-        if unwanted(part):
-            joined = after_reasoning
-        elif not (after_reasoning := isinstance(part, Reasoning)):
-            joined = False
-        yield Reasoning(part.text) if joined and isinstance(part, Reasoning) else part
-
-
 def _is_blank(part: Part) -> bool:
     return isinstance(part, Text) and not part.text.strip()
-
-
-def _is_padding(part: Part) -> bool:
-    return isinstance(part, Text) and not part.native and not part.text.strip()
 
 
 def _says_something(parts: Iterable[Part]) -> bool:
@@ -173,7 +153,7 @@ def _without_blanks(parts: Iterable[Part]) -> list[Part]:
     """Blank text joins the text before it, or goes, unless it carries provider data."""
     kept: list[Part] = []
     for part in parts:
-        if not isinstance(part, Text) or not _is_padding(part):
+        if not isinstance(part, Text) or part.native or part.text.strip():
             kept.append(part)
         elif kept and isinstance(last := kept[-1], Text):
             kept[-1] = evolve(last, text=last.text + part.text)

@@ -1,6 +1,6 @@
 """The parts of a message as Anthropic's content blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from attrs import evolve
 
@@ -47,6 +47,18 @@ def is_unsendable(part: Part) -> bool:
     if isinstance(part, Text):
         return not part.text.strip()
     return isinstance(part, Reasoning) and not is_signed(part)
+
+
+def without(parts: Sequence[Part], unwanted: Callable[[Part], bool]) -> list[Part]:
+    """Also without reasoning that the removal would join to more, which counts as altering it."""
+    kept: list[Part] = []
+    joined = False
+    for part in parts:
+        if unwanted(part):
+            joined = bool(kept) and isinstance(kept[-1], Reasoning)
+        elif not (joined := joined and isinstance(part, Reasoning)):
+            kept.append(part)
+    return kept
 
 
 def blocks_of(parts: Sequence[Part]) -> list[Json]:

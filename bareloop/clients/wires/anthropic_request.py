@@ -17,6 +17,7 @@ from bareloop.clients.wires.anthropic_blocks import (
     link_of,
     trim_end,
     uncited,
+    without,
 )
 from bareloop.clients.wires.anthropic_reply import AnthropicDecoder
 from bareloop.clients.wires.attachments import claude_capacity
@@ -45,7 +46,6 @@ from bareloop.conversation.messages import (
     Text,
     ToolCall,
 )
-from bareloop.conversation.rules import without
 from bareloop.errors import ConfigError
 from bareloop.protocols import Request, ToolSpec
 
@@ -119,7 +119,9 @@ class AnthropicWire(Wire):
         return "this cloud fetches no url" if part.url and self._is_resold else None
 
     def _document(self, file: File) -> Content:
-        return file
+        # A look-alike may drop a document without a word.
+        is_claude = self.preset.cloud or self.profile.wire == "anthropic" or "claude" in self.model
+        return file if is_claude else super()._document(file)
 
     def _adapt(self, request: Request) -> Request:
         used: Sequence[int] = (0, 0, 0)

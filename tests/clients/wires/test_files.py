@@ -28,6 +28,7 @@ PDF = File(b"%PDF-1.7\n\xff\xfe\n%%EOF", "report.pdf")
 LINKED = File(url="https://example.com/a.pdf")
 NOTES = File("\ufeffcafé at 9".encode(), "notes.txt")
 LARGE = Image(PNG.data[:16] + struct.pack(">II", 2001, 5) + bytes(9))
+CLAUDE = "anthropic:claude-opus-5"
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
 
 
@@ -42,7 +43,7 @@ def found(request, kind):
     return [part for part in parts if isinstance(part, kind)]
 
 
-@pytest.mark.parametrize("wire", [*WIRES, "gemini:gemini-2.5-flash-lite"])
+@pytest.mark.parametrize("wire", [*WIRES, CLAUDE, "gemini:gemini-2.5-flash-lite"])
 @pytest.mark.parametrize("outcome", ["ok", "error"])
 async def test_files_arrive_from_a_prompt_and_from_a_result(wire, outcome):
     prompt = Message("user", ["Read.", PDF, NOTES])
@@ -147,11 +148,17 @@ def test_a_result_s_documents_are_capped():
 
 async def test_documents_ask_for_citations_unless_the_answer_has_a_format():
     messages = Message("user", [PDF]), *round_with(NOTES)
-    async with open_fault_server(default="ok") as server, server.client("anthropic") as client:
+    async with open_fault_server(default="ok") as server, server.client(CLAUDE) as client:
         for schema in (None, SCHEMA, None):
             await send(client, *messages, output_schema=schema)
             sdks.validate("anthropic", server.requests[-1].json)
     assert [each.body.count(b'"citations"') for each in server.requests] == [2, 0, 2]
+
+
+async def test_a_look_alike_of_claude_gets_a_text_document_as_text():
+    body = await body_for("anthropic:qwen", Message("user", [NOTES]))
+    [block] = body["messages"][0]["content"]
+    assert block["text"] == '<document name="notes.txt">\ncafé at 9\n</document>'
 
 
 async def test_a_citation_outlives_the_rules_and_its_document():

@@ -207,6 +207,7 @@ def thought(name):
     [
         ({"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}, "ab"),
         ({"type": "text", "text": "\n\n"}, "ab"),
+        ({"type": "text", "text": ""}, "ab"),
         ({"type": "text", "text": "So."}, "abcd"),
     ],
 )
