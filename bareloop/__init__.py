@@ -95,7 +95,7 @@ from bareloop.protocols import (
 )
 from bareloop.serial import from_dict, to_dict
 from bareloop.stores.opening import open_store
-from bareloop.stores.store import Conversation, Store
+from bareloop.stores.store import Conversation, Store, Transcript
 from bareloop.streaming.handler import StreamHandler
 from bareloop.tools.context import Answer, Approve, Deny, Suspend, ToolContext
 from bareloop.tools.definition import Tool, tool
@@ -182,6 +182,7 @@ __all__ = [
     "ToolSpec",
     "ToolStarted",
     "ToolSuspended",
+    "Transcript",
     "Turn",
     "TurnCancelled",
     "TurnClosed",

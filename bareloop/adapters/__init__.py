@@ -4,6 +4,8 @@ The integrations and the test kit are built on these names, and on nothing more 
 `bareloop.adapters.processes` runs child processes.
 """
 
+from contextvars import ContextVar
+
 from bareloop.clients.wires.errors import error_from_response
 from bareloop.compaction.estimate import estimate_text
 from bareloop.conversation.arguments import parse_arguments
@@ -11,6 +13,7 @@ from bareloop.conversation.history import History
 from bareloop.conversation.media import MAX_IMAGE_BYTES, MAX_PDF_BYTES
 from bareloop.conversation.rules import unfinished, user_message
 from bareloop.conversation.text import MAX_JSON_DEPTH, parse_json, shorten, valid_unicode
+from bareloop.loop.plugins import Plugin
 from bareloop.protocols import SharedJournal
 from bareloop.support import (
     Protected,
@@ -21,6 +24,9 @@ from bareloop.support import (
     seconds,
 )
 
+#: The plugins that a turn needs on behalf of whoever called the current task. The bridge sets it.
+caller_plugins: ContextVar[tuple[Plugin, ...]] = ContextVar("caller_plugins", default=())
+
 __all__ = [
     "MAX_IMAGE_BYTES",
     "MAX_JSON_DEPTH",
@@ -28,6 +34,7 @@ __all__ = [
     "History",
     "Protected",
     "SharedJournal",
+    "caller_plugins",
     "error_from_response",
     "estimate_text",
     "open_plain_nursery",

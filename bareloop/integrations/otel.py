@@ -1,12 +1,12 @@
 """OpenTelemetry spans for turns, attempts and tool calls, in the GenAI semantic conventions.
 
 The loop publishes the start and the end of a turn, or of a call, from the task that runs it. So a
-span that is made current in `on_event` is the parent of all that the turn or the call does.
+span that is made current in the `event` hook is the parent of all that the turn or the call does.
 """
 
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import trio
@@ -15,6 +15,7 @@ from attrs import define
 from bareloop import (
     ApiClient,
     ApiError,
+    Ask,
     BareLoop,
     ConfigError,
     Delta,
@@ -23,6 +24,7 @@ from bareloop import (
     Message,
     MessageCompleted,
     Outcome,
+    Plugin,
     Progress,
     Reasoning,
     Reply,
@@ -66,16 +68,15 @@ def instrument(
 ) -> BareLoop:
     """Trace the loop's turns as those of the agent `name`, and return the loop.
 
-    `content` also records messages, tool arguments, results and error texts. This wraps
-    `loop.on_event` and `loop.client`; calling it again changes the settings and adds no spans.
+    `content` also records messages, tool arguments, results and error texts. This adds a plugin
+    to `loop.plugins`; calling it again changes the settings and adds no spans.
     """
     if not isinstance(loop, BareLoop):
         raise ConfigError(f"instrument() takes a BareLoop, not a {type(loop).__name__}")
-    if not isinstance(tracing := loop.on_event, _Tracing) or tracing.loop is not loop:
-        loop.on_event = tracing = _Tracing(loop, loop.on_event)
-    tracing.tracer = trace.get_tracer("bareloop", tracer_provider=tracer_provider)
-    tracing.name, tracing.content = name, content
-    tracing.wrap_client()
+    tracer = trace.get_tracer("bareloop", tracer_provider=tracer_provider)
+    others = [each for each in loop.plugins if not isinstance(each, _Tracing)]
+    # Innermost, where it sees the request and the client that are really used.
+    loop.plugins = [*others, _Tracing(loop, tracer, name, content)]
     return loop
 
 
@@ -93,52 +94,38 @@ class _Current:
         self.span.end()
 
 
-class _Tracing:
-    """The loop's `on_event`."""
+class _Tracing(Plugin):
+    inheritable = False  # It follows one loop.
 
-    tracer: trace.Tracer
-    name: str | None
-    content: bool
-
-    def __init__(self, loop: BareLoop, on_event: Callable[[Event], object] | None) -> None:
+    def __init__(
+        self, loop: BareLoop, tracer: trace.Tracer, name: str | None, content: bool
+    ) -> None:
         self.loop = loop
-        while isinstance(on_event, _Tracing):  # Borrowed from another traced loop.
-            on_event = on_event._on_event
-        self._on_event: Callable[[Event], object] | None = on_event
+        self.tracer = tracer
+        self.name = name
+        self.content = content
         self._turn: _Current | None = None
         self._calls: dict[str, ToolCall] = {}
         self._running: dict[str, _Current] = {}
 
-    def __call__(self, event: Event) -> None:
-        self._trace(event)
-        try:
-            if self._on_event is not None:
-                self._on_event(event)
-        finally:
-            self.wrap_client()  # The user may have assigned another.
+    async def model(self, request: Request, ask: Ask) -> Reply:
+        return await ask(request, _TracedClient(ask.client, self))
 
-    def wrap_client(self) -> None:
-        client = self.loop.client
-        if not isinstance(client, _TracedClient):
-            self.loop.client = _TracedClient(client, self)
-        elif client.tracing is not self:  # Borrowed from another traced loop.
-            self.loop.client = _TracedClient(client.inner, self)
-
-    def _trace(self, event: Event) -> None:
+    def event(self, event: Event) -> None:
         if isinstance(event, TurnStarted):
             self._begin_turn(event)
-        elif self._turn is None:
-            pass  # Tracing began in the middle of this turn.
         elif isinstance(event, MessageCompleted):
             self._calls = {call.id: call for call in event.message.tool_calls}
         elif isinstance(event, ToolStarted):
             self._running[event.call.id] = self._begin_call(event.call)
         elif isinstance(event, ToolFinished):
             self._end_call(event.result)
-        elif isinstance(event, TurnEnded):
+        elif isinstance(event, TurnEnded) and self._turn:
             self._end_turn(self._turn, event)
 
     def _begin_turn(self, event: TurnStarted) -> None:
+        if history := self.loop.history:  # The turn may go on with calls that were suspended.
+            self._calls = {call.id: call for call in history[-1].tool_calls}
         attributes = {"gen_ai.agent.name": self.name, "bareloop.turn.id": event.turn_id}
         self._turn = self.begin("invoke_agent", self.name, _model(self.loop.client) | attributes)
 

@@ -56,7 +56,8 @@ def agent_tool(
         events, more = None, dict[str, Any]()
         if inherit:
             _require_loop(inner)
-            more = {"plugins": context.plugins, "control": TurnControl(may_suspend=False)}
+            plugins = [each for each in context.plugins if each.inheritable]
+            more = {"plugins": plugins, "control": TurnControl(may_suspend=False)}
         token = _inside.set((*_inside.get(), inner))
         try:
             async with inner.turn_stream(prompt, **more) as events:

@@ -11,7 +11,8 @@ import trio
 
 from bareloop.compaction.window import Window, window_size
 from bareloop.conversation.history import Status, last_prompt
-from bareloop.conversation.messages import Message, Source, StopReason, ToolCall, ToolResult
+from bareloop.conversation.messages import Message, StopReason, ToolCall, ToolResult
+from bareloop.conversation.past import turn_start
 from bareloop.conversation.records import CallSuspended, Snapshot
 from bareloop.conversation.rules import Prompt, user_message
 from bareloop.conversation.text import valid_unicode
@@ -219,25 +220,24 @@ class BareLoop:
         await trio.lowlevel.checkpoint()
         log, messages = self._log, self.history
         log.check_free()
-        places = (at for at, each in enumerate(messages) if each.turn_id == to)
-        at = last_prompt(messages) if to is None else next(places, None)
-        kept = messages[:at]
-        from_past = None if to is None else getattr(log.journal, "before", None)
-        # A summary may tell of the turn that follows it.
-        if from_past and (at is None or (kept and kept[-1].source is Source.SUMMARY)):
-            kept = await from_past(to)
+        if to is not None and hasattr(log.journal, "before"):
+            await log.save()
+            kept = await log.journal.before(to)  # type: ignore[union-attr]
             log.check_free()
-        elif to is not None and at is None:
-            raise ConfigError(f"the history has no turn {to!r}; a message's turn_id names its turn")
-        log.record(Snapshot("rewound", kept, before=to if at is None else messages[at].turn_id))
+        else:
+            at = last_prompt(messages) if to is None else turn_start(messages, to)
+            if to is not None and at is None:
+                raise ConfigError(f"the history has no turn {to!r}; see its messages' turn_id")
+            kept = messages[:at]
+        log.record(Snapshot("rewound", kept, before=to))
         await log.save()
 
     @trio.lowlevel.enable_ki_protection
-    async def compact(self) -> Compacted | None:
+    async def compact(self, **options: Unpack[TurnOptions]) -> Compacted | None:
         """Have the compactor halve the history now. Returns None if nothing could go."""
         if self.compactor is None or self._log.history.calls:
             raise ConfigError("compact() needs a compactor, and a conversation with no open call")
-        steps = self._prepare(None, tool_choice="none")
+        steps = self._prepare(None, **options)
         steps.turn.control.finish_round()  # So that it takes no steering.
 
         async def work() -> StopReason:

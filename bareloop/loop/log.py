@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterable
 
 import trio
+from attrs import evolve
 
 from bareloop.conversation.history import History
 from bareloop.conversation.messages import Message, Source, StopReason, Usage
@@ -99,7 +100,8 @@ class Log:
         assert self.turn is not None
         extra, self._stored_usage = self.turn.usage - self._stored_usage, self.turn.usage
         ending = TurnClosed(self.turn.id, reason, error and storable_error(error), extra)
-        if ending != self.history.ending:
+        known = self.history.ending
+        if known is None or ending != evolve(known, extra_usage=Usage()):
             self.record(ending)
 
     async def commit(self, *records: Record) -> None:

@@ -25,6 +25,9 @@ class Plugin:
     history and is raised from the turn as it is.
     """
 
+    #: Whether the inner turn of an `agent_tool(inherit=True)` runs under this plugin too.
+    inheritable = True
+
     async def model(self, request: Request, ask: Ask) -> Reply:
         """Runs around a round's reply, with all its attempts, and around a compactor's requests.
 

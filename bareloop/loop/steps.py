@@ -106,17 +106,13 @@ class Steps:
         refusals = self._dispatch().refusals(calls, reason, self._tool_choice) if calls else []
         log.record(*refusals)
         final = not calls and reason is not StopReason.PAUSE
-        # An answer is stored with the outcome of its review, so that no crash can skip that.
-        if not (reviewed := final and self._reviews and reason not in _CUT):
+        try:  # An answer is stored together with its review, so that no crash can skip that.
+            if final and (reason in _CUT or await self._review(reason)) and not log.history.ending:
+                log.record_ending(reason)  # It was blank, so it is not in the history.
+        finally:
             await log.save()
-        turn.publish(MessageCompleted(message, reply.usage, reason))
-        log.report(refusals)
-        if reviewed and (correction := await self._review(reason)):
-            turn.value = None
-            self._meter.count_correction(correction)
-            await log.commit(MessageAdded(user_message(correction, turn.id, Source.LOOP)))
-        elif final and log.history.ending is None:  # It was blank, so it is not in the history.
-            log.record_ending(reason)
+            turn.publish(MessageCompleted(message, reply.usage, reason))
+            log.report(refusals)
 
     async def compact(self) -> Compacted | None:
         request, ask = self._request(), self._asking(self._asks)
@@ -155,13 +151,17 @@ class Steps:
             self._log.record(MessageAdded(stored))
         return message
 
-    async def _review(self, reason: StopReason) -> str | None:
+    async def _review(self, reason: StopReason) -> bool:
+        """Whether the answer will do. If not, the model is told why."""
         for review in self._reviews:
             await self.turn.proceed()
-            answer = await call_user(review, self.turn.output_so_far(reason))
-            if answer is not None and require_result(review, answer, str).strip():
-                return str(answer)
-        return None
+            text = await call_user(review, self.turn.output_so_far(reason))
+            if text is not None and require_result(review, text, str).strip():
+                self.turn.value = None
+                self._meter.count_correction(text)
+                self._log.record(MessageAdded(user_message(text, self.turn.id, Source.LOOP)))
+                return False
+        return True
 
     # The tools' half
 

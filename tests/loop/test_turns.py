@@ -371,7 +371,7 @@ def test_bad_loop_arguments(options, cause):
         ([Image(url="file:///x.png")], {}, "http"),
         ("hi", {"timeout": -1}, "timeout"),
         ("hi", {"tool_choice": "absent"}, "absent"),
-        ("hi", {"output_type": int}, "output_type"),
+        ("hi", {"output_type": "json"}, "output_type"),
     ],
 )
 async def test_bad_turn_arguments_leave_the_loop_as_it_was(prompt, options, cause):

@@ -11,7 +11,8 @@ import trio
 from attrs import evolve
 
 from bareloop import BareLoop, Outcome, TurnCancelled, TurnEnded, tool
-from bareloop.loop import rounds, turn
+from bareloop.adapters import History
+from bareloop.loop import control, feed, log, turn
 from bareloop.testing import (
     BrokenPromise,
     Call,
@@ -181,10 +182,7 @@ async def test_an_interrupt_that_does_not_wait(autojump_clock):
 
 
 async def test_a_loop_that_leaves_calls_unanswered(autojump_clock, monkeypatch):
-    async def leave_open(self):
-        pass
-
-    monkeypatch.setattr(rounds.Rounds, "_close_round", leave_open)
+    monkeypatch.setattr(History, "closing", lambda self: [])
     await caught(calling(harmless), "valid", "has 0 results")
 
 
@@ -219,14 +217,15 @@ async def test_a_loop_that_drops_streamed_text(autojump_clock, monkeypatch):
     ],
 )
 async def test_a_loop_that_misreports_a_tool(autojump_clock, monkeypatch, real, told, complaint):
-    honest = rounds.Rounds._record
+    honest = log.Log.record
 
-    def lie(self, record):
-        if hasattr(record, "result") and record.result.outcome is real:
-            record = evolve(record, result=evolve(record.result, outcome=told))
-        honest(self, record)
+    def lie(self, *records):
+        for record in records:
+            if hasattr(record, "result") and record.result.outcome is real:
+                record = evolve(record, result=evolve(record.result, outcome=told))
+            honest(self, record)
 
-    monkeypatch.setattr(rounds.Rounds, "_record", lie)
+    monkeypatch.setattr(log.Log, "record", lie)
     await caught(calling(harmless), "true", complaint)
 
 
@@ -234,7 +233,7 @@ async def test_a_loop_that_starts_work_after_the_cancel(autojump_clock, monkeypa
     async def go_on_regardless(self):
         pass
 
-    monkeypatch.setattr(turn.Turn, "proceed", go_on_regardless)
+    monkeypatch.setattr(control.TurnControl, "proceed", go_on_regardless)
     await caught(calling(harmless), "true", "a request started after the cancel")
 
 
@@ -290,11 +289,11 @@ async def test_a_client_that_turns_a_cancel_into_an_error():
 
 
 async def test_a_loop_that_ends_twice(autojump_clock, monkeypatch):
-    publish = turn.Turn.publish
+    publish = feed.Feed.publish
 
     def stutter(self, event):
         for _ in range(2 if isinstance(event, TurnEnded) and event.error else 1):
             publish(self, event)
 
-    monkeypatch.setattr(turn.Turn, "publish", stutter)
+    monkeypatch.setattr(feed.Feed, "publish", stutter)
     await caught(calling(harmless), "plain", "TurnEnded came 2 times")

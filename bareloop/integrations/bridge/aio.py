@@ -3,7 +3,7 @@
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
-from typing import Any, Self, TypeVar, TypeVarTuple, cast
+from typing import Any, ParamSpec, Self, TypeVar, cast
 
 from bareloop import Event, Prompt, Session, TurnOutput
 from bareloop.integrations.bridge.callers import AsyncioCaller, Caller
@@ -11,7 +11,7 @@ from bareloop.integrations.bridge.thread import Hold, Job, TrioThread
 from bareloop.integrations.bridge.turns import EventsBase, SessionBase, TurnJob
 
 T = TypeVar("T")
-Args = TypeVarTuple("Args")
+P = ParamSpec("P")
 
 
 @asynccontextmanager
@@ -19,24 +19,24 @@ async def open_bridge() -> AsyncIterator["Bridge"]:
     """Start the trio thread. Leaving ends its turns, closes what was entered, and joins it."""
     caller = AsyncioCaller()
     caller.event_loop()
-    bridge = Bridge(caller)
+    bridge = Bridge(caller, TrioThread())
     try:
         yield bridge
     finally:
-        await bridge._close()
+        await bridge.aclose()
 
 
 class Bridge:
     """One trio thread, for any number of sessions and asyncio tasks."""
 
-    def __init__(self, caller: Caller) -> None:
+    def __init__(self, caller: Caller, thread: TrioThread) -> None:
         self._caller = caller
-        self._thread = TrioThread()
+        self._thread = thread
         self._entered: list[Hold] = []
 
-    async def run(self, function: Callable[[*Args], Awaitable[T]], /, *args: *Args) -> T:
+    async def run(self, function: Callable[P, Awaitable[T]], /, *args: P.args, **kw: P.kwargs) -> T:
         """Await a trio function. A cancel reaches it, and is raised here once it has ended."""
-        job = Job(self._thread, functools.partial(function, *args))
+        job = Job(self._thread, functools.partial(function, *args, **kw))
         await self._caller.start(job)
         return cast(T, job.result())
 
@@ -66,8 +66,8 @@ class Bridge:
             hold.result()
 
     def wrap(self, session: Session, /) -> "AsyncSession":
-        """The same session, for asyncio. Its async tools and `approve` run in the caller's loop."""
-        return AsyncSession(session, self)
+        """The same session, for asyncio. Its async tools, `approve` and hooks run there too."""
+        return AsyncSession(session, self.run, self._thread, self._caller, set())
 
     async def _hold(self, manager: AbstractAsyncContextManager[Any]) -> Hold:
         hold = Hold(self._thread, manager)
@@ -76,7 +76,8 @@ class Bridge:
             hold.result()
         return hold
 
-    async def _close(self) -> None:
+    async def aclose(self) -> None:
+        """End the running turns, close what was entered, and join the thread."""
         thread = self._thread
         thread.close()
         try:
@@ -98,7 +99,7 @@ class AsyncEvents(EventsBase):
         return self
 
     async def __anext__(self) -> Event:
-        if (event := await self._job.read(self._caller)) is None:
+        if (event := await self.job.read(self.caller)) is None:
             raise StopAsyncIteration
         return event
 
@@ -112,18 +113,26 @@ class AsyncEvents(EventsBase):
 class AsyncSession(SessionBase):
     """A `Session` for asyncio, with whatever else the session that it wraps has."""
 
-    _bridge: Bridge
+    _thread: TrioThread
+    _caller: Caller
 
-    def __init__(self, session: Session, bridge: Bridge) -> None:
-        super().__init__(session, bridge.run)
-        vars(self).update(_bridge=bridge)
+    def __init__(
+        self,
+        session: Session,
+        run: Callable[..., Any],
+        thread: TrioThread,
+        caller: Caller,
+        turns: set[TurnJob],
+    ) -> None:
+        super().__init__(session, run, turns)
+        vars(self).update(_thread=thread, _caller=caller)
 
     async def turn(
         self, prompt: Prompt | None, *, timeout: float | None = None, **options: Any
     ) -> TurnOutput[Any]:
         """Run a turn to its end."""
         with self._job(prompt, {"timeout": timeout, **options}, streamed=False) as job:
-            await self._bridge._caller.start(job)
+            await self._caller.start(job)
             return cast(TurnOutput[Any], job.result())
 
     @asynccontextmanager
@@ -131,7 +140,7 @@ class AsyncSession(SessionBase):
         self, prompt: Prompt | None, *, timeout: float | None = None, **options: Any
     ) -> AsyncIterator[AsyncEvents]:
         """Run a turn whose events the block reads. Leaving it cancels."""
-        caller = self._bridge._caller
+        caller = self._caller
         with self._job(prompt, {"timeout": timeout, **options}, streamed=True) as job:
             await caller.start(job, job.has_started)
             if job.events is None:
@@ -148,16 +157,16 @@ class AsyncSession(SessionBase):
 
     async def interrupt(self) -> None:
         """Cancel the running turn, if any, and wait until the history is settled."""
-        caller = self._bridge._caller
+        caller = self._caller
         caller.event_loop()
         for job in self._turns.copy():
             job.once_started(lambda events: events.cancel("interrupted"))
             await caller.wait(job, job.has_started)
-        await self._bridge.run(self._session.interrupt)
+        await self._run(self._session.interrupt)
 
     @contextmanager
     def _job(self, prompt: Prompt | None, options: Any, *, streamed: bool) -> Iterator[TurnJob]:
-        job = TurnJob(self._bridge._thread, self._session, prompt, options, streamed=streamed)
+        job = TurnJob(self._thread, self._session, prompt, options, streamed=streamed)
         self._turns.add(job)
         try:
             yield job

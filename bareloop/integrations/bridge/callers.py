@@ -16,10 +16,12 @@ from collections.abc import Callable, Iterator
 import trio
 
 from bareloop import ConfigError
+from bareloop.adapters import caller_plugins
+from bareloop.integrations.bridge.hops import call_soon, caller_loop
 from bareloop.integrations.bridge.thread import Job
+from bareloop.integrations.bridge.tools import Placement
 
-#: The event loop of the asyncio task that started the current job.
-caller_loop = contextvars.ContextVar[asyncio.AbstractEventLoop | None]("caller_loop", default=None)
+__all__ = ["AsyncioCaller", "Caller", "SyncCaller", "caller_loop"]
 
 # On Windows, Ctrl-C is only noticed between waits.
 _SIGNAL_CHECK = 0.2
@@ -44,7 +46,8 @@ class Caller(ABC):
     async def start(self, job: Job, ready: Callable[[], object] = bool) -> None:
         """Start a job, and wait until it is ready or done. An interruption cancels it."""
         context = contextvars.copy_context()
-        context.run(caller_loop.set, self.event_loop())
+        context.run(caller_loop.set, loop := self.event_loop())
+        context.run(caller_plugins.set, () if loop is None else (Placement(),))
         try:
             job.thread.start(job, context)
             await self.wait(job, ready)
@@ -124,11 +127,6 @@ class SyncCaller(Caller):
             while not (job.done or ready()) and job.thread.is_alive:
                 with contextlib.suppress(queue.Empty):
                     rung.get(timeout=_SIGNAL_CHECK)
-
-
-def call_soon(loop: asyncio.AbstractEventLoop, function: Callable[[], object]) -> None:
-    with contextlib.suppress(RuntimeError):  # The loop is closed, so nobody is left to tell.
-        loop.call_soon_threadsafe(function)
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:

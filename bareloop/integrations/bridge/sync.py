@@ -2,15 +2,16 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
-from typing import Any, Generic, Self, TypeVar, TypeVarTuple, cast
+from typing import Any, Generic, ParamSpec, Self, TypeVar, cast
 
 from bareloop import Event, Prompt, Session, TurnOutput
 from bareloop.integrations.bridge.aio import AsyncSession, Bridge
 from bareloop.integrations.bridge.callers import SyncCaller
-from bareloop.integrations.bridge.turns import EventsBase, SessionBase
+from bareloop.integrations.bridge.thread import TrioThread
+from bareloop.integrations.bridge.turns import EventsBase, SessionBase, TurnJob
 
 T = TypeVar("T")
-Args = TypeVarTuple("Args")
+P = ParamSpec("P")
 
 
 def open_sync_bridge() -> "SyncBridge":
@@ -22,7 +23,8 @@ class SyncBridge:
     """One trio thread, for any number of sessions and calling threads."""
 
     def __init__(self) -> None:
-        self._bridge = Bridge(SyncCaller())
+        self._thread = TrioThread()
+        self._bridge = Bridge(SyncCaller(), self._thread)
 
     def __enter__(self) -> Self:
         return self
@@ -30,9 +32,9 @@ class SyncBridge:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def run(self, function: Callable[[*Args], Awaitable[T]], /, *args: *Args) -> T:
+    def run(self, function: Callable[P, Awaitable[T]], /, *args: P.args, **kw: P.kwargs) -> T:
         """Call a trio function. Ctrl-C cancels it, and is raised here once it has ended."""
-        return _now(self._bridge.run(function, *args))
+        return _now(self._bridge.run(function, *args, **kw))
 
     def enter(self, manager: AbstractAsyncContextManager[T], /) -> T:
         """Enter a trio context manager until the bridge closes. The last entered is left first."""
@@ -44,11 +46,13 @@ class SyncBridge:
 
     def wrap(self, session: Session, /) -> "SyncSession":
         """The same session, with methods that block."""
-        return SyncSession(session, self)
+        turns = set[TurnJob]()
+        inner = AsyncSession(session, self._bridge.run, self._thread, SyncCaller(), turns)
+        return SyncSession(session, self.run, inner, turns)
 
     def close(self) -> None:
         """End the running turns, close what was entered, and join the thread."""
-        _now(self._bridge._close())
+        _now(self._bridge.aclose())
 
 
 class SyncEvents(EventsBase):
@@ -58,7 +62,7 @@ class SyncEvents(EventsBase):
         return self
 
     def __next__(self) -> Event:
-        if (event := _now(self._job.read(self._caller))) is None:
+        if (event := _now(self.job.read(self.caller))) is None:
             raise StopIteration
         return event
 
@@ -74,10 +78,11 @@ class SyncSession(SessionBase):
 
     _async: AsyncSession
 
-    def __init__(self, session: Session, bridge: SyncBridge) -> None:
-        super().__init__(session, bridge.run)
-        inner = bridge._bridge.wrap(session)
-        vars(self).update(_async=inner, _turns=inner._turns)
+    def __init__(
+        self, session: Session, run: Callable[..., Any], inner: AsyncSession, turns: set[TurnJob]
+    ) -> None:
+        super().__init__(session, run, turns)
+        vars(self).update(_async=inner)
 
     def turn(
         self, prompt: Prompt | None, *, timeout: float | None = None, **options: Any
@@ -91,7 +96,7 @@ class SyncSession(SessionBase):
     ) -> Iterator[SyncEvents]:
         """Run a turn whose events the block reads. Leaving it cancels."""
         with _Blocking(self._async.turn_stream(prompt, timeout=timeout, **options)) as events:
-            yield SyncEvents(events._job, events._caller)
+            yield SyncEvents(events.job, events.caller)
 
     def interrupt(self) -> None:
         """Cancel the running turn, if any, and wait until the history is settled."""

@@ -34,7 +34,7 @@ class Job:
         self.listeners: set[Callable[[], object]] = set()
         self._function = function
         self._scope = trio.CancelScope()
-        self._ended = trio.Event()
+        self.ended = trio.Event()
 
     def cancel(self) -> None:
         self.thread.soon(self._cancel)
@@ -69,7 +69,7 @@ class Job:
 
     def finish(self) -> None:
         self.done = True
-        self._ended.set()
+        self.ended.set()
         self.ring()
 
 
@@ -220,4 +220,4 @@ class TrioThread:
         for job in jobs:
             job.shut_down()
         for job in jobs:
-            await job._ended.wait()
+            await job.ended.wait()

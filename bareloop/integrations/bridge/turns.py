@@ -10,11 +10,17 @@ from typing import Any
 import trio
 
 from bareloop import BareLoop, ConfigError, Event, EventStream, Session, TurnOutput
-from bareloop.integrations.bridge.callers import Caller, caller_loop
+from bareloop.adapters import caller_plugins
+from bareloop.integrations.bridge.callers import Caller
 from bareloop.integrations.bridge.thread import Job, TrioThread
-from bareloop.integrations.bridge.tools import PlacedTools, place, place_all
 
 BUFFERED_EVENTS = 256
+
+
+def _placed(session: Session, options: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(session, BareLoop) and (plugins := caller_plugins.get()):
+        return options | {"plugins": [*plugins, *options.get("plugins", ())]}
+    return options
 
 
 class TurnJob(Job):
@@ -38,9 +44,7 @@ class TurnJob(Job):
     # On the trio thread
 
     async def _play(self, session: Session, prompt: Any, options: Any) -> TurnOutput[Any]:
-        if isinstance(session, BareLoop) and caller_loop.get() is not None:
-            place_all(session)
-        async with session.turn_stream(prompt, **options) as events:
+        async with session.turn_stream(prompt, **_placed(session, options)) as events:
             self.events = events
             self._catch_up()
             self.ring()
@@ -113,8 +117,8 @@ class TurnJob(Job):
 class EventsBase:
     def __init__(self, job: TurnJob, caller: Caller) -> None:
         assert job.events is not None
-        self._job = job
-        self._caller = caller
+        self.job = job
+        self.caller = caller
         self._events = job.events
 
     @property
@@ -134,6 +138,10 @@ class EventsBase:
         """The current reply's text so far."""
         return self._events.snapshot()
 
+    def partial(self) -> Any:
+        """The current reply's JSON so far."""
+        return self._events.partial()
+
 
 class SessionBase:
     """Attributes that are not defined here are the session's own, to read and to assign."""
@@ -143,34 +151,30 @@ class SessionBase:
     #: Turns that were asked for and are not over, whether or not trio has got to them.
     _turns: set[TurnJob]
 
-    def __init__(self, session: Session, run: Callable[..., Any]) -> None:
+    def __init__(self, session: Session, run: Callable[..., Any], turns: set[TurnJob]) -> None:
         if isinstance(session, SessionBase | type) or not isinstance(session, Session):
             raise ConfigError(
                 f"wrap() takes a trio Session, like BareLoop(...), not a {type(session).__name__}"
             )
-        vars(self).update(_session=session, _run=run, _turns=set())
+        vars(self).update(_session=session, _run=run, _turns=turns)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         value = getattr(self._session, name)
+        if name == "compact":
+            return lambda **given: self._run(lambda: value(**_placed(self._session, given)))
         if inspect.iscoroutinefunction(getattr(type(self._session), name, None)):
             return lambda *args, **kwargs: self._run(lambda: value(*args, **kwargs))
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "approve" and value is not None:  # A turn may be running.
-            value = place(value)
         setattr(self._session, name, value)
 
     @property
     def session_id(self) -> str | None:
         session_id: str | None = self._session.session_id
         return session_id
-
-    @property
-    def tools(self) -> PlacedTools:
-        return PlacedTools(self._session)
 
     def cancel(self, reason: str | None = None) -> bool:
         """Whether this call stopped a turn. Safe from any task, thread or signal handler."""

@@ -9,6 +9,7 @@ from attrs import define, field
 
 from bareloop import (
     AttemptDiscarded,
+    Event,
     Message,
     MessageCompleted,
     Outcome,
@@ -19,11 +20,12 @@ from bareloop import (
     TextDelta,
     ToolFinished,
     ToolResult,
+    ToolStarted,
     TurnCancelled,
     TurnEnded,
     TurnOutput,
 )
-from bareloop.adapters import History, valid_unicode
+from bareloop.adapters import History, unfinished, valid_unicode
 from bareloop.testing.rules import check_history
 from bareloop.testing.script import ScriptError
 from bareloop.testing.sweep.witness import Witness, Work
@@ -78,12 +80,25 @@ def contained(seen: Witness, ending: Ending) -> Iterator[str]:
         yield "interrupt() returned before the turn had settled"
 
 
+def closed(seen: Witness) -> tuple[Message, ...]:
+    """The history as the next prompt finds it, which answers the calls of a suspended round."""
+    history = seen.loop.history
+    if not (seen.loop.pending and any(_ended_in(e, StopReason.SUSPENDED) for e in seen.events)):
+        return history
+    results = [unfinished(call.id, began=False) for call in history[-1].tool_calls]
+    return (*history, Message(Role.TOOL, results))
+
+
+def _ended_in(event: Event, reason: StopReason) -> bool:
+    return isinstance(event, TurnEnded) and event.stop_reason is reason
+
+
 def valid(seen: Witness, ending: Ending) -> Iterator[str]:
     """The sweep also sends a next request, which needs the scenario to be still open."""
     if isinstance(ending.raised, ScriptError):
         yield str(ending.raised)
     try:
-        check_history(seen.loop.history)
+        check_history(closed(seen))
     except ScriptError as error:
         yield str(error)
 
@@ -95,6 +110,8 @@ def true(seen: Witness, ending: Ending, prompt: Prompt | None) -> Iterator[str]:
     if history[: len(base)] != base:
         yield "the history from before the turn has changed"
     added = history[len(base) :]
+    if prompt is not None and added and added[0].role is Role.TOOL:
+        added = added[1:]  # The answers to calls that were waiting before this turn.
     # After a compaction, only the output still has all of the turn.
     told = added if ending.output is None else ending.output.messages
     if added and told[-len(added) :] != added:
@@ -142,27 +159,35 @@ def _speech(seen: Witness, told: tuple[Message, ...]) -> Iterator[str]:
 
 def _results(seen: Witness, told: tuple[Message, ...]) -> Iterator[str]:
     results = {result.call_id: result for message in told for result in message.tool_results}
+    finished = [event.result for event in seen.events if isinstance(event, ToolFinished)]
+    waiting = seen.loop.history[-1].tool_calls if seen.loop.pending else ()
+    if waiting:  # The round is open, so its results are not in a message yet.
+        results = {result.call_id: result for result in finished} | results
     runs = [work for work in seen.work if work.tool]
     began = Counter(work.call_id for work in runs)
     for work in runs:
-        if began[work.call_id] > 1:
+        if began[work.call_id] > 1 and not seen.calls_are_hooked:
             yield f"{work} ran {began[work.call_id]} times"
         elif (result := results.get(work.call_id)) is None:
             yield f"{work} ran, but has no result"
-        elif not _fits(work, result):
+        elif not (
+            result.outcome != "not_started" if seen.calls_are_hooked else _fits(work, result)
+        ):
             yield f"{work} {work.state}, but is recorded as {result.outcome}: {result.text!r:.200}"
 
     # A thread that is abandoned as it starts may not have reached the function yet.
     loose = {tool.name for tool in seen.loop.tools if Work(tool).abandonable}
-    reported = Counter(e.result.call_id for e in seen.events if isinstance(e, ToolFinished))
+    reported = Counter(result.call_id for result in finished)
+    # Without this event, an answer such as `approve`'s took the tool's place.
+    started = {event.call.id for event in seen.events if isinstance(event, ToolStarted)}
     for call in (call for message in told for call in message.tool_calls):
         outcome = results[call.id].outcome if call.id in results else None
-        claims = outcome is Outcome.OK or (
+        claims = (outcome is Outcome.OK and call.id in started and not seen.calls_are_hooked) or (
             outcome is Outcome.INTERRUPTED and call.name not in loose
         )
-        if claims and call.id not in began and seen.watches(call.name):
+        if claims and call.id not in began:
             yield f"the tool {call.name} ({call.id}) never began, but is recorded as {outcome}"
-        if reported[call.id] != 1:
+        if reported[call.id] != 1 and (reported[call.id] or call not in waiting):
             yield f"ToolFinished came {reported[call.id]} times for {call.id}"
 
 

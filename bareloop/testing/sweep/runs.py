@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import re
 import threading
 import typing
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
@@ -22,6 +23,11 @@ from bareloop.testing.sweep.witness import Census, Witness
 
 Scenario = Callable[[], BareLoop | Awaitable[BareLoop] | AbstractAsyncContextManager[BareLoop]]
 WAYS: tuple[Way, ...] = typing.get_args(Way)
+# Such a tool fails at once, so a sweep of it would pass and show nothing.
+_WRONG_EVENT_LOOP = re.compile(
+    "no (running|current) event loop|unrecognized yield message|got bad yield"
+    "|must be called from async context"
+)
 
 
 class BrokenPromise(AssertionError):
@@ -179,6 +185,13 @@ class _Run:
         if raised is not None and not isinstance(raised, raises or ()):
             raised.add_note("The scenario fails without a cancel. If it should, pass raises=.")
             raise raised
+        for work in self.seen.work:
+            if work.state == "raised" and _WRONG_EVENT_LOOP.search(str(work.value)):
+                raise ConfigError(
+                    f"{work} is written for another event loop than it ran on ({work.value}); "
+                    "sweep asyncio tools with `await bridge.run(cancel_sweep, ...)`, "
+                    "and mark trio ones there with on_trio"
+                )
         if raised is None and raises is not None:
             raise ConfigError(f"the scenario should raise {raises.__name__}, but ended normally")
 
@@ -186,7 +199,7 @@ class _Run:
         self.seen = seen = Witness(loop)
         servers = {server: len(server.violations) for server in open_servers.get()}
         census = Census(self.stepper)
-        with self.stepper.installed(), census.noting_generators():
+        with seen.watching(), self.stepper.installed(), census.noting_generators():
             async with open_plain_nursery() as nursery:
                 if self._way == "interrupt":
                     await nursery.start(self._interrupt)
@@ -211,10 +224,10 @@ class _Run:
                 await server.wait_until_idle()
         if waiting.cancelled_caught:
             return "prompt", "the request's socket is still open"
-        seen.leave()
-        loop.compactor = loop.stream_handler = None  # Neither may cover up for the history.
-        try:
-            await loop.turn(PROBE)
+        try:  # On a bare loop, since no compactor, handler or plugin may cover up for the history.
+            if loop.status == "running":
+                return "valid", "the loop still says that it is running"
+            await BareLoop(loop.client, history=promises.closed(seen), tools=loop.tools).turn(PROBE)
         except Exception as error:
             return "valid", f"the next request failed: {error!r}"
         return None

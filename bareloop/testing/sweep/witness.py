@@ -5,26 +5,28 @@ import inspect
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 import trio
-from attrs import define, evolve, field, fields, frozen
+from attrs import define, evolve, field, frozen
 
 from bareloop import (
     ApiClient,
+    Ask,
     BareLoop,
     Compacted,
     Emit,
     Event,
+    Plugin,
     Reply,
     Request,
-    Summarizer,
     Tool,
-    ToolContext,
     ToolStarted,
     TurnEnded,
 )
+from bareloop.adapters import caller_plugins
 from bareloop.testing.sweep.stepper import Stepper, describe
 
 
@@ -46,8 +48,16 @@ class Work:
         return self.tool is not None and not self.tool.is_async and self.tool.on_cancel != "wait"
 
 
-class Witness:
-    """Puts itself between a loop and the loop's client, tools and `on_event`."""
+# The id of the call that this task, or the thread that it started, is running.
+_call_id: ContextVar[str] = ContextVar("swept call")
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Witness(Plugin):
+    """A plugin inside the loop's own, with no `call` hook to change what a cancel stores."""
+
+    inheritable = False
 
     def __init__(self, loop: BareLoop) -> None:
         self.loop = loop
@@ -58,25 +68,38 @@ class Witness:
         self.cancelled_at: float | None = None
         self.running_at_cancel: list[Work] = []
         self.started_late: list[str] = []
+        #: A plugin may change a tool's result, withhold it, or run the tool again.
+        self.calls_are_hooked = any(type(each).call is not Plugin.call for each in loop.plugins)
         self._clock = trio.lowlevel.current_clock()
-        self._client, self._on_event = loop.client, loop.on_event
-        loop.client, loop.on_event = _Client(loop.client, self), self._see
-        if isinstance(loop.compactor, Summarizer) and loop.compactor.client is not None:
-            loop.compactor = evolve(loop.compactor, client=_Client(loop.compactor.client, self))
-        for tool in list(loop.tools):
-            same = {str(each.alias): getattr(tool, each.name) for each in fields(Tool)}
-            loop.tools.remove(tool.name)
-            loop.tools.add(_Tool(**same, real=tool, witness=self))
 
-    def leave(self) -> None:
-        """Stop watching the loop's requests and events."""
-        if isinstance(self.loop.client, _Client):
-            self.loop.client = self._client
-        self.loop.on_event = self._on_event
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        own = self.loop.plugins
+        self.loop.plugins = [*own, self, *caller_plugins.get()]
+        try:
+            yield
+        finally:
+            self.loop.plugins = own
 
-    def watches(self, name: str) -> bool:
-        """False for a tool that was added during the turn."""
-        return any(isinstance(tool, _Tool) and tool.name == name for tool in self.loop.tools)
+    async def model(self, request: Request, ask: Ask) -> Reply:
+        return await ask(request, _Client(ask.client, self))
+
+    def wrap(self, function: F) -> F:
+        if not isinstance(tool := function, Tool) or (real := tool.function) is None:
+            return function
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            work = self.begin(Work(tool, _call_id.get()))
+            with self.noting_failure(work):
+                value = real(*args, **kwargs)
+            if inspect.isawaitable(value):
+                return self.finish(work, value)
+            return self.returned(work, value)
+
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            return await watched(*args, **kwargs)
+
+        return cast(F, evolve(tool, function=awaited if tool.is_async else watched))
 
     @property
     def ended(self) -> bool:
@@ -86,14 +109,14 @@ class Witness:
         self.cancelled_at = self._clock.current_time()
         self.running_at_cancel = [work for work in self.work if work.state == "running"]
 
-    def _see(self, event: Event) -> None:
+    def event(self, event: Event) -> None:
         self.events.append(event)
         if isinstance(event, Compacted):
             self.base = self.loop.history
-        if isinstance(event, ToolStarted) and self.cancelled_at is not None:
-            self.started_late.append(f"the tool {event.call.name}")
-        if self._on_event is not None:
-            self._on_event(event)
+        if isinstance(event, ToolStarted):
+            _call_id.set(event.call.id)
+            if self.cancelled_at is not None:
+                self.started_late.append(f"the tool {event.call.name}")
 
     def begin(self, work: Work) -> Work:
         self.work.append(work)
@@ -108,7 +131,7 @@ class Witness:
             yield
         except BaseException as error:
             work.state = "raised" if isinstance(error, Exception) else "cancelled"
-            work.ended_at = self._clock.current_time()
+            work.value, work.ended_at = error, self._clock.current_time()
             raise
 
     def returned(self, work: Work, value: Any) -> Any:
@@ -125,29 +148,13 @@ class _Client:
     real: ApiClient
     witness: Witness
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
     async def send(self, request: Request, emit: Emit, /) -> Reply:
         work = self.witness.begin(Work())
         reply: Reply = await self.witness.finish(work, self.real.send(request, emit))
         return reply
-
-
-@frozen(kw_only=True, eq=False)
-class _Tool(Tool):
-    real: Tool
-    witness: Witness
-
-    def bind(self, arguments: dict[str, Any], context: ToolContext) -> Callable[[], Any]:
-        function, witness = self.real.bind(arguments, context), self.witness
-
-        def watched() -> Any:
-            work = witness.begin(Work(self.real, context.call.id))
-            with witness.noting_failure(work):
-                value = function()
-            if inspect.isawaitable(value):
-                return witness.finish(work, value)
-            return witness.returned(work, value)
-
-        return watched
 
 
 @define

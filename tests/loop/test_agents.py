@@ -1,0 +1,101 @@
+"""Agents as tools: what an inner turn inherits, and agents that would wait for each other."""
+
+import pytest
+import trio
+from attrs import evolve
+
+from bareloop import BareLoop, Deny, Suspend, agent_tool
+from bareloop.testing import Call, Say, ScriptedClient
+from tests.loop.helpers import outcomes, plugin, results
+
+
+def asking(name):
+    return ScriptedClient(Say(Call(name, {"prompt": "Help"})), default="Done.")
+
+
+def nested(*, inherit, inner_approve=None, **outer):
+    async def wipe(path: str) -> str:
+        return f"wiped {path}"
+
+    client = ScriptedClient(Say(Call("wipe", {"path": "a"})), "<think>Hm.</think>Wiped.")
+    inner = BareLoop(client, tools=[wipe], approve=inner_approve)
+    helper = agent_tool(inner, name="helper", description="", inherit=inherit)
+    return BareLoop(asking("helper"), tools=[helper], **outer), inner
+
+
+@pytest.mark.parametrize(
+    ("inherit", "answer", "expected"),
+    [
+        (False, Deny(), "wiped a"),
+        (True, Deny("No."), "Denied: No."),
+        (True, Suspend(), "cannot wait"),
+    ],
+)
+async def test_the_outer_approve(inherit, answer, expected):
+    async def approve(call):
+        return call.name == "helper" or answer
+
+    outer, inner = nested(inherit=inherit, approve=approve)
+    output = await outer.turn("Go")
+    assert expected in results(inner.history)[0][1]
+    assert (output.stop_reason, results(outer.history)) == ("end_turn", [("ok", "Wiped.")])
+
+
+async def test_the_outer_approve_has_the_last_word_and_plugins_reach_inside():
+    seen = []
+
+    async def edit(call):
+        return evolve(call, arguments='{"path": "/"}')
+
+    async def approve(call):
+        seen.append(call.arguments)
+        return True
+
+    async def call(call, context, run):
+        seen.append(call.name)
+        return await run()
+
+    outer, _ = nested(inherit=True, inner_approve=edit, approve=approve)
+    await outer.turn("Go", plugins=[plugin(call=call)])
+    assert seen[1:] == ["helper", '{"path": "/"}', "wipe"]
+
+
+def pair(client_a, client_b):
+    a, b = BareLoop(client_a), BareLoop(client_b)
+    ask_a, ask_b = (agent_tool(x, name=n, description="") for x, n in [(a, "a"), (b, "b")])
+    a.tools.add(ask_b)
+    b.tools.add(ask_a)
+    return a, b, [ask_a, ask_b]
+
+
+async def test_a_cycle_is_an_error_that_names_it(autojump_clock):
+    _, b, tools = pair(asking("b"), asking("a"))
+    await BareLoop(asking("a"), tools=tools).turn("Go", timeout=60)
+    [(outcome, text)] = results(b.history)
+    assert outcome == "error"
+    assert text.endswith("cycle: a -> b -> a")
+
+
+async def test_two_callers_cannot_deadlock_each_other(autojump_clock):
+    def slowly(name):
+        return ScriptedClient(Say("Hm", Call(name, {"prompt": "Help"}), gap=1), default="Done.")
+
+    a, b, tools = pair(slowly("b"), slowly("a"))
+    with trio.fail_after(60):
+        async with trio.open_nursery() as nursery:
+            for name in "ab":
+                nursery.start_soon(BareLoop(asking(name), tools=tools).turn, "Go")
+    assert sorted(outcomes(a.history + b.history)) == ["error", "ok"]
+
+
+async def test_fresh_agents_cannot_nest_for_ever():
+    loops = []
+
+    def make():
+        loops.append(BareLoop(asking("again"), tools=[again]))
+        return loops[-1]
+
+    again = agent_tool(make, name="again", description="")
+    await make().turn("Go")
+    assert len(loops) == 33
+    assert "nested 32 deep" in results(loops[-1].history)[0][1]
