@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 
 from bareloop import BareLoop, Store, open_store
 from bareloop.cli.config import store_location
@@ -37,16 +37,14 @@ def main(argv: list[str]) -> int:
     interrupts = Interrupts()
     served = threading.Event()
 
-    def make_loop(context: AcpContext) -> BareLoop:
-        loop = setup.make_loop(
+    def make_loop(context: AcpContext) -> AbstractAsyncContextManager[BareLoop]:
+        context.mcp.problems.extend(setup.problems)  # So that the editor shows those too.
+        return setup.open_loop(
             journal=context.journal,
-            ask=lambda question: context.approve(question.call),
+            ask=context.ask,
             workspace=None if args.workspace or args.no_workspace else context.cwd,
+            mcp=[context.mcp],
         )
-        for each in context.tools:
-            if each.name not in loop.tools:  # The editor may list a server that --mcp has too.
-                loop.tools.add(each)
-        return loop
 
     def give_up() -> None:
         if not served.is_set():  # What is left to close after that has deadlines of its own.
@@ -78,15 +76,17 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.no_store and args.store:
         parser.error("give --store or --no-store, not both")
-    if args.no_workspace and (args.workspace or args.allow):
-        parser.error("--no-workspace leaves nothing for --workspace or --allow to apply to")
+    if args.no_workspace and args.workspace:
+        parser.error("give --workspace or --no-workspace, not both")
     return args
 
 
 @asynccontextmanager
 async def _open(setup: Setup, args: argparse.Namespace) -> AsyncIterator[Store | None]:
     async with setup.open(), AsyncExitStack() as stack:
-        if args.no_store:
+        for problem in setup.problems:
+            logging.getLogger("bareloop").warning("%s", problem)
+        if setup.options.no_store:
             yield None
         else:
             yield await stack.enter_async_context(open_store(store_location(args)))

@@ -89,18 +89,12 @@ class Setup:
                 await stack.enter_async_context(self._workspace.open())
             yield self
 
-    def make_loop(
-        self,
-        journal: Journal | None = None,
-        *,
-        ask: "Ask | None" = None,
-        workspace: Path | None = None,
-    ) -> BareLoop:
+    def make_loop(self, journal: Journal | None = None, *, ask: "Ask | None" = None) -> BareLoop:
         """A conversation, inside `open`. Its background commands end with `open`'s block.
 
         `ask` gets the calls that --allow does not cover. Without it they are denied.
         """
-        return self._make_loop(journal, ask, self._make_workspace(workspace) or self._workspace, ())
+        return self._make_loop(journal, ask, self._workspace, ())
 
     @asynccontextmanager
     async def open_loop(

@@ -16,7 +16,7 @@ from tests.cli import conftest
 from tests.cli.conftest import TOOLS, Cli
 from tests.integrations.acp.editor import Editor
 from tests.integrations.acp.schema import check_tap, tapped
-from tests.integrations.workspace.helpers import pids_in, runs, until
+from tests.integrations.workspace.helpers import fill, pids_in, runs, until
 from tests.outside import ROOT
 from tests.test_docs import RUNNER
 
@@ -102,6 +102,31 @@ async def test_prints_a_signal_and_a_restart(cli, server):
         assert "run_command" not in server.requests[-1].tools
         await process.stdin.aclose()
         assert await exit_code(editor, process) == 0
+
+
+async def test_a_session_is_set_up_as_a_chat_is(cli, server):
+    broken = {"broken": {"command": "false"}}
+    fill(cli.folder, {"project/AGENTS.md": "Use tabs.", "mcp.json": json.dumps(broken)})
+    sleeper = Call("run_command", {"command": "echo $$ > pid; exec sleep 600", "background": True})
+    server.add(Say(Call("git__commit"), Call("write_file", {"path": "a", "content": "b"}), sleeper))
+    server.add("Done.")
+    args = ["-S", str(ROOT / "tests/integrations/mcp/odd_server.py"), str(cli.folder), "instructs"]
+    names = [{"name": "NAMES", "value": '["commit"]'}]
+    git = {"name": "git", "command": sys.executable, "args": args, "env": names}
+    async with start(cli, "--mcp", "mcp.json", "--context-window", "90000") as (editor, process):
+        number = await editor.start(await editor.new([git]), "Go")
+        asked = []
+        for answer in "reject_once", "reject_once", "allow_once":
+            await editor.choose(question := await editor.question(), answer)
+            asked.append(question["params"]["toolCall"])
+        await editor.answer(number)
+        (pid,) = await pids_in(cli.folder / "project/pid")
+        await process.stdin.aclose()
+        assert (await exit_code(editor, process), runs(pid)) == (0, False)
+    assert (asked[0]["title"], asked[1]["content"][0]["type"]) == ("git__commit", "diff")
+    assert editor.text().startswith("[The MCP server 'broken' is left out")
+    assert {each["size"] for each in editor.updates if "size" in each} == {90000}
+    assert all(each in server.requests[0].system for each in ("Use tabs.", "Call login first."))
 
 
 async def test_a_stuck_tool_does_not_outlive_the_editor(cli, server):
