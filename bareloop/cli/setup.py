@@ -197,6 +197,7 @@ class Setup:
                 loop.tools.add(each)
         guard = not self._script if options.guard_mcp is None else options.guard_mcp
         guarded = {name for server in served for name in server.changing} if guard else set()
+        guarded -= {each.name for each in self._tools}  # Those took the place of the server's.
         if workspace or guarded:
             from bareloop.integrations.workspace import Permissions
 

@@ -92,7 +92,7 @@ class Files:
         form, old, stored, note = Format(), None, "", ""
         with suppress(FileNotFoundError, Refused, UnicodeError), self.root.open_file(place) as file:
             form = Format.of(old := file.read(MAX_EDIT_BYTES))
-            stored = form.decode(old)
+            stored = "" if file.read(1) else form.decode(old)  # A cut may split a character.
         if texts.has_raw_bytes(stored):
             if texts.has_raw_bytes(content := texts.unescape(content, stored)):
                 texts.refuse_mixing(content, stored)

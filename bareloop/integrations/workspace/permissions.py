@@ -20,6 +20,7 @@ from bareloop.integrations.workspace.text import shown
 
 _WRITES = "writes in the workspace"
 _EXACT = "this exact command"
+_NOBODY = Deny("nobody is there to approve this; the user can pass --allow.")
 _CONTROL_NAMES = {".git", ".hg", ".gitconfig"}
 
 
@@ -102,6 +103,8 @@ class Permissions:
         return True
 
     async def _write(self, call: ToolCall, tool: Tool, files: Files) -> Any:
+        if self._ask is None and (_WRITES,) not in self._granted:
+            return _NOBODY
         approved = None
         while True:  # Again if the file changes while the user thinks, so no edit is lost unseen.
             question = await trio.to_thread.run_sync(_rehearse, call, tool, files, self._protected)
@@ -119,7 +122,7 @@ class Permissions:
         if self._ask is None:
             if question.warning:
                 return Deny(f"{question.warning} Only --allow all lets this run unasked.")
-            return Deny("nobody is there to approve this; the user can pass --allow.")
+            return _NOBODY
         answer = await self._ask(question)
         if answer != "always":
             return answer
