@@ -11,6 +11,7 @@ import stat
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from attrs import frozen
 
@@ -135,8 +136,9 @@ class _Rules:
 def _verdicts(text: str) -> Callable[[str], bool | None]:
     from pathspec import GitIgnoreSpec
 
-    spec = GitIgnoreSpec([])
+    patterns: list[Any] = []
     for line in text.splitlines():
         with suppress(ValueError, re.error):  # Git too passes over a line that makes no sense.
-            spec += GitIgnoreSpec.from_lines([line])
+            patterns.extend(GitIgnoreSpec.from_lines([line]).patterns)
+    spec = GitIgnoreSpec(patterns)
     return lambda path: spec.check_file(path).include
