@@ -2,6 +2,7 @@
 
 from codecs import BOM_UTF8
 from collections.abc import AsyncIterator, Callable, Sequence
+from math import inf
 from typing import TypeVar
 
 import trio
@@ -37,7 +38,7 @@ class ReplyReader:
         # A reply that was asked for whole is shown whole, however it comes.
         self._emit = emit if request.stream else _discard
         self._room = limits.reply_bytes
-        self._shown = False
+        self._shown = False  # For a reply that comes in one piece, the loop makes the deltas.
 
     async def read(self, chunks: AsyncIterator[bytes], content_type: str) -> Reply | None:
         """Read a successful response. None means: post `continued(body)`, and read that too."""
@@ -51,6 +52,7 @@ class ReplyReader:
             await self._stream(start, chunks)
         else:
             await self._whole(start, chunks)
+        self._check_counts()
         if decoder.continuation:
             return None
         size = self._limits.reply_bytes - self._room
@@ -79,19 +81,18 @@ class ReplyReader:
             body.clear()  # A traceback keeps this frame.
         deltas = await self._decode(self._decoder.take, text)
         self._check_counts()
-        if self._decoder.continuation:
-            self._shown = True
+        self._shown |= bool(self._decoder.continuation)
         if self._shown:
             for delta in deltas:
                 await self._emit(delta)
 
     async def _stream(self, start: bytes, chunks: AsyncIterator[bytes]) -> None:
-        decoder, blocks, emit = self._decoder, self._decoder.blocks, self._emit
+        decoder, emit = self._decoder, self._emit
         sse = SseDecoder(self._limits.event_bytes)
         short = min(_LONG_TEXT, self._limits.json_values)
         events, ended = sse.feed(start), False
-        silent_since: float | None = None
-        parts = 0
+        patience = inf
+        unchecked, step = 0, min(_LONG_TEXT, self._room)
         while True:
             for event in events:
                 if type(event) is not str:
@@ -103,30 +104,29 @@ class ReplyReader:
                 else:
                     deltas = await self._decode(decoder.feed, event)
                 if deltas is PING:
-                    now = trio.current_time()
-                    silent_since = now if silent_since is None else silent_since
-                    if now - silent_since > _LONGEST_SILENCE:
+                    patience = min(patience, trio.current_time() + _LONGEST_SILENCE)
+                    if trio.current_time() > patience:
                         continue
                 elif deltas:
-                    silent_since = None
-                if parts != len(blocks):
-                    parts = len(blocks)
-                    self._check_counts()
+                    patience = inf
                 for delta in deltas:
                     await emit(delta)
                 if decoder.done:
-                    return
+                    ended = True
+                    break
             if ended:
-                return
+                return self._spend(unchecked)
             events.clear()
             try:
                 chunk = await chunks.__anext__()
             except StopAsyncIteration:
                 events, ended = sse.finish(), True
             else:
-                self._room -= len(chunk)
-                if self._room < 0:
-                    self._spend(0)
+                # The limits are looked at only now and then, which spares every delta the cost.
+                if (unchecked := unchecked + len(chunk)) > step:
+                    self._spend(unchecked)
+                    self._check_counts()
+                    unchecked, step = 0, min(_LONG_TEXT, self._room)
                 events = sse.feed(chunk)
 
     async def _decode(self, decode: Callable[[str], T], text: str) -> T:

@@ -63,6 +63,10 @@ def _no_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
 
 
+def _integer(digits: str) -> int:
+    return int(digits)
+
+
 _standard = json.JSONDecoder(parse_constant=_no_constant)
 _with_nan = json.JSONDecoder()
 
@@ -81,6 +85,9 @@ def parse_json(
     if max_values is not None and has_more_values(text, max_values):
         raise ValueError(f"JSON holds more than {max_values:,} values")
     decoder = _with_nan if allow_nan else _standard
+    if len(text) > 16 * _SLICE:
+        # Long integers are slow to read, and other threads get a turn only in Python code.
+        decoder = json.JSONDecoder(parse_constant=decoder.parse_constant, parse_int=_integer)
     try:
         # This runs for every delta, so spare it `decode`'s two searches for outer whitespace.
         value, end = decoder.raw_decode(text) if text[:1] == "{" else (None, -1)

@@ -5,13 +5,14 @@ from collections.abc import Collection
 from typing import Any
 
 from bareloop.conversation.messages import Image, StopReason
-from bareloop.conversation.text import parse_json
+from bareloop.conversation.text import parse_json, shorten
 from bareloop.conversation.thinking import without_reasoning
 from bareloop.errors import ApiError, ApiErrorKind
 from bareloop.protocols import Reply, Request
 
 # A longer text is taken for an answer unread, so as not to hold up other tasks.
 _LONGEST = 200_000
+_SEARCHED = 30_000  # For markup, at the two ends of the answer.
 
 # How open models begin a call. A server without the matching parser leaves it in the text.
 _CALL = re.compile(
@@ -86,7 +87,7 @@ def _has_markup(text: str) -> bool:
     """Whether there is a call that is neither quoted nor given as an example."""
     if _LAST_FENCE.search(text) and not _EXAMPLE.search(text.rsplit("```", 2)[0][-200:]):
         return True
-    prose = _QUOTED.sub("…", text)
+    prose = _QUOTED.sub("…", shorten(text, _SEARCHED))
     if not (call := _CALL.search(prose)):
         return False
     before = prose[: call.start()]

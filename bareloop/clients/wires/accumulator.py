@@ -148,6 +148,9 @@ class Accumulator:
 
     def call(self, block: CallBlock, id: str = "", name: str = "", arguments: Any = None) -> None:
         """Add to a call. Its id and name may come in pieces too, and may follow its arguments."""
+        if not (id or name) and type(arguments) is str and block.arguments.add_plain(arguments):
+            self.deltas.append(ToolCallDelta(block.id, arguments))
+            return
         known, before = (block.given_id, block.name), len(self.deltas)
         news = arguments is not None and arguments != ""
         if id and not (block.given_id and (news or block.arguments.pieces)):

@@ -79,7 +79,7 @@ class AnthropicDecoder(Decoder):
                 text, end = _read_string(data, len(start))
             except ValueError:
                 return super().feed(data)
-            if data[end:].replace(" ", "") == "}}":
+            if (rest := data[end:]) == "}}" or rest.replace(" ", "") == "}}":
                 deltas = self._reply.deltas = []
                 self._reply.write(block, text)
                 return deltas

@@ -1,6 +1,6 @@
 """Parts in the making, and which of a reply's calls only echo another."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from attrs import Factory, define
 
@@ -43,12 +43,14 @@ class CallBlock(Block):
     follows: "CallBlock | None" = None
 
 
-def resolve_echoes(calls: Iterable[CallBlock]) -> dict[CallBlock, str]:
+def resolve_echoes(calls: Sequence[CallBlock]) -> dict[CallBlock, str]:
     """The arguments of each call that the model meant. The others are left out.
 
     Calls are one if they have the same name and arguments, and the same id or, lacking that, the
     same place. An announcement without arguments is one with the call that has them.
     """
+    if all(call.started for call in calls):
+        return {call: call.arguments.meant() for call in calls}
     meant: dict[CallBlock, str] = {}
     identities: dict[CallBlock | None, object] = {}
     latest: dict[object, CallBlock] = {}

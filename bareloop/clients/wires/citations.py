@@ -13,8 +13,9 @@ from bareloop.conversation.messages import Citation
 from bareloop.events import Cited
 
 #: The most that a reply keeps.
-MAX_CITATIONS = 10_000
+MAX_CITATIONS = 2000
 _MAX_PARTS_CITED = 16  # By one citation.
+_MAX_SOURCES = 100  # Of one passage.
 _MAX_SEARCHES = 100
 
 
@@ -64,7 +65,7 @@ def from_perplexity(event: Json, text: str) -> Iterator[Citation | None]:
     pages = any_objects(event.get("search_results"))
     if not pages and isinstance(urls := event.get("citations"), list):
         pages = [{"url": url} for url in urls]
-    for number, page in enumerate(pages[:_MAX_SEARCHES], 1):
+    for number, page in enumerate(pages[:_MAX_SOURCES], 1):
         start = text.find(mark := f"[{number}]")
         span = (start, start + len(mark)) if start >= 0 else (0, 0)
         yield _citation(*span, page.get("url"), page.get("title"), page.get("snippet"))
@@ -94,13 +95,15 @@ class Grounding:
         chunks, known = any_objects(grounding.get("groundingChunks")), self._chunks
         # A stream's events bring either the new chunks or all of them.
         repeated = len(chunks) >= len(known) and chunks[: len(known)] == known
-        known += chunks[len(known) * repeated : MAX_CITATIONS - len(known)]
+        known += chunks[len(known) :] if repeated else chunks
+        del known[MAX_CITATIONS:]
         for support in any_objects(grounding.get("groundingSupports")):
             segment, numbers = support.get("segment"), support.get("groundingChunkIndices")
             if isinstance(segment, dict) and isinstance(numbers, list):
                 part = _index(segment.get("partIndex"))
                 base = part_offsets[part] if part and part < len(part_offsets) else 0
-                cited = [known[n] for n in map(_index, numbers) if n is not None and n < len(known)]
+                numbers = [n for n in map(_index, numbers[:_MAX_SOURCES]) if n is not None]
+                cited = [known[n] for n in numbers if n < len(known)]
                 sources = [next(iter(any_objects([*each.values()])), {}) for each in cited]
                 self._supports.append((segment, base, sources))
         recited = any_mapping(candidate.get("citationMetadata"))

@@ -13,6 +13,7 @@ from bareloop.conversation.text import JsonOutline, parse_json, valid_unicode
 _PLACEHOLDERS = ("", "{}", "null")
 _SEAM = re.compile(r"(?<=\})(?=\s?\{)")
 _MAX_SEAMS = 1000
+_MAX_ACCOUNTS = 4
 
 
 class _Joined:
@@ -51,6 +52,7 @@ class Arguments:
         self.pieces = self._joined.pieces
         self._shown: list[str] = []
         self._released = 0  # In pieces.
+        self._settled = 0
         self._doubtful = False
 
     def is_whole(self) -> bool:
@@ -64,8 +66,22 @@ class Arguments:
             self._doubtful = self.is_whole() or self.is_start_of(piece) or self.pieces == ["null"]
         self.pieces.append(piece)
 
+    def add_plain(self, piece: str) -> bool:
+        """Take a piece that can be passed on as it is, as nearly all can, or else return False."""
+        if self._doubtful or not 0 < self._released == len(self.pieces):
+            return False
+        if not piece.isascii() or piece.lstrip()[:1] in "{n":
+            return False
+        self.pieces.append(piece)
+        self._shown.append(piece)
+        self._released += 1
+        return True
+
     def settle(self, whole: str) -> None:
         """Take the server's own account of the whole, unless it says less than the pieces did."""
+        self._settled += 1
+        if self._settled > _MAX_ACCOUNTS:  # Each costs as much as all that has come.
+            return
         known = self.meant()
         glued = self._joined.text.startswith(whole)
         if glued or known.startswith(whole) or (is_placeholder(whole) and known.strip()):

@@ -1,11 +1,11 @@
 """Replies from Gemini's generateContent. Each event is a response that holds the new parts."""
 
 import base64
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 from bareloop.clients.wires.blocks import Block
-from bareloop.clients.wires.citations import Grounding
+from bareloop.clients.wires.citations import MAX_CITATIONS, Grounding
 from bareloop.clients.wires.data import Json, any_mapping, count, label, objects, present, string
 from bareloop.clients.wires.decoder import Decoder
 from bareloop.clients.wires.errors import error_in_reply, failure
@@ -101,7 +101,8 @@ class GeminiDecoder(Decoder):
         """Pass on the sources of a response that has ended."""
         if self._grounding:
             texts = ("".join(b.pieces) for b in self._reply.blocks if b.kind is Text)
-            for citation in self._grounding.citations("".join(texts)[self._began :], self._began):
+            found = self._grounding.citations("".join(texts)[self._began :], self._began)
+            for citation in islice(found, MAX_CITATIONS):
                 self._reply.cite(citation)
         self._grounding, self._began = Grounding(), self._reply.length()
 

@@ -48,6 +48,8 @@ class _Item:
     block: Block
     done: bool = False
     server_id: str = ""
+    #: The arguments in its `done` event.
+    told: str = ""
     #: The event that carries its reasoning: a summary would repeat the raw text.
     channel: str | None = None
     #: Where each of a message's later contents begins in its text.
@@ -182,7 +184,8 @@ class ResponsesDecoder(Decoder):
         elif isinstance(block, CallBlock):
             self._cut_call |= fields.get("status") == "incomplete"
             self._reply.call(block, string(fields.get("call_id")), string(fields.get("name")))
-            self._reply.settle(block, _arguments(fields))
+            item.told = _arguments(fields)
+            self._reply.settle(block, item.told)
             block.native = _strings(fields, "id", "namespace")
         else:
             if block.kind is Reasoning:
@@ -236,8 +239,8 @@ def _is_repeat(item: _Item, fields: Json, index: object) -> bool:
     if call_id := fields.get("call_id"):
         if not isinstance(item.block, CallBlock):
             return True
-        told, known = _arguments(fields), item.block.arguments.meant()
-        return call_id == item.call_id and (is_placeholder(told) or told == known)
+        told = _arguments(fields)
+        return call_id == item.call_id and (is_placeholder(told) or told == item.told)
     return index is not None
 
 
