@@ -11,31 +11,34 @@ from bareloop.errors import ApiError, ApiErrorKind
 from bareloop.protocols import Reply, Request
 
 # A longer text is taken for an answer unread, so as not to hold up other tasks.
-_LONGEST = 200_000
+_LONGEST = 100_000
 _SEARCHED = 30_000  # For markup, at the two ends of the answer.
 
 # How open models begin a call. A server without the matching parser leaves it in the text.
-_CALL = re.compile(
+_MARKUP = re.compile(
     r"""
-      <(?:\w{1,10}:)?(?:tool_?calls?|function_?calls?|tool_use|tools)>
-      \s*+(?:[{\[<]|[\w.-]++\s*+[<({]|\Z)
-    | <(?:\w{1,10}:)?(?:function|invoke|tool_call)(?:=|\s++name=)["']?\w
-    | <[|\uff5c](?:DSML[|\uff5c]\w|python_tag|tool[_▁]calls?(?:[_▁|]|>)|START_ACTION|action_start)
+      <(?:\w{1,10}:)?(?:tool_?calls?|function_?calls?)>\s*+(?:[{\[<]|[\w.-]++\s*+[<({]|\Z)
+    | <(?:function|tool_call)=["']?\w
+    | <[|\uff5c](?:DSML[|\uff5c]\w|python_tag|tool[_▁]calls?[_▁|>]|START_ACTION|action_start)
     | <start_function_call> | \[TOOL_(?:CALLS?|REQUEST)\]\s*+(?:[{\[]|[\w.-]++[{\[])
     | functools\[\s*+\{ | ✿FUNCTION✿
     | (?:<\|channel\|>\w{1,12}\s|assistant\w{0,12}\s|^)to=functions\.\w
+    # These are ordinary XML too, unless a tool's name follows.
+    | (?P<ordinary><(?:tools?|tool_use)>|<(?:\w{1,10}:)?(?:function|invoke|tool_call)\sname=)
     """,
     re.I | re.X,
 )
 _QUOTED = re.compile(r"(```|~~~).*?(?:\1|\Z)|`[^`\n]+`|^[ \t]*>[^\n]*", re.S | re.M)
+# What leads up to an example, and what leads up to a call that is meant.
 _EXAMPLE = re.compile(
-    r"(example|e\.g\.|for instance|such as|like (this|so)|looks? like|syntax|format|markup|would)"
-    r"\b[^.!?\n]*[.]?\s*\Z",
+    r"\b(examples?|e\.g|for instance|such as|like (this|so)|looks? like|syntax|format|would)"
+    r"\b([ :,][^.]*|(?<=e\.g)\.,?|)\Z",
     re.I,
 )
-_FENCED = re.compile(r"```\w*\n(.*)```", re.S)
-_LAST_FENCE = re.compile(r"```(?:tool_code|tool_call)\n[^`]*```\Z")
-_PYTHONIC = re.compile(r"\[?([\w-]+)\((?:\w+=.*|\{.*|)\)\]?", re.S)
+_INTENT = re.compile(r"\b(let me|let's|I'll|I will|I need to|I'm going to)\b(?! (show|give))", re.I)
+_FENCED = re.compile(r"```(\w*)\n(.*)```", re.S)
+_CODE_BEGINS = re.compile(r"^(```|[{\[<])", re.M)
+_PLAIN = re.compile(r"\[?([\w-]+)(?:\((?:\w+=.*|\{.*|)\)\]?|\s?\{.*\})|<([\w-]+)>.*</\2>", re.S)
 _NAMES = ("name", "tool", "function", "tool_name")
 _ARGUMENTS = {"arguments", "parameters", "args", "input"}
 
@@ -73,32 +76,60 @@ def non_answer(reply: Reply, request: Request) -> ApiError | None:
 
 
 def _is_call(text: str, tools: Collection[str], *, structured: bool) -> bool:
-    if (pythonic := _PYTHONIC.fullmatch(text)) and pythonic[1] in tools:
-        return True
     fenced = _FENCED.fullmatch(text)
-    try:
-        value = parse_json(fenced[1] if fenced else text)
-    except ValueError:
-        return _has_markup(text)
-    return not structured and _is_json_call(value, tools)
+    if (value := _json(fenced[2] if fenced else text)) is not None:
+        return not structured and _is_json_call(value, tools)
+    return _is_plain_call(text, tools) or _ends_in_call(text, tools) or _has_markup(text, tools)
 
 
-def _has_markup(text: str) -> bool:
-    """Whether there is a call that is neither quoted nor given as an example."""
-    if _LAST_FENCE.search(text) and not _EXAMPLE.search(text.rsplit("```", 2)[0][-200:]):
-        return True
-    prose = _QUOTED.sub("…", shorten(text, _SEARCHED))
-    if not (call := _CALL.search(prose)):
+def _ends_in_call(text: str, tools: Collection[str]) -> bool:
+    """Whether a call without markup follows words that announce it, or is fenced as a call."""
+    if not (code := _CODE_BEGINS.search(text)):
         return False
-    before = prose[: call.start()]
+    lead, rest = text[: code.start()], text[code.start() :]
+    if fenced := _FENCED.fullmatch(rest):
+        if fenced[1] in ("tool_code", "tool_call"):
+            return not _introduces_example(lead)
+        rest = fenced[2].strip()
+    announced = _INTENT.search(lead[-200:]) and not _introduces_example(lead)
+    return bool(announced) and (_is_plain_call(rest, tools) or _is_json_call(_json(rest), tools))
+
+
+def _has_markup(text: str, tools: Collection[str]) -> bool:
+    """Whether there is a call in markup that is neither quoted nor given as an example."""
+    prose = _QUOTED.sub("…", shorten(text, _SEARCHED))
+    if not (call := _MARKUP.search(prose)):
+        return False
+    before, after = prose[: call.start()], prose[call.start() :]
+    if call["ordinary"] and not any(name in after[:200] for name in tools):
+        return False
     if not before.strip():
         # Only a sentence about the markup goes on in the same line, in lower case.
-        return not re.search(r"[>}\]] [a-z]+ [^<>{}\[\]]*\Z", prose.partition("\n")[0][-400:])
-    if before.endswith(('"', "'", "“")) or _EXAMPLE.search(before[-200:]):
+        return not re.search(r"[>}\]] [a-z]+ [^<>{}\[\]]*\Z", after.partition("\n")[0][-400:])
+    if before.endswith(('"', "'", "“")) or _introduces_example(before):
         return False
-    last = re.split(r"[>}\])]", prose[-2000:])[-1]
-    ends_in_call = not last.strip() or not prose.endswith((".", "!", "?", "…"))
-    return ends_in_call or (before.endswith("\n") and not before.rstrip().endswith(":"))
+    on_its_own_line = before.endswith("\n")
+    if on_its_own_line and (_INTENT.search(before[-200:]) or not before.rstrip().endswith(":")):
+        return True
+    return not after.endswith((".", "!", "?", "…"))
+
+
+def _introduces_example(lead: str) -> bool:
+    sentence = re.split(r"(?<!e\.g)[.!?]\s|\n", lead[-200:].rstrip())[-1]
+    return bool(_EXAMPLE.search(sentence)) and not _INTENT.search(sentence)
+
+
+def _is_plain_call(text: str, tools: Collection[str]) -> bool:
+    """As in `read(path="a")`, `read{"path": "a"}` or `<read><path>a</path></read>`."""
+    call = _PLAIN.fullmatch(text)
+    return call is not None and (call[1] or call[2]) in tools
+
+
+def _json(text: str) -> Any:
+    try:
+        return parse_json(text)
+    except ValueError:
+        return None
 
 
 def _is_json_call(call: Any, tools: Collection[str]) -> bool:

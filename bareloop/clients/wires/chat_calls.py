@@ -24,6 +24,12 @@ class ChatCalls:
         known = len(self._reply.blocks)
         for piece in pieces:
             function = mapping(piece.get("function"))
+            if len(piece) == 2 and len(function) == 1 and type(piece.get("index")) is int:
+                # Nearly every piece is only more arguments for the latest call.
+                block = self._by_index.get(piece["index"])
+                if block and block is self._latest and "arguments" in function:
+                    self._reply.call(block, arguments=function["arguments"])
+                    continue
             call_id, name = _id(piece.get("id")), string(function.get("name"))
             index, arguments = _index(piece.get("index")), function.get("arguments")
             metadata = {key: value for key, value in piece.items() if value and key not in _CALL}
@@ -50,8 +56,8 @@ class ChatCalls:
         if index is None:
             return self._by_id.get(call_id, latest)
         if index in self._by_index:
-            block = self._by_index[index]
-            return block if call_id == block.given_id else self._by_id.get(call_id, block)
+            there = self._by_index[index]
+            return there if call_id == there.given_id else self._by_id.get(call_id, there)
         # A new index begins a call, unless the server counts the pieces.
         block = self._by_id.get(call_id) if call_id else None if name else latest
         if block is None or block.arguments.is_whole() or (name and not arguments):
@@ -63,10 +69,12 @@ class ChatCalls:
     ) -> bool:
         if not (name or call_id):
             return False
-        if name and block.name and not block.started and self._reply.continues(block.name, name):
+        written, tools = block.arguments, self._reply.tools
+        other_id = call_id and block.given_id and call_id != block.given_id
+        may_grow = block.name and not block.started and not (other_id and block.name in tools)
+        if name and may_grow and self._reply.continues(block.name, name):
             return False
-        written = block.arguments
-        if call_id and block.given_id and call_id != block.given_id:
+        if other_id:
             if written.pieces and not written.is_whole() and name in ("", block.name):
                 # A new id on each piece, unless this one starts afresh.
                 goes_on = not _begins(arguments) or written.is_start_of(str(arguments))
@@ -76,7 +84,6 @@ class ChatCalls:
             return bool(name and block.name) or (index is None and bool(written.pieces))
         if not name or not block.name or name == block.name:
             return False
-        tools = self._reply.tools
         return (index is None and not call_id) or written.is_whole() or {name, block.name} <= tools
 
 

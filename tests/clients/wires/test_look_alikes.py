@@ -203,6 +203,11 @@ async def test_chat_calls(deltas, meant):
     assert calls(await read("openai-chat", chat(*deltas), tools=TOOLS)) == reads(*meant)
 
 
+async def test_a_tool_whose_name_begins_another_s_is_a_call_of_its_own():
+    body = chat(piece(0, "c", "read"), piece(0, "d", F, A))
+    assert calls(await read("openai-chat", body, tools=TOOLS)) == [("read", {}), *reads(A)]
+
+
 def test_a_plain_call_is_shown_as_it_comes():
     decoder = make_wire("openai-chat", PRESETS["openai-chat"], "m", Settings()).decoder(Request(()))
     decoder.expect([F])
