@@ -14,6 +14,7 @@ import trio
 
 from bareloop.errors import SessionError, SessionErrorKind
 from bareloop.protocols import TurnControl
+from bareloop.stores.mail import Mail
 from bareloop.stores.rows import Row, key_of, store_error
 
 T = TypeVar("T")
@@ -158,6 +159,9 @@ class Backend(Protocol):
     hold: str
     #: Whether `in_turn` is false as soon as a turn ends, and not only from its owner's next write.
     sees_endings: bool
+
+    @property
+    def mail(self) -> Mail: ...
 
     @property
     def where(self) -> str:

@@ -33,6 +33,8 @@ class Store:
         self._closed = False
         #: The turns that a runner was asked for.
         self.submissions = Submissions(backend, committer, self._check_open)
+        #: Passing messages to other stores on the same database.
+        self.mail = backend.mail
 
     def __repr__(self) -> str:
         return f"<Store {self._backend.where}>"

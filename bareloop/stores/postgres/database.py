@@ -13,6 +13,7 @@ from bareloop.stores.postgres import schema
 from bareloop.stores.postgres.commands import Commands
 from bareloop.stores.postgres.connection import Address, Database
 from bareloop.stores.postgres.lease import Lease
+from bareloop.stores.postgres.mail import PostgresMail
 from bareloop.stores.rows import Row, store_error
 
 # Before each try at owning. The server takes a moment to notice that a process has died.
@@ -30,6 +31,7 @@ class Postgres:
         self._takeover_after = takeover_after
         self._spawn = spawn
         self._commands = Commands(spawn)
+        self.mail = PostgresMail(self._live_lease, spawn)
         self._lease: Lease | None = None
         self._lease_of: dict[Claim, Lease] = {}
         self._connecting = trio.Lock()
@@ -40,7 +42,7 @@ class Postgres:
         await self._live_lease()
 
     async def aclose(self) -> None:
-        self._closed = True
+        self._closed = self.mail.closed = True
         if self._lease is not None:
             self._lease.end("the store was closed")  # Its `keep` task closes the connections.
 
@@ -51,7 +53,7 @@ class Postgres:
                 return self._lease
             if self._failure is not earlier_failure:  # All who waited share one try.
                 raise store_error(str(self._failure))
-            lease = Lease(self._address, self._takeover_after, self._commands.on_notice)
+            lease = Lease(self._address, self._takeover_after, self._on_notice)
             try:
                 await lease.begin()
                 if self._closed:
@@ -64,6 +66,10 @@ class Postgres:
             self._lease = lease
             self._spawn(lease.keep)
             return lease
+
+    def _on_notice(self, lease: Lease, notice: str) -> None:
+        self.mail.on_notice(notice)  # Each of the two ignores what is not its own.
+        self._commands.on_notice(lease, notice)
 
     async def read(self, query: str, *values: object) -> list[Any]:
         lease = await self._live_lease()

@@ -182,6 +182,18 @@ RETURNING sender, conversation, turn_mark, data
 
 ANSWER = "SELECT pg_notify('bareloop_' || %(sender)s, %(answer)s)"
 
+MAIL = """
+SELECT pg_notify('bareloop_' || target, concat_ws(' ', 'mail', serial, %(me)s::bigint, piece))
+FROM (
+    SELECT m.serial, m.piece, coalesce(
+        nullif(m.lease, 0), (SELECT owner FROM bareloop_conversations AS c WHERE c.key = m.key)
+    ) AS target
+    FROM unnest(%(leases)s::bigint[], %(keys)b::text[], %(pieces)b::text[])
+    WITH ORDINALITY AS m (lease, key, piece, serial)
+) AS addressed
+WHERE target IS NOT NULL ORDER BY serial
+"""
+
 IS_GONE = f"SELECT {_gone('%(owner)s::bigint')}"
 
 

@@ -24,6 +24,7 @@ from bareloop.stores.backend import (
     Write,
     patiently,
 )
+from bareloop.stores.mail import Mail
 from bareloop.stores.rows import FORMAT, check_format, damaged, key_of, store_error
 from bareloop.stores.sqlite import schema
 from bareloop.stores.sqlite.lockfile import LockFile, create_private
@@ -56,6 +57,7 @@ class Sqlite:
         self._worker = Worker(self._open, self._close)
         self._claims: set[Claim] = set()
         self._not_writing = trio.Lock()  # So that a write never waits for a thousand opens.
+        self.mail = Mail()
         self._spawn = spawn
         self._sweeping = False
         self._closed = False
