@@ -2,6 +2,7 @@
 
 import logging
 
+from bareloop.agents import agent_tool
 from bareloop.clients.failover import Failover
 from bareloop.clients.limits import ReplyLimits
 from bareloop.clients.models import ModelProfile, profile_of
@@ -71,14 +72,13 @@ from bareloop.events import (
     TurnEnded,
     TurnStarted,
 )
-from bareloop.loop.agents import agent_tool
 from bareloop.loop.control import TurnControl
 from bareloop.loop.core import BareLoop
-from bareloop.loop.limits import Limits
-from bareloop.loop.plugins import Plugin
 from bareloop.loop.session import Session
 from bareloop.loop.turn import EventStream, Turn
 from bareloop.output import TurnOutput
+from bareloop.plugins.limits import Limits
+from bareloop.plugins.plugin import Plugin
 from bareloop.protocols import (
     ApiClient,
     Ask,

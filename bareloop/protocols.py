@@ -205,11 +205,14 @@ journals_loaded: ContextVar[list[SharedJournal]] = ContextVar("journals_loaded")
 
 
 class TurnLink(Protocol):
-    """What attempts and tool calls need of the turn they run in. `Turn` documents it."""
+    """What attempts, calls and built-in plugins need of their turn. `Turn` documents it."""
 
     id: str
     round: int
     usage: Usage
+    messages: list[Message]
+    output_type: Any
+    value: Any
 
     @property
     def stopping(self) -> bool: ...

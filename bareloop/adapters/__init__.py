@@ -13,7 +13,7 @@ from bareloop.conversation.history import History
 from bareloop.conversation.media import MAX_IMAGE_BYTES, MAX_PDF_BYTES
 from bareloop.conversation.rules import unfinished, user_message
 from bareloop.conversation.text import MAX_JSON_DEPTH, parse_json, shorten, valid_unicode
-from bareloop.loop.plugins import Plugin
+from bareloop.plugins.plugin import Plugin
 from bareloop.protocols import SharedJournal
 from bareloop.support import (
     Protected,

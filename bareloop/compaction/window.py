@@ -29,7 +29,7 @@ def window_size(compactor: Compactor, client: object) -> int:
 
 class Window:
     def __init__(self, history: History) -> None:
-        self._history = history
+        self.history = history
         self._counted: Sequence[Message] = ()
         self._count = self._tokens = 0
         self._tools: tuple[ToolSpec, ...] = ()
@@ -45,7 +45,7 @@ class Window:
         return self._estimate() + self._unseen
 
     def _estimate(self) -> int:
-        messages = self._history.messages
+        messages = self.history.messages
         if messages is not self._counted:  # Compacted or rewound, so the old counts are stale.
             self._counted, self._count, self._tokens, self._unseen = messages, 0, 0, 0
         self._tokens += estimate_tokens(messages[self._count :])
@@ -90,7 +90,7 @@ class Window:
         tokens = self.tokens
         window = min(window_size(compactor, self._client), self._learned, size or math.inf)
         room = window * self._estimate() / tokens - self._overhead
-        messages = tuple(self._history.messages)
+        messages = tuple(self.history.messages)
         prompt = estimate_prompt(messages)
         budget = prompt + _TARGET * (room - prompt)
         given = await compactor.compact(messages, max(int(budget), 1), ask)

@@ -16,6 +16,7 @@ from bareloop.conversation.messages import (
     Part,
     Reasoning,
     Role,
+    Source,
     StopReason,
     Text,
     ToolCall,
@@ -33,12 +34,13 @@ from bareloop.conversation.records import (
     TurnClosed,
     TurnResumed,
 )
-from bareloop.conversation.rules import as_reply, storable_result, unfinished
+from bareloop.conversation.rules import as_reply, storable_result, unfinished, user_message
 from bareloop.conversation.text import shorten, valid_unicode
-from bareloop.errors import ApiError
+from bareloop.errors import ApiError, ConfigError
 
 REFUSALS = (StopReason.REFUSAL, StopReason.CONTENT_FILTER)
 _QUOTED_CHARS = 10_000
+_GO_ON = "Your last reply was cut off. Go on from where it stopped."
 
 
 class Status(StrEnum):
@@ -151,6 +153,19 @@ class History:
         return entry
 
     # What comes next
+
+    def opening(self, prompt: Message | None, turn_id: str) -> list[Record]:
+        """The records with which a turn begins."""
+        if prompt is not None:
+            return [MessageAdded(prompt)]
+        last = self.messages[-1] if self.messages else None
+        paused = last is not None and last.stop_reason is StopReason.PAUSE
+        if last and (self.calls or last.role is not Role.ASSISTANT or paused):
+            return [TurnResumed(turn_id)]
+        if last and (last.partial or last.stop_reason is StopReason.MAX_TOKENS):
+            # Many models refuse a request that ends in their own text.
+            return [TurnResumed(turn_id), MessageAdded(user_message(_GO_ON, turn_id, Source.LOOP))]
+        raise ConfigError("there is no unfinished turn to go on with; give a prompt, not None")
 
     def next_step(self) -> Step:
         if self.calls:

@@ -79,13 +79,17 @@ class Citation:
     document: int | None = None
 
 
+def _citations(citations: Iterable[Citation]) -> tuple[Citation, ...]:
+    return tuple(citations)
+
+
 @frozen
 class Text:
     """A piece of text, with the sources that the model cites for it."""
 
     text: str
     citations: tuple[Citation, ...] = field(
-        default=(), kw_only=True, repr=False, eq=False, converter=tuple
+        default=(), kw_only=True, repr=False, eq=False, converter=_citations
     )
     native: dict[str, Any] | None = field(default=None, kw_only=True, repr=False, hash=False)
 

@@ -13,19 +13,19 @@ from bareloop.compaction.window import Window, window_size
 from bareloop.conversation.history import Status, last_prompt
 from bareloop.conversation.messages import Message, StopReason, ToolCall, ToolResult
 from bareloop.conversation.past import turn_start
-from bareloop.conversation.records import CallSuspended, Snapshot
+from bareloop.conversation.records import Snapshot
 from bareloop.conversation.rules import Prompt, user_message
 from bareloop.conversation.text import valid_unicode
 from bareloop.errors import ConfigError
 from bareloop.events import Compacted, Event
 from bareloop.loop.control import TurnControl
-from bareloop.loop.limits import Limits
 from bareloop.loop.log import Log
-from bareloop.loop.play import opening, play, settle
-from bareloop.loop.plugins import Plugin, checked, hooks
-from bareloop.loop.steps import Steps, ToolChoice
+from bareloop.loop.play import play, settle
+from bareloop.loop.steps import Steps
 from bareloop.loop.turn import EventStream, Play, Settle, Turn
 from bareloop.output import TurnOutput
+from bareloop.plugins.limits import Limits
+from bareloop.plugins.plugin import Plugin, checked, hooks
 from bareloop.protocols import ApiClient, Compactor, Journal, RoundHandler
 from bareloop.support import Protected, require_attribute, require_trio
 from bareloop.tools.context import Approve, Deny
@@ -196,19 +196,11 @@ class BareLoop:
         """
         require_trio()
         await trio.lowlevel.checkpoint()
-        log = self._log
-        log.check_free(even_in_a_turn=True)
-        if not isinstance(call_id, str) or not log.history.knows(call_id):
-            waiting = [call.id for call in self.pending]
-            raise ConfigError(f"there is no call {call_id!r}; the pending ones are {waiting}")
-        entry = log.history.calls.get(call_id)
-        if entry and entry.last is None:
-            raise ConfigError(f"the call {call_id!r} has not been suspended; see `pending`")
-        first = entry is not None and isinstance(entry.last, CallSuspended)
-        if entry and first:
-            log.record(resolution(entry.call, answer, self.tools.by_name.get(entry.call.name)))
-        await log.save()
-        return first
+        self._log.check_free(even_in_a_turn=True)
+        if record := resolution(self._log.history, call_id, answer, self.tools.by_name):
+            self._log.record(record)
+        await self._log.save()
+        return record is not None
 
     @trio.lowlevel.enable_ki_protection
     async def rewind(self, to: str | None = None) -> None:
@@ -240,27 +232,22 @@ class BareLoop:
         steps = self._prepare(None, **options)
         steps.turn.control.finish_round()  # So that it takes no steering.
 
-        async def work() -> StopReason:
-            if self.history:
-                await steps.compact()
-            return StopReason.STOPPED
-
         async def tidy(_: StopReason) -> None:
             self._log.attach(None)
 
         self._log.attach(steps.turn)
-        events = (await steps.turn.run(work, tidy)).events
+        events = (await steps.turn.run(steps.compact, tidy)).events
         return next((each for each in events if isinstance(each, Compacted)), None)
 
     def _begin(
         self, prompt: Prompt | None, output_type: object, **options: Unpack[TurnOptions]
     ) -> tuple[Turn, Play, Settle]:
         steps, log = self._prepare(output_type, **options), self._log
-        turn, client = steps.turn, options.get("client") or self.client
+        turn, client = steps.turn, steps.client
         message = None if prompt is None else user_message(prompt, turn.id)
         if message and hasattr(client, "check"):
             client.check(message)
-        records = opening(log.history, message, turn.id)
+        records = log.history.opening(message, turn.id)
         if message:
             log.record(*log.history.closing())  # The turn before may have left calls waiting.
         log.attach(turn)
@@ -295,24 +282,8 @@ class BareLoop:
             window_size(self.compactor, client or self.client)
         plugins = [*checked(plugins), *self.plugins]
         listeners = [*hooks(plugins, "event"), *filter(None, [self.on_event])]
-        choice = self._choice(tool_choice)
+        choice = self.tools.choose(tool_choice)
         self._log.check_free()
         turn = Turn(timeout=timeout, on_event=listeners, turn_id=turn_id, control=control)
         turn.output_type = output_type
         return Steps(self, self._log, self._window, turn, plugins, client, choice)
-
-    def _choice(self, choice: str | Tool | None) -> ToolChoice:
-        if choice is None or choice == "auto":
-            return "auto"
-        if choice == "none":
-            return "none"
-        if choice == "required" and self.tools:
-            return "required"
-        name = choice.name if isinstance(choice, Tool) else choice
-        for each in self.tools:
-            if each.name == name:
-                return each.spec
-        raise ConfigError(
-            f"tool_choice={name!r} cannot be met: give 'auto' or 'none', or 'required' or a name "
-            f"for the loop's tools, which are {[each.name for each in self.tools]}"
-        )

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import trio
 from attrs import evolve
 
+from bareloop.digest import Digest
 from bareloop.events import Event, ReasoningDelta, TextDelta, ToolCallDelta, ToolProgress
-from bareloop.loop.digest import Digest
 
 logger = logging.getLogger("bareloop")
 

@@ -1,10 +1,13 @@
 """What an answer about a call means, whether it comes from `approve`, a hook or `resolve`."""
 
+from collections.abc import Mapping
+
 from attrs import evolve
 
 from bareloop.conversation.arguments import parse_arguments
+from bareloop.conversation.history import History
 from bareloop.conversation.messages import Outcome, ToolCall, ToolResult
-from bareloop.conversation.records import CallResolved
+from bareloop.conversation.records import CallResolved, CallSuspended
 from bareloop.conversation.rules import storable_result
 from bareloop.errors import ConfigError
 from bareloop.tools.context import Deny
@@ -28,8 +31,19 @@ def result_of(call: ToolCall, answer: object) -> ToolResult:
     return ToolResult(call.id, f"Denied: {reason}", Outcome.DENIED)
 
 
-def resolution(call: ToolCall, answer: object, tool: Tool | None) -> CallResolved:
-    """The record of the answer to a pending call, or a `ConfigError`."""
+def resolution(
+    history: History, call_id: str, answer: object, tools: Mapping[str, Tool]
+) -> CallResolved | None:
+    """The record of the answer to a pending call, or None if the call has one already."""
+    if not isinstance(call_id, str) or not history.knows(call_id):
+        waiting = [call.id for call in history.pending]
+        raise ConfigError(f"there is no call {call_id!r}; the pending ones are {waiting}")
+    entry = history.calls.get(call_id)
+    if entry and entry.last is None:
+        raise ConfigError(f"the call {call_id!r} has not been suspended; see `pending`")
+    if entry is None or not isinstance(entry.last, CallSuspended):
+        return None
+    call, tool = entry.call, tools.get(entry.call.name)
     if answer is False or isinstance(answer, Deny | ToolResult):
         return CallResolved(call, storable_result(result_of(call, answer), None))
     if not (answer is True or isinstance(answer, ToolCall)):

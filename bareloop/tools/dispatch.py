@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import trio
 from attrs import frozen
@@ -37,6 +37,16 @@ _CANNOT_WAIT = Deny(
 )
 
 
+class Hooks(Protocol):
+    """A turn's plugins, their `admit` and `call` hooks, and their `wrap` hooks as one."""
+
+    plugins: list[Any]
+    admits: list[Any]
+    calls: list[Any]
+
+    def wrap(self, function: Tool) -> Tool: ...
+
+
 @frozen(kw_only=True)
 class Dispatch:
     turn: TurnLink
@@ -45,10 +55,7 @@ class Dispatch:
     commit: Callable[..., Awaitable[None]]
     session_id: str
     tools: Mapping[str, Tool]
-    plugins: Sequence[Any]
-    admits: Sequence[Callable[..., Awaitable[object]]]
-    arounds: Sequence[Callable[..., Awaitable[object]]]
-    wrap: Callable[[Tool], Tool]
+    hooks: Hooks
     may_suspend: bool
     parallel: int | None
     result_chars: int | None
@@ -124,11 +131,11 @@ class Dispatch:
             return resolved.result
         if (tool := self.tools.get(call.name)) is None:
             return self._unknown(call)
-        tool = tool if tool.function is None else self.wrap(tool)
-        context = ToolContext(call, self.session_id, self.turn, self.plugins)
+        tool = tool if tool.function is None else self.hooks.wrap(tool)
+        context = ToolContext(call, self.session_id, self.turn, self.hooks.plugins)
         function = _bind(tool, context)
         answer: object = True
-        for admit in () if resolved else self.admits:
+        for admit in () if resolved else self.hooks.admits:
             if isinstance(function, ToolResult):
                 break
             await self.turn.proceed()
@@ -150,17 +157,17 @@ class Dispatch:
     @trio.lowlevel.enable_ki_protection
     async def _run(self, execution: Execution, slots: trio.Semaphore) -> None:
         await self.turn.proceed()
-        call, result = execution.context.call, None
+        call, hooks, result = execution.context.call, self.hooks.calls, None
         changed = [] if call is self.history.calls[call.id].call else [CallResolved(call)]
         try:
             await self.commit(*changed, CallStarted(call.id))
             await self.turn.proceed()
             self.turn.publish(ToolStarted(call))
-            result = result_of(call, await self._through(self.arounds, execution))
+            result = result_of(call, await self._through(hooks, execution))
         finally:
             execution.context.answered = True
             # A hook that did not return may have been there to redact the result.
-            await self._finish(result or (execution.withheld if self.arounds else execution.result))
+            await self._finish(result or (execution.withheld if hooks else execution.result))
         slots.release()
 
     @trio.lowlevel.enable_ki_protection

@@ -1,10 +1,13 @@
 """A loop's tools, by name."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from bareloop.errors import ConfigError
+from bareloop.protocols import ToolSpec
 from bareloop.tools.definition import Tool, tool
+
+ToolChoice = Literal["auto", "none", "required"] | ToolSpec
 
 
 class ToolSet:
@@ -30,6 +33,21 @@ class ToolSet:
         if name not in self.by_name:
             raise ConfigError(f"no tool is named {name!r}; there are {list(self.by_name)}")
         self.by_name = {key: each for key, each in self.by_name.items() if key != name}
+
+    def choose(self, choice: str | Tool | None) -> ToolChoice:
+        if choice is None or choice == "auto":
+            return "auto"
+        if choice == "none":
+            return "none"
+        if choice == "required" and self.by_name:
+            return "required"
+        name = choice.name if isinstance(choice, Tool) else choice
+        if isinstance(name, str) and name in self.by_name:
+            return self.by_name[name].spec
+        raise ConfigError(
+            f"tool_choice={name!r} cannot be met: give 'auto' or 'none', or 'required' or a name "
+            f"for the loop's tools, which are {list(self.by_name)}"
+        )
 
     def __contains__(self, name: object) -> bool:
         return name in self.by_name

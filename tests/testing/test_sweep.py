@@ -1,6 +1,7 @@
 """The loop keeps its five promises at every checkpoint."""
 
 import itertools
+import sys
 import threading
 from contextlib import asynccontextmanager
 
@@ -190,3 +191,9 @@ async def test_a_turn_that_fails_is_swept_only_on_request():
 async def test_mistakes_are_explained(changes, complaint):
     with pytest.raises(ConfigError, match=complaint):
         await cancel_sweep(**{"scenario": without_threads, "prompt": "Hi", **changes})
+
+
+async def test_a_trio_whose_scheduler_has_changed_is_named(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ConfigError, match="scheduler of trio"):
+        patch.delitem(sys.modules, "trio._core._run")
+        await cancel_sweep(lambda: BareLoop(ScriptedClient("Hi")), "Go")

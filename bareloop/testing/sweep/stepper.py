@@ -6,12 +6,12 @@ a run lasts we stand in for the random generator that trio shuffles each batch o
 """
 
 import random
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import trio
-from trio._core import _run
 from trio.lowlevel import Task
 
 from bareloop import ConfigError
@@ -45,7 +45,12 @@ class Stepper(trio.abc.Instrument):
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        insides = vars(_run)
+        insides = vars(sys.modules.get("trio._core._run", trio))
+        if not {"_r", "_ALLOW_DETERMINISTIC_SCHEDULING"} <= insides.keys():
+            raise ConfigError(
+                f"the cancel sweep cannot steer the scheduler of trio {trio.__version__}; "
+                "upgrade bareloop, or run your tests on trio 0.35"
+            )
         if isinstance(insides["_r"], _Shuffler):
             raise ConfigError("another cancel sweep is running; run one at a time in a process")
         shuffler = _Shuffler()

@@ -8,10 +8,10 @@ import trio
 from attrs import fields, frozen
 
 from bareloop.conversation.messages import Message, Role
+from bareloop.digest import Digest
 from bareloop.errors import LimitExceeded, LimitKind
-from bareloop.loop.plugins import Plugin
-from bareloop.loop.turn import Turn
-from bareloop.protocols import Ask, Reply, Request
+from bareloop.plugins.plugin import Plugin
+from bareloop.protocols import Ask, Reply, Request, TurnLink
 from bareloop.support import require_number
 
 
@@ -46,7 +46,8 @@ class Limits:
 class Meter(Plugin):
     """It is the outermost plugin, so it counts every round, whoever answers it."""
 
-    def __init__(self, limits: Limits, turn: Turn) -> None:
+    def __init__(self, limits: Limits, turn: TurnLink, digest: Digest) -> None:
+        self._digest = digest
         self._limits = limits
         self._turn = turn
         self._seen: Counter[int] = Counter()
@@ -64,7 +65,7 @@ class Meter(Plugin):
         self._hold(LimitKind.ROUNDS, turn.round + 1, "the model is not done yet")
         turn.round += 1
         if (kept := self._limits.kept_rounds) is not None:
-            turn.feed.digest.forget(turn.round - kept)
+            self._digest.forget(turn.round - kept)
             replies = [n for n, each in enumerate(turn.messages) if each.role is Role.ASSISTANT]
             if len(replies) >= kept:
                 del turn.messages[: [*replies, len(turn.messages)][-kept]]

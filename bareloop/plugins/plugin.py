@@ -1,18 +1,14 @@
-"""The one seam for policy, and the hooks of a turn's plugins in the order in which they run."""
+"""The one seam for policy."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
-
-import trio
-from attrs import evolve, frozen
 
 from bareloop.conversation.messages import ToolCall, ToolResult
 from bareloop.errors import ConfigError
 from bareloop.events import Event
 from bareloop.output import TurnOutput
-from bareloop.protocols import ApiClient, Ask, Reply, Request
-from bareloop.support import call_user, require_attribute, require_result
+from bareloop.protocols import Ask, Reply, Request
 from bareloop.tools.context import Answer, ToolContext
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -80,28 +76,3 @@ def hooks(plugins: Iterable[Plugin], name: str) -> list[Any]:
     default = getattr(Plugin, name)
     found = [getattr(plugin, name) for plugin in plugins]
     return [hook for hook in found if getattr(hook, "__func__", None) is not default]
-
-
-@frozen
-class Asking:
-    """The `ask` that a `model` hook is given: the hooks after it, and then the model."""
-
-    _hooks: Sequence[Callable[[Request, Ask], Awaitable[Reply]]]
-    _send: Callable[[Request, ApiClient], Awaitable[Reply]]
-    client: ApiClient
-    _aside: bool = False
-
-    @trio.lowlevel.enable_ki_protection
-    async def __call__(self, request: Request, client: ApiClient | None = None, /) -> Reply:
-        if not isinstance(request, Request):
-            raise ConfigError(f"ask takes a Request, not a {type(request).__name__}")
-        if client is None:
-            client = self.client
-        else:
-            require_attribute("ask's client", client, "send", "the result of open_client")
-        if self._aside and not request.aside:
-            request = evolve(request, aside=True)
-        if not self._hooks:
-            return await self._send(request, client)
-        rest = Asking(self._hooks[1:], self._send, client, request.aside)
-        return require_result(self._hooks[0], await call_user(self._hooks[0], request, rest), Reply)
