@@ -16,10 +16,12 @@ _NAMES = {
 }
 # A provider's own message may well hold these, and there they mean its fields.
 _ARGUMENTS = {
+    "api_key, a function that returns one": "--api-key-env NAME",
     "api_key": "--api-key-env NAME",
     "max_tokens": "--max-tokens",
     "context_window": "--context-window",
 }
+_NO_FLAG = re.compile(r"; [^;]*ReplyLimits\(\w+=\.\.\.\)")
 _WAYS_OUT = {
     ApiErrorKind.AUTH: ("--api-key-env", "NAME sends the key in that environment variable"),
     ApiErrorKind.CONTEXT_OVERFLOW: ("--context-window", "N keeps a conversation within N tokens"),
@@ -35,7 +37,7 @@ def advise(error: BaseException) -> str:
     """Describe an error in one line."""
     text = describe(error)
     if isinstance(error, LoopError):
-        text = name_flags(text)
+        text = _NO_FLAG.sub("", name_flags(text))
     if isinstance(error, ConfigError):
         text = name_flags(text, _ARGUMENTS)
     if isinstance(error, ApiError) and error.kind in _WAYS_OUT:

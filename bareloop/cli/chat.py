@@ -54,6 +54,7 @@ class Chat(Plugin):
         self._steering: list[str] = []  # Accepted by this turn, and not yet in its history.
         self._answers: dict[Asking, str | None] = {}  # None for a command.
         self._busy = self._stopping = False
+        self._doing: str | None = None  # Other than a turn.
         self._failure: Exception | None = None
 
     async def run(self, session_id: str | None) -> None:
@@ -95,7 +96,7 @@ class Chat(Plugin):
                 await self._obey(dialogue, command, argument)
 
     async def _obey(self, dialogue: Dialogue, command: str, argument: str) -> None:
-        self._narrator.activity = _DOING.get(command, "waiting")
+        self._doing, self._narrator.activity = _DOING.get(command), "waiting"
         self._busy = True
         try:
             with trio.CancelScope() as self._work:
@@ -185,10 +186,12 @@ class Chat(Plugin):
         tools = ", ".join(dict.fromkeys(self._narrator.running.copy().values()))
         if self._stopping:
             return f"stopping, waiting for {tools}" if tools else "stopping"
-        return f"running {tools}" if tools else self._narrator.activity
+        return f"running {tools}" if tools else self._doing or self._narrator.activity
 
     def hints(self) -> list[str]:
-        return ["Ctrl-C twice leaves"] if self._stopping else ["Esc stops", "typing steers"]
+        if self._stopping:
+            return ["Ctrl-C twice leaves"]
+        return ["Esc stops"] if self._doing else ["Esc stops", "typing steers"]
 
     def pending(self) -> list[str]:
         return self._steering + self._queued

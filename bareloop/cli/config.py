@@ -24,7 +24,7 @@ Layer = dict[str, Any]
 _SWITCHES = ("stream", "guard_mcp")
 _LISTS = ("tools", "mcp", "allow_command")
 _FOR_ONE_PROVIDER = ("base_url", "api_key_env", "reasoning", "context_window")
-_POWERS = ("allow", "allow_command", "tools", "mcp", "api_key_env", "guard_mcp", "store")
+_POWERS = ("allow", "allow_command", "tools", "mcp", "api_key_env", "store")
 
 
 def data_folder() -> Path:
@@ -131,9 +131,10 @@ def digest(file: Path) -> str:
 
 def disarmed(layer: Layer, source: object) -> Layer:
     """A layer without what grants a permission, runs code or sends a key."""
-    if dropped := [name.replace("_", "-") for name in _POWERS if name in layer]:
+    powers = _POWERS if layer.get("guard_mcp") else (*_POWERS, "guard_mcp")
+    if dropped := [name.replace("_", "-") for name in powers if name in layer]:
         warn(f"ignoring {', '.join(dropped)} in {source}, which is in the workspace; pass flags")
-    kept = {name: value for name, value in layer.items() if name not in _POWERS}
+    kept = {name: value for name, value in layer.items() if name not in powers}
     return {**kept, "api_key_env": ""} if "base_url" in layer else kept
 
 

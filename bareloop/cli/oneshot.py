@@ -117,6 +117,8 @@ async def run_once(
                 await trio.sleep(0.5)
                 screen.say("warning", "waiting for a tool to end; Ctrl-C again leaves it behind")
 
+    for problem in setup.problems:
+        screen.say("warning", problem)
     attended = is_attended()
     loop = setup.make_loop(journal, ask=ask if attended else None)
     interrupts.on_stop = lambda: loop.cancel("interrupted")

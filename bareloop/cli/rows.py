@@ -7,6 +7,7 @@ Code, approvals and URLs are left for the terminal to wrap, so that they can be 
 import os
 import re
 from collections import deque
+from typing import NamedTuple
 
 from rich.cells import cell_len
 from rich.color import ColorSystem
@@ -40,6 +41,15 @@ _LONGEST_TABLE = 200  # Lines that are lined up together.
 _TAIL_ROWS = 6
 
 
+class _Row(NamedTuple):
+    """A row that was written during an attempt."""
+
+    text: str
+    cells: int
+    columns: int
+    is_kept: bool  # It was said meanwhile, and is no part of the attempt.
+
+
 class Rows:
     """Takes text as it came, and gives what to write to the terminal."""
 
@@ -51,8 +61,7 @@ class Rows:
         self._out: list[str] = []
         self._kind: Kind = "note"
         self._after_blank = True
-        # The rows since the attempt began: its own, and those said meanwhile, which are kept.
-        self._attempt: deque[tuple[str, int, bool]] | None = None
+        self._attempt: deque[_Row] | None = None
         self._before: tuple[Kind, bool] = ("note", True)
         self._saying = False
         self._fence: markdown.Fence | None = None
@@ -87,11 +96,12 @@ class Rows:
         self._fence, self._table, self._in_list = None, [], False
         if not rows:
             return
-        height = sum(height for _, height, _ in rows)
+        # After a resize, err towards leaving text rather than erasing what came before it.
+        height = sum(-(-row.cells // max(row.columns, self.columns)) or 1 for row in rows)
         self._out.append(erase(min(height, self.height)))
-        self._out += [row for row, _, kept in rows if kept]
+        self._out += [row.text for row in rows if row.is_kept]
         self._kind, self._after_blank = self._before
-        if height > self.height - 4:
+        if height > self.height - _TAIL_ROWS - 4:
             self.say("warning", "[the start of the discarded reply may remain above]")
 
     def progress(self, piece: str) -> None:
@@ -243,7 +253,7 @@ class Rows:
             self._out.append(self._paint(row) + "\n")
             if self._attempt is not None:
                 cells = cell_len(row.plain.expandtabs())
-                self._attempt.append((self._out[-1], -(-cells // self.columns) or 1, self._saying))
+                self._attempt.append(_Row(self._out[-1], cells, self.columns, self._saying))
         self._after_blank = not row
 
     def _paint(self, row: Text) -> str:

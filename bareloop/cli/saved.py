@@ -33,10 +33,11 @@ async def find(args: argparse.Namespace, location: str) -> Conversation | None:
     wanted, after = args.resume or args.session, None
     async with open_store(location) as store:
         if args.resume == "":
-            return _choose(await store.list(limit=_CHOICES))
+            return _choose([each for each in await store.list(limit=_CHOICES) if each.records])
         while page := await store.list(prefix=wanted or "", after=after, limit=200):
             for after in page:
-                if _began_here(after) if args.latest else after.session_id == wanted:
+                is_here = after.records and _folder(after) == os.getcwd()
+                if is_here if args.latest else after.session_id == wanted:
                     return after
     if args.latest:
         raise ConfigError("no chat was saved in this folder; --resume lists those of all folders")
@@ -45,9 +46,10 @@ async def find(args: argparse.Namespace, location: str) -> Conversation | None:
     return None
 
 
-def _began_here(conversation: Conversation) -> bool:
+def _folder(conversation: Conversation) -> str:
+    """Where the command last ran for this conversation."""
     kept = conversation.metadata.get("bareloop")
-    return isinstance(kept, dict) and kept.get("folder") == os.getcwd()
+    return str(kept.get("folder", "")) if isinstance(kept, dict) else ""
 
 
 def _choose(choices: list[Conversation]) -> Conversation:
@@ -57,7 +59,11 @@ def _choose(choices: list[Conversation]) -> Conversation:
         raise ConfigError("--resume needs an id or a terminal; `bareloop sessions` lists the ids")
     for number, each in enumerate(choices, 1):
         when, name = each.updated.astimezone(), literal(each.session_id)
-        print(f"{number:3}  {when:%Y-%m-%d %H:%M}  {name}  {title_of(each)}", file=sys.stderr)
+        folder = _folder(each)
+        about = title_of(each) + (
+            f"  ({literal(folder)})" if folder not in ("", os.getcwd()) else ""
+        )
+        print(f"{number:3}  {when:%Y-%m-%d %H:%M}  {name}  {about}", file=sys.stderr)
     answers = {each.session_id: each for each in choices}
     answers |= {str(number): each for number, each in enumerate(choices, 1)} | {"": choices[0]}
     while True:

@@ -60,7 +60,7 @@ def main(argv: list[str]) -> int:
 
 
 async def _list(store: Store, console: Console) -> None:
-    conversations = await store.list()
+    conversations = [each for each in await store.list() if each.records]
     if not conversations:
         console.say("note", "no sessions yet; start one with: bareloop --session ID")
     width = min(max((len(each.session_id) for each in conversations), default=0), 40)

@@ -64,6 +64,7 @@ class Setup:
         self.digests = {os.path.abspath(each): config.digest(each) for each in files}
         #: What the user should be told about the MCP servers.
         self.problems: list[str] = []
+        self._args = args
         self._script = script
         self._earlier = [defaults]
         self._tools = [each for path in self.options.tools or () for each in load_tools(path)]
@@ -84,7 +85,7 @@ class Setup:
                     open_mcp(file, skip_broken=not self._script)
                 )
                 self._served.append(served)
-                self.problems += [] if self._script else served.problems
+                self.problems += served.problems
             if self._workspace:
                 await stack.enter_async_context(self._workspace.open())
             yield self
@@ -195,7 +196,10 @@ class Setup:
         for each in (each for server in served for each in server):
             if each.name not in loop.tools:  # An editor may list a server that --mcp has too.
                 loop.tools.add(each)
-        guard = not self._script if options.guard_mcp is None else options.guard_mcp
+        # An editor may open a folder that holds the user's defaults, which then grant nothing.
+        is_exposed = workspace and config.is_inside(config.config_file(), workspace.path)
+        grants = self._args if is_exposed else options
+        guard = options.guard_mcp or (not self._script and grants.guard_mcp is None)
         guarded = {name for server in served for name in server.changing} if guard else set()
         guarded -= {each.name for each in self._tools}  # Those took the place of the server's.
         if workspace or guarded:
@@ -204,9 +208,9 @@ class Setup:
             loop.approve = Permissions(
                 workspace,
                 ask=ask,
-                allow=None if options.allow == "none" else options.allow,
+                allow=None if grants.allow == "none" else grants.allow,
                 guarded=guarded,
-                commands=options.allow_command or (),
+                commands=grants.allow_command or (),
                 protected=self._protected(),
             ).approve
         return loop

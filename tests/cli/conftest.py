@@ -101,6 +101,12 @@ class Cli:
         return terminal
 
 
+@pytest.fixture(autouse=True)
+def folders_of_its_own(tmp_path, monkeypatch):
+    for name, folder in ("HOME", "home"), ("XDG_CONFIG_HOME", "config"), ("XDG_DATA_HOME", "data"):
+        monkeypatch.setenv(name, str(tmp_path / folder))
+
+
 @pytest.fixture
 def server():
     with fault_server_in_thread() as server:
@@ -136,6 +142,5 @@ def run_here(tmp_path, monkeypatch, capsys):
     handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setattr(sys, "stdin", None)
     return run

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from bareloop import ConfigError, Conversation
+from bareloop import ConfigError, Conversation, Deny, ToolCall
 from bareloop.cli import saved, talk
 from bareloop.cli.setup import Setup
 from bareloop.testing import Call
@@ -17,8 +17,6 @@ TOOL = "from bareloop import tool\n@tool\ndef one(): ..."
 
 @pytest.fixture
 def config(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setattr(sys, "path", sys.path.copy())
     for name in "config/bareloop", "work":
         (tmp_path / name).mkdir(parents=True)
@@ -134,6 +132,16 @@ def test_defaults_in_the_workspace_grant_nothing(config, tmp_path, capfd):
     config.unlink()
     config.write_text('workspace = "."\nmcp = ["../../work/m.json"]')
     assert setup().options.mcp == []
+
+
+async def test_defaults_grant_nothing_in_an_editors_folder_that_holds_them(config, tmp_path):
+    config.write_text('model = "openai-chat:m"\nbase-url = "http://127.0.0.1:1"\nallow = "all"')
+    answers = []
+    async with setup().open() as opened:
+        for folder in tmp_path / "work", tmp_path:
+            async with opened.open_loop(workspace=folder) as loop:
+                answers.append(await loop.approve(ToolCall("1", "run_command", '{"command": "a"}')))
+    assert [type(each) for each in answers] == [bool, Deny]
 
 
 def test_a_store_in_the_workspace_grants_nothing(config, tmp_path):

@@ -76,11 +76,30 @@ def test_chats_are_saved_listed_and_cleared(cli, server):
     assert texts(server.requests[2]) == ["Cats?", "About cats.", "Go on"]
 
 
+def test_a_turn_that_a_crash_left_open_can_go_on(cli, server):
+    server.add(Stall(), "Finished.")
+    chat = cli.chat()
+    chat.send("go")
+    chat.until(lambda: server.requests)
+    rival = cli.terminal("-c")
+    assert (rival.exit_status(), "open elsewhere" in "".join(rival.lines)) == (1, True)
+    chat.process.kill()
+    chat.process.wait()
+    chat = cli.chat("-c")
+    chat.see("unfinished")
+    talk(chat, ("/retry", "Finished."))
+
+
 def test_opting_out_leaves_nothing(cli, server):
     server.add("Hush.")
     chat = cli.chat("--no-store")
     talk(chat, ("A secret", "tokens:"), ("/rewind", "dropped the turn"))
     assert not cli.data.exists()
+
+
+def test_a_turn_that_never_began_leaves_no_session(cli):
+    assert cli.run("-s", "s", "--tools", "tools.py", "--tools", "tools.py", "hi").returncode == 2
+    assert cli.run("sessions", model=False).stdout == ""
 
 
 def test_a_chat_that_cannot_be_saved_still_runs(cli, server):
@@ -143,10 +162,9 @@ def test_a_mention_attaches_a_file_unless_a_script_makes_it(cli, server):
     chat.type("\x15See @no\t")
     chat.see("> See @notes.txt")
     talk(chat, (", @dot.png and @paper.pdf", "Seen."))
-    [_, *parts] = server.requests[0].messages[0].parts
-    assert [(type(each), each.data) for each in parts] == list(
-        zip([File, Image, File], files.values(), strict=True)
-    )
+    _, notes, image, paper = server.requests[0].messages[0].parts
+    assert "café" in notes.text
+    assert (image, type(paper), paper.data) == (Image(PNG), File, files["paper.pdf"])
     cli.run(*model, "See @dot.png")
     cli.run(*model, "--attach", "dot.png", "See")
     assert [len(each.messages[0].parts) for each in server.requests[1:]] == [1, 2]

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from bareloop.testing import Call, Cut, Say, Stall, Status
-from tests.cli.terminal import CTRL_D, ESC, wait_for
+from tests.cli.terminal import CTRL_D, ESC
 
 
 def run(command, **more):
@@ -191,6 +191,7 @@ for request in map(json.loads, sys.stdin):
 
 def serve(cli, **more):
     git = {"command": sys.executable, "args": ["-Sc", SERVER], "cwd": str(cli.folder)}
+    git["includeTools"] = ["log", "commit", "psuh"]
     (cli.folder / "mcp.json").write_text(json.dumps({"mcpServers": {"git": git, **more}}))
     return "--mcp", "mcp.json"
 
@@ -205,7 +206,7 @@ def test_mcp_in_the_chat(cli, server):
     assert not (cli.folder / "commit").exists()
     chat.send("a")
     chat.see("Done.")
-    wait_for((cli.folder / "commit").exists)
+    assert (cli.folder / "commit").exists()
     assert "Call log first." in server.requests[0].system
     assert result(server.requests[1]).text == "fine"
 
@@ -213,5 +214,6 @@ def test_mcp_in_the_chat(cli, server):
 @pytest.mark.parametrize("flags", [[], ["--guard-mcp"]])
 def test_a_script_runs_mcp_tools_unless_it_guards_them(cli, server, flags):
     server.add(Say(Call("git__log"), Call("git__commit")), "Done.")
-    assert cli.run(*serve(cli), *flags, "go").stdout == "Done.\n"
+    done = cli.run(*serve(cli), *flags, "go")
+    assert (done.stdout, done.stderr.count("psuh")) == ("Done.\n", 1)
     assert [(cli.folder / name).exists() for name in ("log", "commit")] == [True, not flags]
