@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from bareloop.integrations.mcp import McpTools
     from bareloop.integrations.workspace import Ask, Workspace
 
+# The workspace's tools that give way to a tools file's. Any other clash of names is an error.
+_REPLACEABLE = {"search_files", "command_output", "stop_command"}
+
 
 class Setup:
     """One client and one set of tools, for any number of loops.
@@ -179,12 +182,17 @@ class Setup:
             *dict.fromkeys(each.instructions for each in served),
             options.system,
         ]
+        taken = _REPLACEABLE & {each.name for each in self._tools}
         loop = BareLoop(
             self._client,
             system="\n\n".join(filter(None, system)),
             tools=[
                 *self._tools,
-                *(workspace.tools if workspace else ()),
+                *(
+                    each
+                    for each in (workspace.tools if workspace else ())
+                    if each.name not in taken
+                ),
                 *(each for server in self._served for each in server),
             ],
             stream_handler=StreamHandler(),

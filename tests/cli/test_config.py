@@ -144,6 +144,14 @@ async def test_defaults_grant_nothing_in_an_editors_folder_that_holds_them(confi
     assert [type(each) for each in answers] == [bool, Deny]
 
 
+async def test_a_tools_file_keeps_its_own_search(config, tmp_path):
+    (tmp_path / "t.py").write_text(TOOL.replace("one(): ...", "search_files(): 'Mine.'"))
+    model = "-m", "openai-chat:m", "--base-url", "http://127.0.0.1:1"
+    async with setup(*model, "--tools", "../t.py", "--workspace", ".").open() as opened:
+        found = [each for each in opened.make_loop().tools if each.name == "search_files"]
+    assert [each.spec.description for each in found] == ["Mine."]
+
+
 def test_a_store_in_the_workspace_grants_nothing(config, tmp_path):
     (tmp_path / "work/t.py").write_text(TOOL)
     flags = "-m", "azure:m", "--base-url", "http://127.0.0.1:1", "--tools", "t.py"

@@ -45,6 +45,23 @@ def test_only_keys_typed_after_a_question_answer_it(cli, server):
     assert server.requests[-1].messages[-1].text == "always test"
 
 
+def test_a_question_waits_for_a_search_to_end(cli, server):
+    server.add(Call("stuck"), run("touch a"), "Done.")
+    chat = cli.chat("--workspace", ".", "--tools", "tools.py")
+    chat.send("go")
+    chat.see("running stuck")
+    chat.type("\x12")  # A search, whose Enter would put an old prompt in the answer's place.
+    chat.see("I-search")
+    (cli.folder / "gate").touch()
+    chat.until(lambda: len(server.requests) == 2)
+    chat.type("go\r")
+    chat.see("Allow run_command?")
+    chat.send("n")
+    chat.see("tokens:")
+    assert "go" not in result(server.requests[2]).text
+    chat.until(lambda: chat.text.endswith("> go"))
+
+
 def test_one_turn_asks_again_and_takes_no_earlier_keys(cli, server):
     server.add(Call("stuck"), run("touch a"), run("touch b"), "Done.")
     terminal = cli.terminal("--workspace", ".", "--tools", "tools.py", "go")
