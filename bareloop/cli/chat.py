@@ -39,6 +39,8 @@ async def run_chat(
 
 
 class Chat(Plugin):
+    inheritable = False
+
     def __init__(self, setup: Setup, store: Store | None, interrupts: Interrupts) -> None:
         self._setup = setup
         self._store = store

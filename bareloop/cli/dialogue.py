@@ -55,6 +55,8 @@ async def open_dialogue(
 
 
 class Dialogue(Plugin):
+    inheritable = False
+
     def __init__(
         self,
         setup: Setup,

@@ -148,6 +148,8 @@ def is_attended() -> bool:
 
 
 class _JsonLines(Plugin):
+    inheritable = False
+
     def __init__(self, console: Console) -> None:
         self._console = console
 

@@ -65,6 +65,8 @@ class Screen(Protocol):
 class Narrator(Plugin):
     """Puts a turn on a screen."""
 
+    inheritable = False
+
     def __init__(self, screen: Screen) -> None:
         #: What the turn is doing now, in a few words.
         self.activity = ""
