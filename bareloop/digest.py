@@ -14,6 +14,9 @@ from bareloop.events import (
     ToolCallStarted,
 )
 
+SNAPSHOT_BYTES = 256 * 1024
+_SNAPSHOT_MARKER = "\n[... truncated]"
+
 _Piece = TextDelta | ReasoningDelta | ToolCallDelta
 
 
@@ -80,6 +83,14 @@ class Digest:
         if not text and self._replied_in == round:
             text = self.last_reply
         return valid_unicode(text[:limit])
+
+    def snapshot(self, round: int) -> str:
+        text = self.preview(round, SNAPSHOT_BYTES + 1)
+        data = text.encode()
+        if len(data) <= SNAPSHOT_BYTES:
+            return text
+        kept = data[: SNAPSHOT_BYTES - len(_SNAPSHOT_MARKER)]
+        return kept.decode(errors="ignore") + _SNAPSHOT_MARKER
 
     @property
     def events(self) -> tuple[Event, ...]:

@@ -1,13 +1,20 @@
 """The result of a turn."""
 
-from typing import Generic, TypeVar
+from collections.abc import Mapping
+from types import UnionType
+from typing import Any, Generic, _SpecialForm
 
 from attrs import field, frozen
+from typing_extensions import TypeVar
 
 from bareloop.conversation.messages import Message, StopReason, ToolCall, ToolResult, Usage
 from bareloop.events import Event
 
+T = TypeVar("T", default=Any)
 T_co = TypeVar("T_co", covariant=True)
+
+#: A class, any other type hint, or a JSON schema.
+OutputType = type[T] | UnionType | _SpecialForm | Mapping[str, Any] | None
 
 
 @frozen(kw_only=True)

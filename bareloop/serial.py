@@ -62,6 +62,7 @@ _SPARSE: dict[type, str] = {
     messages.Message: "usage model",
     messages.Usage: "reasoning_tokens",
     records.Snapshot: "before",
+    records.CallSuspended: "external",
 }
 
 # Most specific first. Any other exception keeps only its message.

@@ -19,6 +19,7 @@ _LOOSE = re.compile(
 _IN_STRING = re.compile(r'\\.|["\x00-\x1f]', re.S)
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _MAX_WRAPPINGS = 5
+MAX_REPAIR_CHARS = 1_000_000  # Respelling is slow, and holds up every other task.
 
 
 def parse_arguments(text: str) -> dict[str, object]:
@@ -46,7 +47,7 @@ def repair_arguments(text: str) -> str:
 
     Nothing is ever completed or dropped, so arguments that were cut short stay invalid.
     """
-    if arguments_problem(text) is None:
+    if len(text) > MAX_REPAIR_CHARS or arguments_problem(text) is None:
         return text
     inner = text
     with contextlib.suppress(ValueError):
@@ -81,7 +82,7 @@ def read_json(text: str) -> Any:
 
 def standard_json(text: str) -> str:
     """Respell raw line breaks, single quotes, bare keys, trailing commas and Python's constants."""
-    return _LOOSE.sub(_respell, text)
+    return text if len(text) > MAX_REPAIR_CHARS else _LOOSE.sub(_respell, text)
 
 
 def _respell(token: re.Match[str]) -> str:

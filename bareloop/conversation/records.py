@@ -23,10 +23,14 @@ class SteerQueued:
 
 @frozen
 class CallSuspended:
-    """A call waits for an answer. So do the round's calls from the id `holds` on, if any."""
+    """A call waits for an answer. So do the round's calls from the id `holds` on, if any.
+
+    An `external` call is to a tool that someone else runs.
+    """
 
     call: ToolCall
     holds: str | None = None
+    external: bool = field(default=False, kw_only=True)
 
 
 @frozen

@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, TypedDict, TypeVar, Unpack
+from typing import Any, TypedDict, Unpack
 
 import trio
 
@@ -23,7 +23,7 @@ from bareloop.loop.log import Log
 from bareloop.loop.play import play, settle
 from bareloop.loop.steps import Steps
 from bareloop.loop.turn import EventStream, Play, Settle, Turn
-from bareloop.output import TurnOutput
+from bareloop.output import OutputType, T, TurnOutput
 from bareloop.plugins.limits import Limits
 from bareloop.plugins.plugin import Plugin, checked, hooks
 from bareloop.protocols import ApiClient, Compactor, Journal, RoundHandler
@@ -33,10 +33,8 @@ from bareloop.tools.decisions import resolution
 from bareloop.tools.definition import Tool
 from bareloop.tools.toolset import ToolSet
 
-T = TypeVar("T")
 
-
-class TurnOptions(TypedDict, total=False):
+class Options(TypedDict, total=False):
     timeout: float | None
     tool_choice: str | Tool
     turn_id: str | None
@@ -136,11 +134,7 @@ class BareLoop:
 
     @trio.lowlevel.enable_ki_protection
     async def turn(
-        self,
-        prompt: Prompt | None,
-        *,
-        output_type: type[T] | Any = None,
-        **options: Unpack[TurnOptions],
+        self, prompt: Prompt | None, *, output_type: OutputType[T] = None, **more: Unpack[Options]
     ) -> TurnOutput[T]:
         """Run a turn to its end. A prompt of None goes on with an unfinished or suspended one.
 
@@ -149,18 +143,13 @@ class BareLoop:
         events and messages. `plugins` go outside the loop's own, and `client` replaces its client,
         for this turn only. `control` is a `TurnControl` that you made beforehand.
         """
-        turn, work, tidy = self._begin(prompt, output_type, **options)
-        return await turn.run(work, tidy)
+        return await Turn.run(*self._begin(prompt, output_type, **more))
 
     def turn_stream(
-        self,
-        prompt: Prompt | None,
-        *,
-        output_type: type[T] | Any = None,
-        **options: Unpack[TurnOptions],
+        self, prompt: Prompt | None, *, output_type: OutputType[T] = None, **more: Unpack[Options]
     ) -> AbstractAsyncContextManager[EventStream[T]]:
         """Like `turn`, but in a child task whose events the block reads. Leaving it cancels."""
-        return Protected(lambda: Turn.stream(*self._begin(prompt, output_type, **options)))
+        return Protected(lambda: Turn.stream(*self._begin(prompt, output_type, **more)))
 
     def cancel(self, reason: str | None = None) -> bool:
         """Stop the running turn, which raises `TurnCancelled`. Returns whether this call did.
@@ -225,7 +214,7 @@ class BareLoop:
         await log.save()
 
     @trio.lowlevel.enable_ki_protection
-    async def compact(self, **options: Unpack[TurnOptions]) -> Compacted | None:
+    async def compact(self, **options: Unpack[Options]) -> Compacted | None:
         """Have the compactor halve the history now. Returns None if nothing could go."""
         if self.compactor is None or self._log.history.calls:
             raise ConfigError("compact() needs a compactor, and a conversation with no open call")
@@ -240,7 +229,7 @@ class BareLoop:
         return next((each for each in events if isinstance(each, Compacted)), None)
 
     def _begin(
-        self, prompt: Prompt | None, output_type: object, **options: Unpack[TurnOptions]
+        self, prompt: Prompt | None, output_type: object, **options: Unpack[Options]
     ) -> tuple[Turn, Play, Settle]:
         steps, log = self._prepare(output_type, **options), self._log
         turn, client = steps.turn, steps.client

@@ -25,9 +25,6 @@ from bareloop.tools.answers import partial_answer
 
 logger = logging.getLogger("bareloop")
 
-SNAPSHOT_BYTES = 256 * 1024
-_SNAPSHOT_MARKER = "\n[... truncated]"
-
 T_co = TypeVar("T_co", covariant=True)
 Play = Callable[[], Awaitable[StopReason]]
 Settle = Callable[[StopReason], Awaitable[None]]
@@ -240,12 +237,7 @@ class EventStream(Generic[T_co]):
 
     def snapshot(self) -> str:
         """The current reply's text so far, for a preview: at most 256 KiB. Safe from any thread."""
-        text = self._turn.feed.digest.preview(self._turn.round, SNAPSHOT_BYTES + 1)
-        data = text.encode()
-        if len(data) <= SNAPSHOT_BYTES:
-            return text
-        kept = data[: SNAPSHOT_BYTES - len(_SNAPSHOT_MARKER)]
-        return kept.decode(errors="ignore") + _SNAPSHOT_MARKER
+        return self._turn.feed.digest.snapshot(self._turn.round)
 
     def partial(self) -> Any:
         """The current reply's JSON so far, as plain data that is not validated, or else None."""

@@ -5,10 +5,10 @@ import random
 
 from attrs import evolve, frozen
 
+from bareloop.clients.non_answers import is_final, non_answer
 from bareloop.conversation.messages import Opaque, StopReason
 from bareloop.errors import ApiError, ApiErrorKind
 from bareloop.protocols import Reply, Round
-from bareloop.streaming.non_answers import is_final, non_answer
 from bareloop.support import require_number, seconds
 
 logger = logging.getLogger("bareloop.retries")
@@ -106,5 +106,6 @@ def _answered(round: Round, reply: Reply) -> Reply:
     if any(isinstance(part, Opaque) for part in reply.message.parts):
         # The provider has run tools of its own, and would run them again.
         return evolve(reply, stop_reason=StopReason.OTHER)
-    round.reject(error)
+    if hasattr(round, "reject"):  # A wrapper around a round may have only `attempt`.
+        round.reject(error)
     raise error

@@ -111,7 +111,8 @@ class Dispatch:
                         await self._finish(verdict)
                     else:
                         waits, holds = True, following[0].call.id if following else None
-                        await self.commit(CallSuspended(verdict, holds))
+                        external = self.tools[verdict.name].function is None
+                        await self.commit(CallSuspended(verdict, holds, external=external))
                     await trio.lowlevel.checkpoint()  # There may be thousands, and none blocks.
             if waits:
                 return

@@ -249,7 +249,7 @@ def _part(block: Block) -> Part | None:
     if not text and not native:
         return None
     if block.kind is Text:
-        return Text(text, citations=block.citations, native=native)  # type: ignore[arg-type]
+        return Text(text, citations=block.citations, native=native)
     return Reasoning(text, native=native)
 
 
