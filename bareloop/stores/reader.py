@@ -75,19 +75,20 @@ class Reader:
 
     async def find(self, session_id: str) -> Entry:
         rows = await self._backend.read(
-            "SELECT id, start, length, metadata FROM bareloop_conversations "
-            f"WHERE key = ? AND {KNOWN}",
+            "SELECT id, start, length, metadata, EXISTS (SELECT 1 FROM bareloop_records "
+            "WHERE conversation = id AND position = length) "
+            f"FROM bareloop_conversations WHERE key = ? AND {KNOWN}",
             key_of(session_id),
         )
         if not rows:
             raise self.unknown(session_id)
-        entry = Entry(session_id, *rows[0])
-        if not isinstance(entry.start, int) or not isinstance(entry.length, int):
-            raise damaged(self.describe(session_id), "its entry is unreadable")
-        return entry
+        [(row, start, length, metadata, has_more)] = rows
+        if not isinstance(start, int) or not isinstance(length, int) or has_more:
+            raise damaged(self.describe(session_id), "its entry does not match its records")
+        return Entry(session_id, row, start, length, metadata)
 
-    async def live(self, entry: Entry) -> list[Record]:
-        """The records from the last snapshot or rewind on."""
+    async def live(self, entry: Entry, *, is_final: bool = False) -> list[Record]:
+        """The records from the last snapshot or rewind on. If `is_final`, no others may follow."""
         replay, is_first = Replay(), entry.start != 0
 
         def apply(record: Record | Rewind) -> None:
@@ -97,7 +98,7 @@ class Reader:
             is_first = False
             replay.apply(record)
 
-        await self._fold(entry, entry.start, apply)
+        await self._fold(entry, entry.start, apply, is_final=is_final)
         if is_first:
             raise damaged(self.describe(entry.session_id), f"record {entry.start} is missing")
         return replay.records()
@@ -185,7 +186,14 @@ class Reader:
         more = [each for each in records[first:] if id(each) not in unused]
         return entry._replace(length=entry.length - len(records) + first), more
 
-    async def _fold(self, entry: Entry, at: int, apply: Callable[[Record | Rewind], None]) -> None:
+    async def _fold(
+        self,
+        entry: Entry,
+        at: int,
+        apply: Callable[[Record | Rewind], None],
+        *,
+        is_final: bool = False,
+    ) -> None:
         query = (
             "SELECT position, checksum, data FROM bareloop_records "
             "WHERE conversation = ? AND position >= ? AND position < ? ORDER BY position"
@@ -196,14 +204,17 @@ class Reader:
             for record in decode(page, first, what):
                 apply(record)
 
-        while at < entry.length:
-            end = min(at + _PAGE, entry.length)
-            page = await self._backend.read(query, entry.row, at, end)
-            await self._work(entry, take, page, at)
-            if at + len(page) < end:
+        bound = entry.length + is_final  # One further, to see a record that should not be there.
+        while at < bound:
+            end = min(at + _PAGE, bound)
+            if page := await self._backend.read(query, entry.row, at, end):
+                await self._work(entry, take, page, at)
+            if (found := at + len(page)) > entry.length:
+                raise damaged(what, "its entry does not match its records")
+            if found < min(end, entry.length):
                 if (await self.find(entry.session_id)).row != entry.row:
                     raise self.unknown(entry.session_id)  # It was deleted meanwhile.
-                raise damaged(what, f"record {at + len(page)} is missing")
+                raise damaged(what, f"record {found} is missing")
             at = end
 
     async def _work(self, entry: Entry, job: Callable[..., T], *arguments: object) -> T:

@@ -45,7 +45,10 @@ class Store:
         async with self._own(session_id) as claim:
             # No name for the records here, or they would outlive the next snapshot.
             yield StoredJournal(
-                claim, await self._reader.live(Entry.of(claim)), self._committer, self._reader
+                claim,
+                await self._reader.live(Entry.of(claim), is_final=True),
+                self._committer,
+                self._reader,
             )
 
     async def list(

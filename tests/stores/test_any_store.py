@@ -355,6 +355,7 @@ async def test_a_record_that_is_not_json_stores_nothing(location):
         ("UPDATE bareloop_records SET data = replace(data, 'two', 'too')", "record 1 does not"),
         ("DELETE FROM bareloop_records WHERE position = 1", "record 1 is missing"),
         ("DELETE FROM bareloop_records WHERE position = 2", "damaged"),
+        ("UPDATE bareloop_conversations SET length = 2", "does not match its records"),
         ("UPDATE bareloop_records SET data = '{}', checksum = 2745614147", "newer format"),
     ],
 )

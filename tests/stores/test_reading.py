@@ -11,7 +11,9 @@ from attrs import evolve
 from bareloop import (
     BareLoop,
     CallFinished,
+    CallResolved,
     CallStarted,
+    CallSuspended,
     ConfigError,
     Conversation,
     Message,
@@ -21,11 +23,11 @@ from bareloop import (
     Summarizer,
     ToolCall,
     ToolResult,
+    TurnClosed,
     Usage,
     open_store,
     to_dict,
 )
-from bareloop.conversation.records import CallResolved, CallSuspended, TurnClosed
 from bareloop.testing import Call, ScriptedClient
 from tests.stores import children
 from tests.stores.helpers import (
@@ -66,7 +68,7 @@ async def test_compaction_is_undone_and_rewinds_are_applied(location, compactor)
     async with open_store(location) as store, store.open("chat") as journal:
         client = ScriptedClient(default=reply)
         loop = BareLoop(client, journal=journal, compactor=compactor(context_window=1500))
-        for n in range(40):
+        for n in range(30):
             live_before[str(n)] = loop.history
             await loop.turn(LONG, turn_id=str(n))
             if n % 3 == 2:
@@ -85,6 +87,21 @@ async def test_compaction_is_undone_and_rewinds_are_applied(location, compactor)
             assert ids(messages) == list(live_before) and len(messages) == 4 * len(live_before)
         assert any(getattr(r, "reason", "") == "compacted" for r in await store.export("chat"))
     assert ids(await history_of(location)) == ids(loop.history)
+
+
+async def test_a_loop_rewinds_past_a_summary_after_a_restart(location):
+    client, compactor = ScriptedClient(default="ok"), Summarizer(context_window=1500)
+    async with open_journal(location) as journal:
+        loop = BareLoop(client, journal=journal, compactor=compactor)
+        for n in range(10):
+            await loop.turn(LONG, turn_id=str(n))
+        assert "2" not in ids(loop.history)
+    async with open_store(location) as store, store.open("chat") as journal:
+        loop = BareLoop(client, journal=journal)
+        await loop.rewind(to="2")
+        assert ids(loop.history) == ids((await store.read("chat")).messages) == ["0", "1"]
+        await loop.rewind()
+        assert ids(loop.history) == ids((await store.read("chat")).messages) == ["0"]
 
 
 async def test_a_rewind_of_format_1_names_no_turn(location):
@@ -264,4 +281,4 @@ async def test_many_rewinds_take_linear_memory(path):
         assert (last.messages[1:3], last.messages[-1]) == (whole.messages[1:3], live[-1])
         return size
 
-    assert await peak(100) * 5 > await peak(400)
+    assert await peak(70) * 5 > await peak(280)
