@@ -22,10 +22,12 @@ _OUTSIDE = re.compile(
 
 
 @pytest.fixture(autouse=True, scope="session")
-def no_provider_settings():
-    """No test may pick up a real key, address or proxy."""
+def no_provider_settings(tmp_path_factory):
+    """No test may pick up a real key, address or proxy, or the user's settings and chats."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if _OUTSIDE.search(name):
                 patch.delenv(name)
+        for name in ("XDG_CONFIG_HOME", "XDG_DATA_HOME"):
+            patch.setenv(name, str(tmp_path_factory.mktemp("user")))
         yield

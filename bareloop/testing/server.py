@@ -133,7 +133,7 @@ class FaultServer:
             vars(self)[counter] -= 1
             self._changed()
 
-    async def _accept(self, listener: trio.SocketListener, nursery: trio.Nursery) -> None:
+    async def accept(self, listener: trio.SocketListener, nursery: trio.Nursery) -> None:
         while True:
             nursery.start_soon(self._serve, await listener.accept())
 
@@ -254,7 +254,7 @@ async def open_fault_server(
     open_servers.set((*open_servers.get(), server))
     try:
         async with listener, open_plain_nursery() as nursery:
-            nursery.start_soon(server._accept, listener, nursery, name="fault server")
+            nursery.start_soon(server.accept, listener, nursery, name="fault server")
             yield server
             nursery.cancel_scope.cancel()
     finally:

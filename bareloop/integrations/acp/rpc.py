@@ -54,15 +54,14 @@ class Request:
         #: Cancelled if the other side withdraws the request.
         self.scope = trio.CancelScope()
         self.unanswered = "id" in message
-        self._id = message.get("id")
+        self.id = message.get("id")
         self._peer = peer
 
     def answer(self, answer: Answer) -> None:
         """Only the first answer counts."""
         if self.unanswered:
             self.unanswered = False
-            self._peer._owed.pop(self._id, None)
-            self._peer._answer(self._id, answer)
+            self._peer.pay(self.id, answer)
 
     @contextmanager
     def handling(self) -> Iterator[None]:
@@ -117,6 +116,11 @@ class Peer:
             head = {}
         self._answer(head["id"] if type(head.get("id")) in (int, str) else None, error)
 
+    def pay(self, number: object, answer: Answer) -> None:
+        """Answer a request that is owed an answer."""
+        self._owed.pop(number, None)
+        self._answer(number, answer)
+
     def _answer(self, number: object, answer: Answer) -> None:
         if isinstance(answer, RpcError):
             data = {} if answer.data is None else {"data": answer.data}
@@ -168,7 +172,7 @@ class Peer:
 
     def _take_request(self, request: Request) -> Request | None:
         if request.unanswered:
-            self._owed[request._id] = request
+            self._owed[request.id] = request
         elif request.method == "$/cancel_request":
             number = request.params.get("requestId")
             if isinstance(number, int | str) and number in self._owed:

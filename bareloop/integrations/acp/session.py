@@ -67,7 +67,7 @@ def open_acp_agent(
     folder = _folder(cwd)
     agent = Agent(_words(command), folder, _variables(env))
     session = AcpSession(agent, approve, on_event, cancel_timeout)
-    return Protected(lambda: session._open(folder, session_id, seconds(start_timeout)))
+    return Protected(lambda: session.running(folder, session_id, seconds(start_timeout)))
 
 
 class AcpSession:
@@ -167,7 +167,9 @@ class AcpSession:
             self._may_write_on, self._running = self._running.may_write_on, None
 
     @asynccontextmanager
-    async def _open(self, cwd: Path, session_id: str | None, timeout: float) -> AsyncIterator[Self]:
+    async def running(
+        self, cwd: Path, session_id: str | None, timeout: float
+    ) -> AsyncIterator[Self]:
         require_trio()
         async with open_plain_nursery() as nursery:
             nursery.start_soon(self._agent.run, name="bareloop ACP agent")
