@@ -93,6 +93,9 @@ from bareloop.protocols import (
     RoundHandler,
     ToolSpec,
 )
+from bareloop.runner.core import Runner
+from bareloop.runner.local import open_runner
+from bareloop.runner.turns import SubmittedTurn
 from bareloop.serial import from_dict, to_dict
 from bareloop.stores.opening import open_store
 from bareloop.stores.store import Conversation, Store, Transcript
@@ -153,6 +156,7 @@ __all__ = [
     "Role",
     "Round",
     "RoundHandler",
+    "Runner",
     "ServerToolFinished",
     "ServerToolStarted",
     "Session",
@@ -167,6 +171,7 @@ __all__ = [
     "StopReason",
     "Store",
     "StreamHandler",
+    "SubmittedTurn",
     "Summarizer",
     "Suspend",
     "Text",
@@ -196,6 +201,7 @@ __all__ = [
     "estimate_tokens",
     "from_dict",
     "open_client",
+    "open_runner",
     "open_store",
     "profile_of",
     "to_dict",

@@ -103,6 +103,8 @@ class Claim:
             raise SessionError(self._lost[0], kind=self._lost[1])
 
     def attach(self, turn: TurnControl | None) -> None:
+        if turn is self._turn:  # A runner attaches it early, and its commands stay good.
+            return
         self._turn = turn
         self.turn_mark = 0 if turn is None else random_id()
         if self.on_turn is not None:

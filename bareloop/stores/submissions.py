@@ -45,8 +45,19 @@ class Submissions:
         self._committer = committer
         self._check_open = check_open
 
-    async def add(self, session_id: str, turn_id: str, data: Mapping[str, Any]) -> bool:
-        """Put a turn in line. False, with nothing changed, if the conversation has that id."""
+    async def add(
+        self,
+        session_id: str,
+        turn_id: str,
+        data: Mapping[str, Any],
+        *,
+        ending: Mapping[str, Any] | None = None,
+    ) -> bool:
+        """Put a turn in line. False, with nothing changed, if the conversation has that id.
+
+        One that comes with an `ending` is only kept, and is never in line.
+        """
+        end = None if ending is None else _encode(ending, "an ending")
         key, turn_key = _keys(session_id, turn_id)
         now = self._backend.now
         conversation = (
@@ -57,10 +68,11 @@ class Submissions:
             (key, encode_id(session_id), key),
         )
         submission = (
-            "INSERT INTO bareloop_submissions (conversation, turn_key, turn_id, submission) "
-            f"SELECT id, ?, ?, ? FROM bareloop_conversations WHERE key = ? {self._backend.hold} "
+            "INSERT INTO bareloop_submissions "
+            "(conversation, turn_key, turn_id, submission, ending) "
+            f"SELECT id, ?, ?, ?, ? FROM bareloop_conversations WHERE key = ? {self._backend.hold} "
             "ON CONFLICT DO NOTHING",
-            (turn_key, encode_id(turn_id), _encode(data, "a submission"), key),
+            (turn_key, encode_id(turn_id), _encode(data, "a submission"), end, key),
         )
         query = f"SELECT 1 FROM bareloop_submissions WHERE {_ONE}"
         while not await self._change(conversation, submission):
@@ -93,6 +105,12 @@ class Submissions:
             "GROUP BY conversation ORDER BY min(arrival)"
         )
         return [decode_id(name) for (name,) in rows]
+
+    async def amend(self, session_id: str, turn_id: str, data: Mapping[str, Any]) -> bool:
+        """Replace a turn's data. False, with nothing changed, if it has ended or is unknown."""
+        update = f"UPDATE bareloop_submissions SET submission = ? WHERE {_ONE} AND ending IS NULL"
+        values = _encode(data, "a submission"), *_keys(session_id, turn_id)
+        return await self._change((update, values))
 
     async def finish(self, session_id: str, turn_id: str, ending: Mapping[str, Any]) -> bool:
         """Give a turn its ending. False, with nothing changed, if it has one or is unknown."""
