@@ -1,0 +1,10 @@
+"""A `Runner`'s conversations for browsers: a chat page, the AI SDK's stream and AG-UI."""
+
+from bareloop.adapters import require_extra
+
+require_extra("web", "starlette")
+
+from bareloop.integrations.web.app import create_app  # noqa: E402
+from bareloop.integrations.web.server import serve  # noqa: E402
+
+__all__ = ["create_app", "serve"]
