@@ -10,6 +10,7 @@ bareloop [options] PROMPT        answer on stdout; piped stdin joins the prompt
        bareloop [options]               chat in the terminal
        bareloop sessions ...            list, show, export or delete conversations
        bareloop acp [options]           serve an editor (Agent Client Protocol)
+       bareloop serve [options]         chat in a browser
        bareloop worker MODULE:FACTORY   run turns for Temporal"""
 
 _EXAMPLES = """\

@@ -32,9 +32,8 @@ from bareloop import (
     from_dict,
 )
 
-State = Literal[
-    "queued", "running", "waiting", "unfinished", "done", "stopped", "cut", "filtered", "empty", "error"
-]  # fmt: skip
+_Ended = Literal["done", "stopped", "cut", "filtered", "empty", "error"]
+State = Literal["queued", "running", "waiting", "unfinished"] | _Ended
 
 _VERSION = re.compile(r"~[0-9a-f]{16}\Z")
 _STATES: dict[StopReason | None, State] = {
@@ -192,7 +191,7 @@ def _fold(transcript: Transcript, records: Iterable[Record]) -> Chat:
                 endings[root] = record
             case CallSuspended(call) | CallResolved(call) if call.id in calls:
                 calls[call.id].call = call
-                calls[call.id].external |= getattr(record, "external", False)
+                calls[call.id].external |= isinstance(record, CallSuspended) and record.external
     for exchange in chat.exchanges:
         last = next(reversed(exchange.replies), None)
         ending = endings.get(exchange.turn_id)

@@ -82,7 +82,7 @@ class Agent:
         options = {
             "tools": [add, refund, slow, broken, locate],
             "approve": approve,
-            "stream_handler": StreamHandler(),
+            "stream_handler": StreamHandler(backoff=0.01),
             **self.loop_options,
         }
         return BareLoop(self.model, journal=journal, **options)

@@ -1,0 +1,172 @@
+"""`bareloop serve`: a chat page, and the routes behind it."""
+
+import argparse
+import functools
+import inspect
+import logging
+import os
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from bareloop import (
+    BareLoop,
+    ConfigError,
+    Journal,
+    Runner,
+    Summarizer,
+    Suspend,
+    open_runner,
+    open_store,
+)
+from bareloop.adapters import open_plain_nursery, require_extra
+from bareloop.cli import config
+from bareloop.cli.interrupts import Interrupts
+from bareloop.cli.options import Parser, add_arguments, add_store_argument, count
+from bareloop.cli.setup import Setup
+from bareloop.cli.text import visible, warn
+from bareloop.cli.worker import _load as load_factory
+
+_DESCRIPTION = """\
+Serve a chat page, the AI SDK's stream and AG-UI. The agent comes from the options below, or from
+a factory like that of `bareloop worker`:
+
+    @contextlib.asynccontextmanager
+    async def factory():
+        async with open_client("provider:model") as client:
+            yield lambda journal: BareLoop(client, journal=journal)
+
+With $BARELOOP_TOKEN set, every request needs that token: open the page as /?token=...
+After Ctrl-C or a crash, unfinished turns go on at the next start."""
+
+_UNKNOWN_WINDOW = 10_000_000  # The first overflow then shows the real one.
+
+Agent = AbstractAsyncContextManager[Callable[[Journal], Any]]
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    require_extra("web", "starlette", "hypercorn")
+    from bareloop.integrations.web import serve
+    from bareloop.integrations.web.guard import is_loopback
+
+    token = os.environ.pop("BARELOOP_TOKEN", "") or None  # No tool's command is to inherit it.
+    if not (token or is_loopback(args.host)):
+        raise ConfigError(
+            f"with --host {args.host!r}, other machines could use this agent; "
+            "set $BARELOOP_TOKEN to a long random text"
+        )
+    location, agent = _location(args), _agent(args)
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler])  # Unless the factory's module has done so.
+
+    async def work(runner: Runner) -> None:
+        options = {"token": token, "origins": args.origin, "ai_sdk": args.ai_sdk}
+        options |= {"host": args.host, "port": args.port, "show_tool_errors": args.show_tool_errors}
+        async with open_plain_nursery() as nursery:
+            url = await nursery.start(functools.partial(serve, runner, **options))
+            hint = " (add ?token= and the token)" if token else ""
+            print(f"Serving on {url}{hint}", file=sys.stderr, flush=True)
+
+    Interrupts().run(_open_runner(args, location, agent), work)
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser("bareloop serve", _DESCRIPTION)
+    add = parser.add_argument
+    add("factory", metavar="MODULE:FACTORY", nargs="?", help="looked for in the current folder too")
+    add_store_argument(parser)
+    add("--host", default="127.0.0.1", help="default: %(default)s; any other needs a token")
+    add("--port", metavar="N", type=_port, default=8000, help="default: 8000; 0 takes a free one")
+    add("--origin", metavar="URL", action="append", default=[], help="let its pages use the routes")
+    add("--ai-sdk", type=count, choices=(6, 7), default=7, help="your page's version; default: 7")
+    add("--show-tool-errors", action="store_true", help="show what a failed tool said")
+    add = parser.add_argument_group("many machines").add_argument
+    add("--temporal", action="store_true", help="leave the turns to `bareloop worker`")
+    add("--address", metavar="HOST:PORT", help="default: $TEMPORAL_ADDRESS, or 127.0.0.1:7233")
+    add("--namespace", metavar="NAME", help="default: $TEMPORAL_NAMESPACE, or default")
+    add("--task-queue", metavar="NAME", help="default: bareloop")
+    add_arguments(parser)
+    return parser
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and int(text) <= 65535):
+        raise argparse.ArgumentTypeError(f"expected a number from 0 to 65535, not {text!r}")
+    return int(text)
+
+
+def _location(args: argparse.Namespace) -> str:
+    """The terminal's chats are private, and anyone on this machine can reach a port."""
+    location = args.store or os.environ.get("BARELOOP_STORE")
+    if args.temporal and not (location or "").startswith(("postgresql://", "postgres://")):
+        raise ConfigError("--temporal needs the workers' postgresql:// URL, in --store")
+    try:
+        return os.path.expanduser(location or config.data_file("web.db"))
+    except OSError as error:
+        raise ConfigError(f"cannot make the data folder ({error}); pass --store") from None
+
+
+def _agent(args: argparse.Namespace) -> Agent | None:
+    """None leaves it to Temporal's workers."""
+    if not args.temporal and _temporal_options(args):
+        raise ConfigError("--address, --namespace and --task-queue need --temporal")
+    if args.temporal and args.factory:
+        raise ConfigError("with --temporal, the factory goes to `bareloop worker`")
+    if not (args.temporal or args.factory):
+        return _open_setup(Setup(args))
+    add_arguments(parser := Parser("", ""))
+    if given := [name for name in vars(parser.parse_args([])) if getattr(args, name) is not None]:
+        flag = f"--{given[0].replace('_', '-')}"
+        raise ConfigError(f"{flag} has no effect when a factory makes the agent; set it there")
+    return None if args.temporal else load_factory(args.factory)
+
+
+def _temporal_options(args: argparse.Namespace) -> dict[str, Any]:
+    return config.given({name: vars(args)[name] for name in ("address", "namespace", "task_queue")})
+
+
+@asynccontextmanager
+async def _open_setup(setup: Setup) -> AsyncIterator[Callable[[Journal], BareLoop]]:
+    async def ask(_: object) -> Suspend:
+        return Suspend()
+
+    async with setup.open():
+        for problem in setup.problems:
+            warn(problem)
+        yield functools.partial(setup.make_loop, ask=ask)
+
+
+@asynccontextmanager
+async def _open_runner(
+    args: argparse.Namespace, location: str, agent: Agent | None
+) -> AsyncIterator[Runner]:
+    async with AsyncExitStack() as stack:
+        store = await stack.enter_async_context(open_store(location))
+        if agent is None:
+            from bareloop.integrations.temporal import open_temporal
+
+            yield await stack.enter_async_context(open_temporal(store, **_temporal_options(args)))
+            return
+        if not callable(make_loop := await stack.enter_async_context(agent)):
+            raise ConfigError("the factory must yield a function from a journal to a BareLoop")
+        make_loop = functools.partial(_with_compactor, make_loop)
+        yield await stack.enter_async_context(open_runner(store, make_loop))
+
+
+async def _with_compactor(make_loop: Callable[[Journal], Any], journal: Journal) -> Any:
+    """Without one, a chat would end for good once it fills the model's window."""
+    made = make_loop(journal)
+    loop = await made if inspect.isawaitable(made) else made
+    if isinstance(loop, BareLoop) and loop.compactor is None:
+        is_known = getattr(loop.client, "context_window", None)
+        loop.compactor = Summarizer(context_window=None if is_known else _UNKNOWN_WINDOW)
+    return loop
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return visible(super().format(record))
