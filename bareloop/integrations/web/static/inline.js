@@ -49,7 +49,7 @@ export function inline(text, { cell = false } = {}) {
       if (hugs(after, before) && out[index].length + token.length === 3) break;
       const used = Math.min(left, out[index].length, 2);
       const tag = mark === "~" ? "del" : used === 2 ? "strong" : "em";
-      const wrapped = h(tag, {}, out.splice(index + 1));
+      const wrapped = wrap(tag, out.splice(index + 1));
       out.push(wrapped);
       out[index] = out[index].slice(used);
       open.length = out[index] ? found + 1 : found;
@@ -68,7 +68,7 @@ export function inline(text, { cell = false } = {}) {
     const anchor = target && link(target[1] ?? target[2], []);
     if (!anchor) return out.push("]");
     // An image becomes a link too: fetching it would tell a stranger what its address holds.
-    const label = h("span", {}, out.splice(index).slice(1));
+    const label = wrap("span", out.splice(index).slice(1));
     for (const inner of label.querySelectorAll("a")) inner.replaceWith(inner.textContent);
     anchor.append(label.textContent ? label : anchor.href);
     out.push(anchor);
@@ -102,9 +102,17 @@ export function inline(text, { cell = false } = {}) {
     else if (token[0] === "<") out.push(link(token.slice(1, -1), token.slice(1, -1)) ?? token);
     else bareLink(token);
   }
-  const span = h("span", {}, out);
-  span.normalize();
-  return span;
+  return wrap("span", out);
+}
+
+/** Joins neighbouring strings first, which `normalize()` would do in quadratic time. */
+function wrap(tag, items) {
+  const joined = [];
+  for (const item of items) {
+    if (typeof item === "string" && typeof joined.at(-1) === "string") joined.push(joined.pop() + item);
+    else joined.push(item);
+  }
+  return h(tag, {}, joined);
 }
 
 /** Finds the next run of so many backticks, and never searches twice for one that is absent. */

@@ -140,7 +140,7 @@ export class Markdown {
 
   #paragraph(line) {
     const first = !this.#leaf?.lines;
-    if (first) this.#leaf = { lines: [], node: this.#add(h("p", { dir: "auto" })) };
+    if (first) this.#leaf = { lines: [], node: this.#add(h("p")) };
     this.#add(inline(first ? line : `\n${line}`), this.#leaf.node);
     if (!this.#drafting) this.#leaf.lines.push(line);
   }
