@@ -21,7 +21,11 @@ def _comparable(error: BaseException | None) -> str | None:
 
 @frozen
 class Event:
-    """The base of all events. The turn fills in `turn_id` and `round`; rounds count from 1."""
+    """The base of all events. The turn fills in `turn_id` and `round`; rounds count from 1.
+
+    Ignore those that you don't know, since more may be added. A reply that is not streamed gives
+    the same events, with each delta whole.
+    """
 
     turn_id: str = field(default="", kw_only=True, repr=False)
     round: int = field(default=0, kw_only=True, repr=False)
@@ -154,7 +158,7 @@ class Compacted(Event):
 
 @frozen
 class TurnEnded(Event):
-    """The last event of every turn. The history is settled."""
+    """The last event, once the history is settled. `on_event` gets it however the turn ends."""
 
     stop_reason: StopReason
     usage: Usage

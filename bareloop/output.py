@@ -24,6 +24,7 @@ class TurnOutput(Generic[T_co]):
     `text` is that of the last reply; the other fields cover the whole turn. `messages` is what
     the turn added to the history, its prompt included. In `events`, adjacent deltas are merged
     and discarded ones are dropped. `value` is set when an `output_type` was asked for and given.
+    `usage` covers all attempts, summaries and inner agents.
     `pending` holds the calls that wait for `resolve`, if the turn was suspended.
     """
 

@@ -73,6 +73,7 @@ class Progress:
     request_id: str | None = None
 
 
+#: What a client may emit while a reply arrives.
 Delta = (
     TextDelta
     | ReasoningDelta
@@ -83,6 +84,7 @@ Delta = (
     | ServerToolFinished
     | Progress
 )
+#: What a client awaits with each `Delta`. It waits while the reader is far behind.
 Emit = Callable[[Delta], Awaitable[None]]
 
 

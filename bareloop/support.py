@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 
 def require_trio() -> None:
+    """Raise a `ConfigError` that points to the bridge, unless this is a trio task."""
     if not trio.lowlevel.in_trio_task():
         raise ConfigError(
             "bareloop runs on trio: start your program with trio.run(main), "
@@ -22,6 +23,7 @@ def require_trio() -> None:
 
 
 def require_extra(extra: str, *modules: str) -> None:
+    """Raise a `ConfigError` that says how to install `extra`, unless these modules are there."""
     for module in modules:
         if importlib.util.find_spec(module) is None:
             raise ConfigError(
@@ -33,6 +35,7 @@ def require_extra(extra: str, *modules: str) -> None:
 def require_number(
     name: str, value: object, *, least: float = 0, whole: bool = False, optional: bool = False
 ) -> None:
+    """Raise a `ConfigError` about the option `name`, unless its value is such a number."""
     if value is None and optional:
         return
     is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
@@ -62,6 +65,7 @@ async def call_user(function: Callable[..., Awaitable[T]], *args: object) -> T:
 
 
 def seconds(timeout: float | None) -> float:
+    """A timeout as trio takes it, with infinity for None."""
     return math.inf if timeout is None else timeout
 
 

@@ -28,6 +28,7 @@ def estimate_prompt(messages: Sequence[Message]) -> int:
 
 
 def estimate_text(text: str) -> int:
+    """Roughly how many tokens the text takes: one for every four bytes."""
     size = len(text) if text.isascii() else len(text.encode(errors="replace"))
     return size // BYTES_PER_TOKEN
 

@@ -5,10 +5,10 @@ import struct
 
 from bareloop.conversation.messages import File, Image
 
-# Anthropic's limits are the tightest: 5 MiB once encoded as base64, and 8,000 pixels a side.
+#: The largest `Image`. Anthropic's limit is the tightest: 5 MiB once encoded as base64.
 MAX_IMAGE_BYTES = 5 * 1024 * 1024 * 3 // 4
-MAX_SIDE = 8000
-# As base64, such a PDF leaves room for text in Anthropic's 32 MB a request.
+MAX_SIDE = 8000  # In pixels, and Anthropic's too.
+#: The largest PDF. As base64, it leaves room for text in Anthropic's 32 MB a request.
 MAX_PDF_BYTES = 20 * 1024 * 1024
 # About a million tokens, which is the largest window.
 MAX_TEXT_BYTES = 4 * 1024 * 1024

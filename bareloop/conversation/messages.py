@@ -28,7 +28,10 @@ class Role(StrEnum):
 
 
 class Source(StrEnum):
-    """Where a user message came from, when it is not the prompt of a turn."""
+    """Where a user message came from, when it is not the prompt of a turn.
+
+    The loop writes one to correct an answer, or to ask for the rest of a reply that was cut short.
+    """
 
     STEER = "steer"
     LOOP = "loop"
@@ -46,7 +49,11 @@ class Outcome(StrEnum):
 
 
 class StopReason(StrEnum):
-    """Why a reply or a turn ended. The last five are the loop's own."""
+    """Why a reply or a turn ended.
+
+    After `tool_call` or `pause` the turn goes on. The last five are the loop's own; `stopped` means
+    that `finish_round` ended a turn that had more to do.
+    """
 
     END_TURN = "end_turn"
     TOOL_CALL = "tool_call"
@@ -177,6 +184,8 @@ class ToolResult:
         return "\n".join(part.text for part in self.parts if isinstance(part, Text))
 
 
+#: A piece of a `Message`. Its `native`, if it has one, is what the provider wants back unchanged,
+#: such as a signature. That is sent only to the message's `origin`.
 Part = Text | Reasoning | Image | File | Opaque | ToolCall | ToolResult
 
 
@@ -224,14 +233,18 @@ class Usage:
 
 @frozen
 class Message:
-    """One entry of the history. A `tool` message holds all the results of one round."""
+    """One entry of the history. A `tool` message holds all the results of one round.
+
+    `parts` may be given as one string. `partial` marks a reply that a cancel cut short, and
+    `origin` names the provider and model that wrote it. The loop adds `turn_id`, `stop_reason`,
+    `usage` and `model`, which take no part in comparisons.
+    """
 
     role: Role = field(converter=Role)
     parts: tuple[Part, ...] = field(converter=_parts)
     partial: bool = field(default=False, kw_only=True)
     source: Source | None = field(default=None, kw_only=True, converter=optional(Source))
     origin: str | None = field(default=None, kw_only=True, repr=False)
-    # Bookkeeping that the loop adds. It takes no part in comparisons.
     turn_id: str | None = field(default=None, kw_only=True, repr=False, eq=False)
     stop_reason: StopReason | None = field(
         default=None, kw_only=True, repr=False, eq=False, converter=optional(StopReason)

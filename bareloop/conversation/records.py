@@ -88,6 +88,7 @@ class Snapshot:
     before: str | None = field(default=None, kw_only=True, eq=False)
 
 
+#: One change to a conversation, as a `Journal` stores it.
 Record = (
     MessageAdded
     | SteerQueued

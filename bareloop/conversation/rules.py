@@ -41,6 +41,8 @@ TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 MAX_RESULT_IMAGES = 20
 MAX_RESULT_FILES = 20
 
+#: What a turn starts with. One that is blank, or has a part that cannot be sent, is a
+#: `ConfigError`.
 Prompt = str | Sequence[str | Text | Image | File]
 
 _ALLOWED: dict[Role, tuple[type, ...]] = {
@@ -51,6 +53,7 @@ _ALLOWED: dict[Role, tuple[type, ...]] = {
 
 
 def unfinished(call_id: str, *, began: bool) -> ToolResult:
+    """The result of a call that was `interrupted` after it began, or else `not_started`."""
     if began:
         text = "The call was interrupted after it began. Its effects are unknown."
         return ToolResult(call_id, text, Outcome.INTERRUPTED)
@@ -58,6 +61,7 @@ def unfinished(call_id: str, *, began: bool) -> ToolResult:
 
 
 def user_message(prompt: Prompt, turn_id: str, source: Source | None = None) -> Message:
+    """A prompt as a message, or a `ConfigError` if it is blank or has a part that is refused."""
     given = [prompt] if isinstance(prompt, str | Content) else prompt
     if not isinstance(given, Sequence) or not all(isinstance(p, str | Content) for p in given):
         raise ConfigError("a prompt is a string, or a sequence of strings, Text, Image and File")

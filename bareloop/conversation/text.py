@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+#: How many levels deep JSON from a model or a server may nest.
 MAX_JSON_DEPTH = 200
 MAX_JSON_VALUES = 250_000
 _SLICE = 1 << 16

@@ -1,8 +1,7 @@
-"""OpenTelemetry spans for turns, attempts and tool calls, in the GenAI semantic conventions.
+"""OpenTelemetry spans for turns, attempts and tool calls, in the GenAI semantic conventions."""
 
-The loop publishes the start and the end of a turn, or of a call, from the task that runs it. So a
-span that is made current in the `event` hook is the parent of all that the turn or the call does.
-"""
+# The loop publishes the start and the end of a turn, or of a call, from the task that runs it. So a
+# span that is made current in the `event` hook is the parent of all that the turn or the call does.
 
 import json
 import time

@@ -50,6 +50,9 @@ class BareLoop:
     about each call, `on_event` sees every event, and `stream=False` asks for whole replies.
     Assigning `client` or `system`, like changing `tools`, takes effect at the next round, and
     changing the list `plugins` at the next turn.
+
+    A `history` must begin with a user message, have no blank ones, and answer each reply's calls,
+    in order, in the one `tool` message after it. Otherwise a `ConfigError` says which is wrong.
     """
 
     def __init__(
@@ -105,6 +108,7 @@ class BareLoop:
 
     @property
     def tools(self) -> ToolSet:
+        """It can be iterated, and changed with `add(tool)` and `remove(name)`."""
         return self._tools
 
     @property
@@ -137,6 +141,10 @@ class BareLoop:
         self, prompt: Prompt | None, *, output_type: OutputType[T] = None, **more: Unpack[Options]
     ) -> TurnOutput[T]:
         """Run a turn to its end. A prompt of None goes on with an unfinished or suspended one.
+
+        If the history ends in a reply that was cut short, None first adds a user message that asks
+        for the rest, because many models refuse a request that ends in their own text. After a
+        whole answer there is nothing to go on with, which is a `ConfigError`.
 
         `timeout` is in seconds. `tool_choice` is "auto", "none", "required", or a tool or its
         name; the last two force a call in the first round. `turn_id` replaces the random id on the

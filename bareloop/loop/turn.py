@@ -182,7 +182,9 @@ class Turn:
 class EventStream(Generic[T_co]):
     """The reader's end of a turn: iterate over it with `async for`.
 
-    After a cancel the next read raises. After a failure, what was already produced comes first.
+    After a cancel the next read raises, and unread events are dropped. After a failure, what was
+    already produced comes first. An error that you have not read is raised when the block ends.
+    Once 256 events are unread, the model's stream is slowed and its timeouts pause.
     """
 
     def __init__(self, turn: Turn) -> None:

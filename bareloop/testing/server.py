@@ -242,7 +242,12 @@ def _read(request: Received, dialect: Dialect | None) -> tuple[Received, str]:
 async def open_fault_server(
     *steps: Step, **options: Unpack[ServerOptions]
 ) -> AsyncIterator[FaultServer]:
-    """Serve one step for each request, on a free port of 127.0.0.1, while the block lasts."""
+    """Serve one step for each request, on a free port of 127.0.0.1, while the block lasts.
+
+    `default` and `context_window` are as for `ScriptedClient`. `split` is the most bytes of a body
+    in one write. `tls` is a server-side context with a certificate for 127.0.0.1, whose CA the
+    client needs as `verify`. `strict=False` lets requests through that break a provider's rule.
+    """
     require_trio()
     if unknown := options.keys() - ServerOptions.__annotations__.keys():
         raise TypeError(f"open_fault_server() has no option {unknown.pop()!r}")

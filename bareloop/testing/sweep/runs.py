@@ -40,6 +40,8 @@ class BrokenPromise(AssertionError):
 
 @frozen
 class SweepReport:
+    """What a `cancel_sweep` that passed has tried."""
+
     #: How often the scenario was run.
     runs: int
     #: For each way, the checkpoints at which a cancel landed.
