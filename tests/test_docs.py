@@ -1,64 +1,182 @@
-"""The examples in the README and the manual run, and the manual's links and reference hold."""
+"""The examples in the README and the manual run, and the manual's links and reference hold.
 
+A `python` block is run in this process, with every provider replaced by a loopback server. One
+that begins with `# name.py` is saved under that name instead, for the page's `console` blocks,
+whose `$ python` commands must print what they show. A comment on the line before a block can say
+`run by` another test, or that it is `another library's`.
+"""
+
+import contextlib
+import importlib
+import inspect
 import re
+import runpy
+import shlex
 import subprocess
 import sys
 
+import attrs
 import pytest
+from fastapi.testclient import TestClient
 
-from tests.outside import ROOT
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-BLOCK = re.compile(r"(?:<!-- run by (\S+) -->\n)?```python\n(.*?)```", re.S)
-
-# Runs an example with every provider replaced by a loopback server.
-RUNNER = """
-import contextlib, runpy, sys
 import bareloop
 from bareloop.testing import Say, open_fault_server
+from docs import generate
+from tests.integrations.local.model import model_folder
+from tests.outside import ROOT
 
-real = bareloop.open_client
+DOCS = ROOT / "docs"
+PAGES = [*sorted(ROOT.glob("[A-Z]*.md")), *sorted(DOCS.rglob("*.md"))]
+BLOCK = re.compile(r"(?:<!-- ([^\n]*) -->\n)?```python\n(.*?)```", re.S)
+FILE = re.compile(r"# (\w+\.py)\n")
+COMMAND = re.compile(r"^\$ python (.*)\n((?:(?!\$ |```).*\n)*)", re.M)
 
-@contextlib.asynccontextmanager
-async def open_client(model, **options):
-    async with contextlib.AsyncExitStack() as stack:
-        if not options.get("base_url"):
-            reply = Say("A short ", "answer.", gap=0.001)
-            server = await stack.enter_async_context(open_fault_server(default=reply))
-            model = "openai-chat:model"
-            options = {**options, "base_url": server.base_url("openai-chat"), "api_key": "dummy"}
-        yield await stack.enter_async_context(real(model, **options))
 
-bareloop.open_client = open_client
-runpy.run_path(sys.argv[1], run_name="__main__")
-"""
+def name(page):
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
+
+
+def blocks(page):
+    return BLOCK.findall(page.read_text("utf-8"))
 
 
 def examples():
     for page in PAGES:
-        for number, (test, code) in enumerate(BLOCK.findall(page.read_text("utf-8")), 1):
-            yield pytest.param(page, test, code, id=f"{page.name}-{number}")
+        for number, (note, code) in enumerate(blocks(page), 1):
+            if note != "another library's" and not FILE.match(code):
+                yield pytest.param(page, note, code, id=f"{name(page)}-{number}")
 
 
-@pytest.mark.parametrize(("page", "test", "code"), list(examples()))
-def test_example(page, test, code, tmp_path):
-    if test:  # It needs an outside server, which that test has.
-        assert page.name in (ROOT / test).read_text("utf-8")
-        return
-    (tmp_path / "example.py").write_text(code, "utf-8")
-    command = [sys.executable, "-W", "error", "-c", RUNNER, "example.py"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stderr
+def save_files(page, folder):
+    files = {match[1]: code for _, code in blocks(page) if (match := FILE.match(code))}
+    for file, code in files.items():
+        (folder / file).write_text(code, "utf-8")
+    return list(files)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs code as a program in an empty folder, and gives its globals."""
+    real = bareloop.open_client
+
+    @contextlib.asynccontextmanager
+    async def open_client(model, **options):
+        async with contextlib.AsyncExitStack() as stack:
+            if not options.get("base_url"):
+                reply = Say("A short ", "answer.", gap=0.001)
+                server = await stack.enter_async_context(open_fault_server(default=reply))
+                model = "openai-chat:model"
+                options |= {"base_url": server.base_url("openai-chat"), "api_key": "dummy"}
+            yield await stack.enter_async_context(real(model, **options))
+
+    def run(code, *, local_model=None):
+        def open_local(model, **options):
+            assert model == "local:"
+            return real(f"local:{local_model}", **options)
+
+        monkeypatch.setattr(bareloop, "open_client", open_local if local_model else open_client)
+        (tmp_path / "example.py").write_text(code, "utf-8")
+        return runpy.run_path("example.py", run_name="__main__")
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+@pytest.mark.parametrize(("page", "note", "code"), list(examples()))
+def test_example(page, note, code, run):
+    if note:  # It needs an outside server, which that test has.
+        assert page.name in (ROOT / note.removeprefix("run by ")).read_text("utf-8")
+    else:
+        run(code)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if COMMAND.search(page.read_text("utf-8"))], ids=name
+)
+def test_commands_print_what_the_page_shows(page, tmp_path):
+    save_files(page, tmp_path)
+    for arguments, shown in COMMAND.findall(page.read_text("utf-8")):
+        command = [sys.executable, "-u", "-W", "error", *shlex.split(arguments)]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+        assert (done.stdout, done.stderr, done.returncode) == (shown, "", 0), arguments
+
+
+def test_every_saved_file_is_run_or_imported(tmp_path):
+    for page in PAGES:
+        text = page.read_text("utf-8")
+        for file in save_files(page, tmp_path):
+            uses = rf"^\$ python {file}|^from {file.removesuffix('.py')} import"
+            assert re.search(uses, text, re.M), f"nothing in {name(page)} runs {file}"
+
+
+def test_the_readme_example_on_the_embedded_model(run, capsys):
+    run(blocks(ROOT / "README.md")[0][1], local_model=model_folder())
+    assert re.fullmatch(r".*17.*\n.{40,} \[stopped\]\n.*Lima.*", capsys.readouterr().out, re.S)
+
+
+def test_the_fastapi_example_answers(run):
+    with TestClient(run(blocks(DOCS / "asyncio.md")[0][1])["app"]) as http:
+        assert http.post("/chats/ann", params={"prompt": "Hello"}).json() == "A short answer."
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links(page):
-    for target, anchor in re.findall(
-        r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")
-    ):
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
             slugs = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
             assert anchor in slugs, f"{target}#{anchor}"
+
+
+@pytest.mark.parametrize("listing", ["mkdocs.yml", "docs/index.md"])
+def test_the_navigation_lists_every_page(listing):
+    listed = re.findall(r"[\w/]+\.md", (ROOT / listing).read_text("utf-8"))
+    assert {*listed, "index.md"} == {name(page) for page in DOCS.rglob("*.md")}
+
+
+def test_the_guides_stay_short():
+    others = "index", "guarantees", "upgrading", "performance", "architecture"
+    guides = [page for page in DOCS.glob("*.md") if page.stem not in others]
+    assert sum(len(page.read_text("utf-8").split()) for page in guides) < 14_000
+
+
+def test_the_reference_is_current():
+    stored = {page: page.read_text("utf-8") for page in (DOCS / "api").glob("*.md")}
+    made = generate.pages()
+    stale = [page.name for page in {*stored, *made} if stored.get(page) != made.get(page)]
+    assert not stale, "run: python docs/generate.py"
+
+
+@pytest.mark.parametrize("module", generate.public_modules())
+def test_every_export_has_a_description(module):
+    assert [export.name for export in generate.exports(module) if not export.description] == []
+
+
+@pytest.mark.parametrize("module", ["bareloop", "bareloop.testing"])
+def test_the_reference_shows_the_real_constructors(module):
+    """The generator works them out from the source, so compare it with attrs."""
+    for export in generate.exports(module):
+        cls = getattr(importlib.import_module(module), export.name)
+        if isinstance(cls, type) and attrs.has(cls):
+            inherited = {field.name for field in attrs.fields(cls) if field.inherited}
+            real = [each for each in inspect.signature(cls).parameters if each not in inherited]
+            shown = [re.match(r"\**(\w*)", each)[1] for each in generate.constructor(export)]
+            assert list(filter(None, shown)) == real
+
+
+def test_the_table_of_limits_has_the_real_defaults():
+    rows = re.findall(
+        r"\| ([\d,]+) ?(\w*)[^|]*\| `(\w+)\((\w+)=\)` \|",
+        (DOCS / "guarantees.md").read_text("utf-8"),
+    )
+    homes = {
+        e.name: module for module in generate.public_modules() for e in generate.exports(module)
+    }
+    assert len(rows) > 20
+    for number, unit, owner, parameter in rows:
+        signature = inspect.signature(getattr(importlib.import_module(homes[owner]), owner))
+        stated = int(number.replace(",", "")) * (2**20 if unit == "MiB" else 1)
+        assert signature.parameters[parameter].default == stated, f"{owner}({parameter}=)"
