@@ -55,6 +55,7 @@ nav:
       - integrations.mcp: api/mcp.md
       - integrations.otel: api/otel.md
       - integrations.temporal: api/temporal.md
+      - integrations.web: api/web.md
       - integrations.workspace: api/workspace.md
   - Details:
       - Types and results: reference/types.md

@@ -23,7 +23,7 @@ SECTIONS = {
     "Plugins": ["plugins"],
     "Compaction": ["compaction"],
     "Stores": ["stores.opening", "stores", "serial"],
-    "Runners": ["runner"],
+    "Runners": ["runner.local", "runner"],
     "Messages": ["conversation"],
     "Events": ["events"],
     "Errors": ["errors"],
@@ -286,8 +286,7 @@ class Page:
         yield self.prose(ast.get_docstring(ast.parse(source(self.module))) or "")
         groups = {"": exports(self.module)}
         if self.module == "bareloop":
-            everything = sorted(groups.pop(""), key=lambda e: (place(e), e.module, e.node.lineno))
-            for export in everything:
+            for export in sorted(groups.pop(""), key=place):
                 groups.setdefault([*SECTIONS][place(export)[0]], []).append(export)
             yield " · ".join(f"[{title}](#{title.lower().replace(' ', '-')})" for title in groups)
         for title, group in groups.items():
@@ -299,13 +298,14 @@ class Page:
                 yield from self.entry(export, "###" if title else "##")
 
 
-def place(export: Definition) -> tuple[int, int]:
-    return max(
-        (len(prefix), (section, position))
+def place(export: Definition) -> tuple[int, int, str, int]:
+    _, section, position = max(
+        (len(prefix), section, position)
         for section, prefixes in enumerate(SECTIONS.values())
         for position, prefix in enumerate(prefixes)
         if export.module.startswith(f"bareloop.{prefix}")
-    )[1]
+    )
+    return section, position, export.module, export.node.lineno
 
 
 def code(text: str) -> str:

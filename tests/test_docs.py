@@ -16,6 +16,7 @@ import subprocess
 import sys
 
 import attrs
+import httpx
 import pytest
 from fastapi.testclient import TestClient
 
@@ -105,8 +106,44 @@ def test_every_saved_file_is_run_or_imported(tmp_path):
     for page in PAGES:
         text = page.read_text("utf-8")
         for file in save_files(page, tmp_path):
-            uses = rf"^\$ python {file}|^from {file.removesuffix('.py')} import"
+            module = file.removesuffix(".py")
+            uses = rf"^\$ python {file}|^\$ bareloop serve {module}:|^from {module} import"
             assert re.search(uses, text, re.M), f"nothing in {name(page)} runs {file}"
+
+
+def test_the_tutorial_is_served_and_its_approval_survives_a_restart(tmp_path):
+    save_files(page := DOCS / "tutorial.md", tmp_path)
+    arguments, shown = re.search(
+        r"\$ (bareloop serve .*)\n(.*\n)", page.read_text("utf-8")
+    ).groups()
+
+    @contextlib.contextmanager
+    def served():
+        command = [sys.executable, "-m", *shlex.split(arguments), "--port", "0"]
+        with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as server:
+            try:
+                said = server.stderr.readline()
+                assert re.sub(r":\d+", ":8000", said) == shown
+                with httpx.Client(base_url=said.split()[-1], timeout=60) as http:
+                    yield http
+            finally:
+                server.kill()
+
+    def post(http, message):
+        body = {"id": "chat", "trigger": "submit-message", "messages": [message]}
+        http.post("api/chat", json=body).raise_for_status()
+
+    with served() as http:
+        assert "<html" in http.get("").text
+        text = {"type": "text", "text": "Refund order 7"}
+        post(http, {"id": "prompt", "role": "user", "parts": [text]})
+    with served() as http:
+        reply = http.get("api/chat/chat/messages").json()[-1]
+        [call] = [part for part in reply["parts"] if part.get("state") == "approval-requested"]
+        call.update(state="approval-responded", approval=call["approval"] | {"approved": True})
+        post(http, reply)
+        parts = http.get("api/chat/chat/messages").json()[-1]["parts"]
+        assert parts[-1]["text"] == "Order 7 is refunded."
 
 
 def test_the_readme_example_on_the_embedded_model(run, capsys):
