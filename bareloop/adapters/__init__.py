@@ -1,10 +1,9 @@
 """What a client, a session or another adapter of your own may need beyond `bareloop` itself.
 
 The integrations and the test kit are built on these names, and on nothing more private.
-`bareloop.adapters.processes` runs child processes.
+`bareloop.adapters.processes` runs child processes, and `bareloop.adapters.engines` has the parts
+of a `Runner`'s engine.
 """
-
-from contextvars import ContextVar
 
 from bareloop.clients.wires.errors import error_from_response
 from bareloop.compaction.estimate import estimate_text
@@ -13,7 +12,7 @@ from bareloop.conversation.history import History
 from bareloop.conversation.media import MAX_IMAGE_BYTES, MAX_PDF_BYTES
 from bareloop.conversation.rules import unfinished, user_message
 from bareloop.conversation.text import MAX_JSON_DEPTH, parse_json, shorten, valid_unicode
-from bareloop.plugins.plugin import Plugin
+from bareloop.plugins.plugin import caller_plugins
 from bareloop.protocols import SharedJournal
 from bareloop.support import (
     Protected,
@@ -23,9 +22,6 @@ from bareloop.support import (
     require_trio,
     seconds,
 )
-
-#: The plugins that a turn needs on behalf of whoever called the current task. The bridge sets it.
-caller_plugins: ContextVar[tuple[Plugin, ...]] = ContextVar("caller_plugins", default=())
 
 __all__ = [
     "MAX_IMAGE_BYTES",

@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int:
 
     from bareloop.integrations.temporal.worker import Settings
 
-    agent = _load(name)
+    agent = load_factory(name)
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler])  # Unless the factory's module has done so.
@@ -83,7 +83,8 @@ def _seconds(text: str) -> float:
     return seconds
 
 
-def _load(name: str) -> AbstractAsyncContextManager[Any]:
+def load_factory(name: str) -> AbstractAsyncContextManager[Any]:
+    """Call the function that MODULE:FACTORY names."""
     if not re.fullmatch(r"[\w.]+:[\w.]+", name) or name.partition(":")[0].endswith(".py"):
         raise ConfigError(f"expected MODULE:FACTORY, such as agent:factory, not {name!r}")
     sys.path.insert(0, os.getcwd())

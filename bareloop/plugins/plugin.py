@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from bareloop.conversation.messages import ToolCall, ToolResult
@@ -55,6 +56,10 @@ class Plugin:
         It is for adapters, such as the bridge that runs these on asyncio.
         """
         return function
+
+
+#: The plugins that a turn needs on behalf of whoever called the current task. The bridge sets it.
+caller_plugins: ContextVar[tuple[Plugin, ...]] = ContextVar("caller_plugins", default=())
 
 
 def checked(plugins: Iterable[Plugin]) -> list[Plugin]:

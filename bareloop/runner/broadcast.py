@@ -73,9 +73,11 @@ class _Reports:
 class Broadcast:
     """One turn's events from its start, as one process has them."""
 
-    def __init__(self, events: Iterable[Event] = (), *, closed: bool = False) -> None:
+    def __init__(self, events: Iterable[Event] = (), *, stored: bool = False) -> None:
+        #: It is all that the journal had, and so is closed from the start.
+        self.stored = stored
         #: No more will come, whether or not the turn has ended.
-        self.closed = closed
+        self.closed = stored
         self._entries: list[Event | _Pieces | _Reports | None] = []
         self._run: _Pieces | _Reports | None = None
         self._attempt = 0  # Where the entries of the current attempt begin.

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from bareloop.conversation.arguments import parse_arguments
 from bareloop.conversation.messages import ToolCall, ToolResult
@@ -16,10 +16,10 @@ from bareloop.runner.job import no_longer_waits
 from bareloop.runner.orders import (
     Order,
     Resolution,
+    Terms,
     digest,
     prompt_digest,
     require_label,
-    terms_of,
 )
 from bareloop.runner.turns import SubmittedTurn
 from bareloop.serial import to_dict
@@ -76,7 +76,8 @@ class Runner:
         require_number("timeout", timeout, optional=True)
         turn_id = os.urandom(12).hex() if turn_id is None else turn_id
         turn = self.find(session_id, turn_id, output_type=output_type)
-        message = None if prompt is None else to_dict(user_message(prompt, turn_id))
+        again = prompt is None and rewind_to is not None
+        message = None if again else to_dict(user_message(cast(Prompt, prompt), turn_id))
         order = Order(session_id=session_id, turn_id=turn_id, prompt=message, timeout=timeout)
         if timeout == float("inf"):  # Which JSON lacks.
             order["timeout"] = None
@@ -147,9 +148,10 @@ class Runner:
                 raise no_longer_waits(call_id)
             return last
 
-        first = await self.store.submissions.get(session_id, asked_in) if asked_in else None
-        order = Order(session_id=session_id, turn_id=turn_id, prompt=None, resolution=given)
-        order.update(terms_of(first.data if first else {}))  # type: ignore[typeddict-item]
+        terms = await self._engine.terms(session_id, asked_in) if asked_in else Terms()
+        order = Order(
+            session_id=session_id, turn_id=turn_id, prompt=None, resolution=given, **terms
+        )
         await self._engine.enqueue(order, output_type)
         turn = self.find(session_id, turn_id, output_type=output_type)
         if isinstance(answer, ToolCall):

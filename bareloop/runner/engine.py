@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from bareloop.errors import ConfigError, SessionError
 from bareloop.runner.broadcast import Broadcast
-from bareloop.runner.orders import Cancel, Ending, Order
+from bareloop.runner.orders import Cancel, Ending, Order, Terms
 from bareloop.stores.store import Store
 
 #: Waits for a broadcast of a turn from its start. It is called again when that one has closed.
@@ -16,8 +16,7 @@ Tune = Callable[[], Awaitable[Broadcast]]
 class Engine(Protocol):
     """Runs each conversation's orders in order of arrival, each as a `Job`, until it has an ending.
 
-    It keeps the terms of a turn that has begun in `store.submissions`. A turn that it does not
-    know is a `ConfigError`, except to `standing`.
+    A turn that it does not know is a `ConfigError`, unless a method says otherwise.
     """
 
     @property
@@ -31,6 +30,9 @@ class Engine(Protocol):
 
     async def standing(self, session_id: str, turn_id: str) -> Literal["unknown", "open", "ended"]:
         """Whether there is such a turn, and whether it has an ending."""
+
+    async def terms(self, session_id: str, turn_id: str) -> Terms:
+        """Those of a turn that has begun, however long ago. An unknown one has none."""
 
     async def first_in_line(self, session_id: str) -> str | None:
         """The id of the earliest turn without an ending."""

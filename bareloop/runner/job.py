@@ -7,7 +7,7 @@ least one of them sees the other.
 
 import inspect
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import trio
@@ -46,6 +46,8 @@ class Job(Plugin):
     `ApiError` to go on from. `output_type` stands in for the order's schema.
     """
 
+    inheritable = False
+
     def __init__(
         self,
         store: Store,
@@ -55,6 +57,7 @@ class Job(Plugin):
         tried: bool,
         retries: int = 0,
         output_type: object = None,
+        plugins: Sequence[Plugin] = (),
     ) -> None:
         self.control = TurnControl(turn_id)
         #: The turn's events, stored ones first. The engine adds the last, with `announce`.
@@ -66,6 +69,7 @@ class Job(Plugin):
         self._tried = tried
         self._retries = retries
         self._output_type = output_type
+        self._plugins = plugins
         self._trace = Trace((), turn_id)
         self._preparing = trio.CancelScope()
         self._leaving = self._asking = False
@@ -100,11 +104,9 @@ class Job(Plugin):
         rounds = self._trace.rounds if self._last is None else self._last.round
         self.broadcast.publish(evolve(last_event(ending, turn_id), round=rounds))
 
-    # As the turn's outermost plugin. An inner agent may inherit these hooks.
+    # As the turn's outermost plugin.
 
     async def model(self, request: Request, ask: Ask) -> Reply:
-        if self.tools:
-            return await ask(request)
         if self._leaving:
             raise _HandedOver
         self._asking = True
@@ -114,8 +116,6 @@ class Job(Plugin):
             self._asking = False
 
     def event(self, event: Event) -> None:
-        if event.turn_id != self.control.turn_id:
-            return
         if self._trace.rounds:
             event = evolve(event, round=event.round + self._trace.rounds)
         self._last, kind = event, type(event)
@@ -205,7 +205,7 @@ class Job(Plugin):
             output_type=self._output_type or order.get("output_schema"),
             timeout=order.get("timeout"),
             tool_choice=_choice(order, trace.rounds),
-            plugins=[self],
+            plugins=[self, *self._plugins],
             control=control,
         )
 

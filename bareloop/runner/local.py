@@ -7,6 +7,7 @@ stores a turn's ending before it lets go, so processes that share a store never 
 import contextlib
 import contextvars
 import functools
+import inspect
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from typing import Any, Literal, cast
@@ -14,11 +15,20 @@ from typing import Any, Literal, cast
 import trio
 
 from bareloop.errors import SessionError, TurnCancelled
+from bareloop.plugins.plugin import caller_plugins
 from bareloop.runner.broadcast import Broadcast
 from bareloop.runner.core import Runner
 from bareloop.runner.engine import Tune, line_is_full, pass_on, unknown_turn
 from bareloop.runner.job import Job, MakeLoop, logger
-from bareloop.runner.orders import Cancel, Ending, Order, encode_ending, prompt_digest
+from bareloop.runner.orders import (
+    Cancel,
+    Ending,
+    Order,
+    Terms,
+    encode_ending,
+    prompt_digest,
+    terms_of,
+)
 from bareloop.runner.trace import replay
 from bareloop.stores.store import Store
 from bareloop.stores.submissions import Submission
@@ -93,6 +103,9 @@ class _Engine:
     ) -> None:
         self.store = store
         self._table = store.submissions
+        self._plugins = caller_plugins.get()
+        for plugin in self._plugins if inspect.iscoroutinefunction(make_loop) else ():
+            make_loop = plugin.wrap(make_loop)
         self._make_loop = make_loop
         self._max_waiting = max_waiting
         self._nursery = nursery
@@ -122,6 +135,10 @@ class _Engine:
         self._check_open()
         found = await self._table.get(session_id, turn_id)
         return "unknown" if found is None else "open" if found.ending is None else "ended"
+
+    async def terms(self, session_id: str, turn_id: str) -> Terms:
+        found = await self._table.get(session_id, turn_id)
+        return terms_of(found.data if found else {})
 
     async def first_in_line(self, session_id: str) -> str | None:
         self._check_open()
@@ -173,7 +190,7 @@ class _Engine:
                 if job := line.job_of(turn_id):
                     return job.broadcast
                 if ending is None and line.job:
-                    return Broadcast(closed=True)
+                    return Broadcast(stored=True)
                 return await replay(self.store, session_id, turn_id, cast(Ending | None, ending))
 
             yield tune
@@ -274,6 +291,7 @@ class _Engine:
                     turn_id,
                     tried=turn_id not in line.fresh,
                     output_type=line.fresh.pop(turn_id, None),
+                    plugins=self._plugins,
                 )
                 line.tell()
                 orders = functools.partial(self._read_orders, session_id, turn_id)

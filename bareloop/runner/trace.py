@@ -128,7 +128,7 @@ async def replay(store: Store, session_id: str, turn_id: str, ending: Ending | N
     if ending is not None:
         last = evolve(last_event(ending, turn_id), round=trace.rounds)
         events = [*(events or [TurnStarted(turn_id=turn_id)]), last]
-    return Broadcast(events, closed=True)
+    return Broadcast(events, stored=True)
 
 
 def begins(record: Record) -> str | None:

@@ -36,6 +36,9 @@ class Watcher:
         self._tune = tune
         self._broadcast: Broadcast | None = None
         self._place = [0, 0]
+        #: The start of the broadcast, until it has caught up with what the journal has told.
+        self._retold: list[Event] | None = None
+        self._stored = Counter[Hashable]()
         self._ready = deque[Event]()
         self._ended = False
         self._shown = Counter[Hashable]()
@@ -51,15 +54,26 @@ class Watcher:
         while not self._ready:
             if self._ended:
                 raise StopAsyncIteration
-            if self._broadcast is None:
-                self._broadcast, self._place = await self._tune(), [0, 0]
-            is_first = self._place == [0, 0]
-            if events := await self._broadcast.read(self._place):
-                self._ready += self._unseen(events) if is_first else events
-            else:
-                self._broadcast = None
+            await self._read()
         self._note(event := self._ready.popleft())
         return event
+
+    async def _read(self) -> None:
+        if self._broadcast is None:
+            self._broadcast, self._place, self._retold = await self._tune(), [0, 0], []
+        if not (events := await self._broadcast.read(self._place)):
+            self._broadcast = None
+        elif self._retold is None:
+            self._ready += events
+        else:
+            self._retold += events
+            told = Counter(_identity(e) for e in self._retold if not isinstance(e, _OfReply))
+            if self._broadcast.stored:
+                self._stored = told
+            # What happens is stored first, so the journal may be a moment ahead of a live turn.
+            if told >= self._stored or told[TurnEnded]:
+                self._ready += self._unseen(self._retold)
+                self._retold = None
 
     def _note(self, event: Event) -> None:
         if isinstance(event, _OfReply):

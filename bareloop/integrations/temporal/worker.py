@@ -10,11 +10,12 @@ from temporalio.exceptions import ApplicationError
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from bareloop import ConfigError, Store, open_store
+from bareloop.adapters.engines import Ending, MakeLoop
 from bareloop.integrations.bridge import open_bridge
 from bareloop.integrations.temporal import payloads
-from bareloop.integrations.temporal.attempt import Attempt, MakeLoop, logger, try_again
+from bareloop.integrations.temporal.attempt import Attempt, logger, try_again
 from bareloop.integrations.temporal.connection import connect
-from bareloop.integrations.temporal.payloads import Ending, Job
+from bareloop.integrations.temporal.payloads import Job
 from bareloop.integrations.temporal.workflows import ConversationWorkflow, TurnWorkflow
 
 

@@ -21,8 +21,9 @@ from temporalio.exceptions import (
 )
 
 from bareloop import SessionError, SessionErrorKind, TurnCancelled, from_dict, to_dict
+from bareloop.adapters.engines import Cancel, Ending, encode_ending
 from bareloop.integrations.temporal import payloads
-from bareloop.integrations.temporal.payloads import Cancel, Ending, Job, Line, Orders, Submission
+from bareloop.integrations.temporal.payloads import Job, Line, Orders, Submission
 
 _MAX_TURNS = 1000
 _MAX_EVENTS = 250
@@ -98,9 +99,9 @@ class TurnWorkflow:
             if self._cancel is None:
                 ending = await self._run_with_retries()
             else:
-                ending = payloads.encode_ending(None, TurnCancelled(self._cancel["reason"]))
+                ending = encode_ending(None, TurnCancelled(self._cancel["reason"]))
         except (ActivityError, asyncio.CancelledError) as error:
-            ending = payloads.encode_ending(None, _explain(error))
+            ending = encode_ending(None, _explain(error))
 
         # A turn that was never called just ends, and its conversation finds it gone. To leave
         # unasked could cross with the call, which stalls both workflows for seconds.

@@ -1,4 +1,4 @@
-"""What the workers run. Words in a conversation's id switch on its oddities."""
+"""What the workers, and the runner in this process, run. Words in an id switch on oddities."""
 
 import contextlib
 import os
@@ -8,18 +8,20 @@ from pathlib import Path
 
 import trio
 
-from bareloop import BareLoop, Message, Source, ToolContext, TurnEnded, open_client, tool
+from bareloop import BareLoop, Message, Source, Suspend, ToolContext, TurnEnded, open_client, tool
 
-FOLDER = Path(os.environ["AGENT_FOLDER"])
+
+def folder():
+    return Path(os.environ["AGENT_FOLDER"])
 
 
 def note(session_id, what):
-    with (FOLDER / f"{session_id}.notes").open("a") as file:
+    with (folder() / f"{session_id}.notes").open("a") as file:
         print(what, file=file)
 
 
 def is_released(session_id):
-    return (FOLDER / f"{session_id}.released").exists()
+    return (folder() / f"{session_id}.released").exists()
 
 
 async def hold(session_id):
@@ -34,6 +36,18 @@ async def charge(context: ToolContext, wait: bool = False) -> str:
     if wait:
         await hold(context.session_id)
     return "charged"
+
+
+@tool
+async def refund(context: ToolContext, amount: int) -> str:
+    """Pay back, if someone approves."""
+    note(context.session_id, f"refund:{amount}")
+    context.report("Refunding")
+    return "refunded"
+
+
+async def approve(call):
+    return Suspend() if call.name == "refund" else True
 
 
 @tool
@@ -75,7 +89,8 @@ async def factory():
                 client,
                 journal=None if "no_journal" in name else journal,
                 system=f"{os.getpid()} {name!a}",
-                tools=[charge, stubborn],
+                tools=[charge, stubborn, refund],
+                approve=approve,
                 compactor=Forgetful() if "compacted" in name else None,
                 on_event=die_before_reporting if "unreported" in name else None,
             )

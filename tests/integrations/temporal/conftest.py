@@ -1,35 +1,17 @@
 """One PostgreSQL, one Temporal, one model and two workers, which all of these tests share."""
 
-import ast
-import collections
-import itertools
-import re
+import functools
 
 import pytest
-import trio
 
-from bareloop import BareLoop, Role, SessionError, open_store
+from bareloop import open_store
 from bareloop.integrations.temporal import open_temporal
-from bareloop.testing import ScriptedClient, fault_server_in_thread
+from bareloop.testing import fault_server_in_thread
 from tests.integrations.temporal.servers import Workers, run_temporal
 from tests.postgres import run_postgres
+from tests.runner.chats import Cluster, chat_maker, until  # noqa: F401
 
 TAKEOVER = 3
-_numbers = itertools.count()
-
-
-class Cluster:
-    """The model plays each conversation's script, and then echoes."""
-
-    def __init__(self):
-        self.scripts = collections.defaultdict(collections.deque)
-        self.requests = collections.defaultdict(list)
-
-    def answer(self, request):
-        name = ast.literal_eval(request.system.partition(" ")[2]) if request.system else None
-        self.requests[name].append(request)
-        script = self.scripts[name]
-        return script.popleft() if script else f"Re: {request.messages[-1].text[:50]}"
 
 
 @pytest.fixture(scope="package")
@@ -78,64 +60,18 @@ async def temporal(cluster, store):
 
 
 @pytest.fixture
-def chats(cluster, store, temporal, request):
-    def new(*script, name=""):
-        name = re.sub(r"\W", "_", name or request.node.name)[-50:]
-        return Chat(cluster, store, temporal, f"{name}-{next(_numbers)}", script)
-
-    return new
+def runner(temporal):
+    return temporal
 
 
-class Chat:
-    """One conversation, with what the model, the tools and the journal saw of it."""
-
-    def __init__(self, cluster, store, temporal, name, script):
-        self.name = name
-        self.requests = cluster.requests[name]
-        self._cluster, self._store, self._temporal = cluster, store, temporal
-        cluster.scripts[name] += script
-
-    async def submit(self, prompt, **options):
-        return await self._temporal.submit(self.name, prompt, **options)
-
-    @property
-    def notes(self):
-        path = self._cluster.folder / f"{self.name}.notes"
-        return path.read_text().split() if path.exists() else []
-
-    def release(self):
-        (self._cluster.folder / f"{self.name}.released").touch()
-
-    @property
-    def worker(self):
-        """The one that made the latest request."""
-        return self._cluster.workers.by_pid(int(self.requests[-1].system.split()[0]))
-
-    async def history(self):
-        """In short form, once a strict model has accepted it."""
-        while True:
-            try:
-                async with self._store.open(self.name) as journal:
-                    messages = BareLoop(ScriptedClient(), journal=journal).history
-                break
-            except SessionError as error:
-                assert error.kind == "owned"
-        await BareLoop(ScriptedClient("Fine."), history=messages).turn("Is this valid?")
-        return [brief(each) for each in messages]
+@pytest.fixture
+def open_another(cluster, store):
+    return functools.partial(open_temporal, store, address=cluster.address, takeover_after=TAKEOVER)
 
 
-def brief(message):
-    if message.role is Role.TOOL:
-        return " ".join(result.outcome for result in message.tool_results)
-    calls = " ".join(f"{call.name}()" for call in message.tool_calls)
-    return calls or message.text + "..." * message.partial
-
-
-async def until(condition):
-    """For what happens in another process."""
-    with trio.fail_after(60):
-        while not condition():  # noqa: ASYNC110
-            await trio.sleep(0.01)
+@pytest.fixture
+def chats(cluster, runner, request):
+    return chat_maker(cluster, runner, request.node.name)
 
 
 async def until_progress(turn, condition):

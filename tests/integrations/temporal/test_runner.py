@@ -1,0 +1,3 @@
+"""The tests of every engine, with this folder's fixtures."""
+
+from tests.runner.test_runner import *  # noqa: F403

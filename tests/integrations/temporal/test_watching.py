@@ -1,0 +1,63 @@
+"""Live events from the worker's machine, and what a watcher sees when that goes wrong."""
+
+import trio
+
+from bareloop.testing import Call, Say, Stall, Status
+from tests.integrations.temporal.conftest import until_it_says
+from tests.integrations.temporal.test_client import with_sdk
+from tests.runner.chats import milestones, read_until, shown, watched
+
+
+async def test_a_watcher_sees_each_word_once_across_a_sigkill(cluster, chats):
+    chat = chats(Say("Paying.", Call("charge")), Say("Let me", then=Stall()), "Paid.")
+    turn = await chat.submit("Pay")
+    async with turn.watch() as events:
+        seen = await read_until(events, "Paying.|Let me")
+        chat.worker.kill()
+        cluster.workers.start()
+        async with turn.watch() as meanwhile:
+            late = await read_until(meanwhile, "Paying.|")
+            late += [event async for event in meanwhile]
+        seen += [event async for event in events]
+    for view in (seen, late):
+        assert shown(view) == "Paying.|Paid.|"
+        assert milestones(view).count("ToolFinished") == milestones(view).count("TurnStarted") == 1
+
+
+async def test_a_retry_is_not_an_ending(chats):
+    events = await watched(await chats(Say("A", Call("charge")), Status(500), "B").submit("Pay"))
+    assert (shown(events), events[-1].error) == ("A|B|", None)
+
+
+async def test_lost_or_garbled_mail_is_made_up_for(chats, store, monkeypatch):
+    def lossy(box, deliver):
+        def sometimes(sender, text):
+            got.append(text)
+            deliver(sender, "[junk" if len(got) == 3 else text)
+
+        return receive(box, sometimes)
+
+    got, receive, words = [], store.mail.receive, [f"{n} " for n in range(30)]
+    monkeypatch.setattr(store.mail, "receive", lossy)
+    turn = await chats(Say(*words, gap=0.03, then=Stall())).submit("Count")
+    async with turn.watch() as events:
+        seen = await read_until(events, "".join(words))
+    assert milestones(seen) == ["TurnStarted"]
+    await turn.cancel()
+
+
+async def test_a_waiting_turn_beats_only_to_stay_alive(cluster, chats, open_another):
+    chat = chats(Say("Let me", then=Stall()))
+    async with open_another(takeover_after=60) as patient:
+        turn = await patient.submit(chat.name, "Talk")
+        await until_it_says(turn, "Let me")
+
+        async def last_beat(sdk):
+            handle = sdk.get_workflow_handle(f"bareloop/{chat.name}/{turn.turn_id}")
+            [pending] = (await handle.describe()).raw_description.pending_activities
+            return pending.last_heartbeat_time
+
+        before = await with_sdk(cluster, last_beat)
+        await trio.sleep(0.5)  # Five times --progress-every.
+        assert await with_sdk(cluster, last_beat) == before
+        await turn.cancel()

@@ -1,0 +1,268 @@
+"""`open_runner`: hand-overs, crashes, and stores that several runners share."""
+
+import asyncio
+import gc
+import os
+import sys
+
+import pytest
+import trio
+
+from bareloop import (
+    ApiError,
+    BareLoop,
+    ConfigError,
+    SessionError,
+    StreamHandler,
+    Suspend,
+    ToolContext,
+    ToolProgress,
+    TurnCancelled,
+    open_runner,
+    open_store,
+    tool,
+)
+from bareloop.integrations.bridge import open_bridge
+from bareloop.testing import Call, Cut, Say, ScriptedClient, Stall, Status
+from tests.outside import ROOT
+from tests.runner.chats import chat_maker, milestones, read_until, shown, until, watched
+
+STALL = Say("Let me", then=Stall())
+CHARGE = Call("charge", {"wait": True})
+OVERFLOW = Status(400, body={"error": {"code": "context_length_exceeded", "message": "Too long."}})
+
+
+@pytest.mark.parametrize("name", ["plain", "compacted"])
+async def test_an_outer_cancel_hands_turns_over(cluster, store, open_another, name):
+    script = [Say("Paying.", Call("charge")), *[OVERFLOW] * (name == "compacted"), STALL, "Paid."]
+    with trio.CancelScope() as scope:
+        async with open_another() as runner:
+            chat = chat_maker(cluster, runner, name)(*script)
+            turn, second = await chat.submit("Pay"), await chat.submit("Next")
+            async with turn.watch() as events:
+                await read_until(events, "Paying.|Let me")
+            scope.cancel()
+    with pytest.raises(SessionError, match="runner was closed"):
+        await turn.output()
+    assert (await store.read(chat.name)).status == "unfinished"
+
+    async with open_another() as runner:
+        events = await watched(await runner.current(chat.name))
+        assert (await runner.find(chat.name, second.turn_id).output()).text == "Re: Next"
+    assert shown(events) == "Paying.|Paid.|"
+    assert milestones(events).count("TurnStarted") == milestones(events).count("ToolStarted") == 1
+    assert (events[-1].round, events[-1].usage.complete, chat.notes) == (2, False, ["charge"])
+
+
+@pytest.mark.parametrize(("grace", "outcome"), [(60, "ok"), (0, "interrupted")])
+async def test_closing_gives_tools_their_grace(cluster, open_another, grace, outcome):
+    async def watch_in_vain(turn):
+        with pytest.raises(SessionError, match="runner was closed"):
+            await watched(turn)
+
+    async with trio.open_nursery() as nursery, open_another(grace=grace) as runner:
+        chat = chat_maker(cluster, runner, "grace")(CHARGE, "Paid.")
+        turn = await chat.submit("Pay")
+        nursery.start_soon(watch_in_vain, turn)
+        nursery.start_soon(watch_in_vain, await chat.submit("Next"))
+        await until(lambda: chat.notes)
+        if grace:
+            chat.release()
+    assert len(chat.requests) == 1
+    async with open_another() as runner:
+        await runner.find(chat.name, turn.turn_id).output()
+    assert (await chat.history())[:4] == ["Pay", "charge()", outcome, "Paid."]
+
+
+async def test_sigkill_loses_no_prompt_answer_or_cancel(cluster, tmp_path, store, open_another):
+    cluster.scripts["talking"] += [STALL, "Whole."]
+    cluster.scripts["answered"] += [Call("refund", {"amount": 5}, "a"), "Refunded."]
+    cluster.scripts["stuck"] += [Call("stubborn")]
+    program = """if True:
+        import sys, trio, bareloop
+        from tests.integrations.temporal import agent
+
+        async def main():
+            async with bareloop.open_store(sys.argv[1]) as store, agent.factory() as make_loop:
+                async with bareloop.open_runner(store, make_loop) as runner:
+                    await (await runner.submit("answered", "Refund")).output()
+                    stuck = await runner.submit("stuck", "Work", turn_id="1")
+                    talking = await runner.submit("talking", "One")
+                    await runner.submit("talking", "Two", turn_id="2")
+                    for turn, kind in (talking, bareloop.TextDelta), (stuck, bareloop.ToolStarted):
+                        async with turn.watch() as events:
+                            while not isinstance(await anext(events), kind):
+                                pass
+                    await trio.sleep(0.1)
+                    await stuck.cancel("enough")
+                    async with store.open("answered"):  # So the answer's turn cannot begin.
+                        await runner.resolve("answered", "a", True)
+                        await runner.submit("unreported", "Ask", turn_id="1")
+                        await trio.sleep_forever()
+
+        trio.run(main)
+    """
+    env = {key: value for key, value in os.environ.items() if key.startswith("AGENT_")}
+    command = [sys.executable, "-c", program, tmp_path / "agent.db"]
+    assert (await trio.run_process(command, env=env, cwd=ROOT, check=False)).returncode == -9
+
+    async with open_another() as runner:
+        assert (await runner.find("unreported", "1").output()).text == "Re: Ask"
+        assert (await (await runner.resolve("answered", "a", False)).output()).text == "Refunded."
+        await runner.find("talking", "2").output()
+        with pytest.raises(TurnCancelled, match="enough"):
+            await runner.find("stuck", "1").output()
+    said = [each.text for each in (await store.read("talking")).messages]
+    assert said == ["One", "Whole.", "Two", "Re: Two"]
+    assert len(cluster.requests["unreported"]) == len(cluster.requests["stuck"]) == 1
+    assert (cluster.folder / "answered.notes").read_text() == "refund:5\n"
+
+
+async def test_a_hand_over_at_any_instant_rewinds_and_runs_once(store):
+    @tool
+    async def pay(context: ToolContext) -> str:
+        """Pay."""
+        paid.append(context.session_id)
+        return "paid"
+
+    async def approve(call):
+        return Suspend()
+
+    def reply(request):
+        return Call("pay", id="a") if request.messages[-1].text == "Pay" else "Fine."
+
+    def make_loop(journal):
+        client = ScriptedClient(reply, reply)
+        return BareLoop(client, journal=journal, tools=[pay], approve=approve)
+
+    async def with_restarts(chat, turn):
+        """Each runner lives a little longer than the last."""
+        for steps in range(10_000):
+            async with open_runner(store, make_loop) as runner:
+                if await runner.current(chat) is None:
+                    return await runner.find(chat, turn.turn_id).output()
+                for _ in range(steps):
+                    await trio.lowlevel.checkpoint()
+
+    paid = []
+    async with open_runner(store, make_loop) as runner:
+        await (await runner.submit("chat", "Kept")).output()
+        await (await runner.submit("chat", "Dropped", turn_id="old")).output()
+        turn = await runner.submit("chat", "Pay", rewind_to="old")
+    assert (await with_restarts("chat", turn)).stop_reason == "suspended"
+    async with open_runner(store, make_loop) as runner:
+        turn = await runner.resolve("chat", "a", True)
+    assert (await with_restarts("chat", turn)).text == "Fine."
+    said = [each.text for each in (await store.read("chat")).messages]
+    assert (said, paid) == (["Kept", "Fine.", "Pay", "", "", "Fine."], ["chat"])
+
+
+async def test_a_turn_that_ended_in_an_api_error_is_not_run_again(cluster, store, open_another):
+    async with open_another() as runner:
+        chat = chat_maker(cluster, runner, "failed")(Status(500))
+        turn = await chat.submit("Hello")
+        await watched(turn)
+    # As after a crash between the journal's ending and the runner's.
+    order = (await store.submissions.get(chat.name, turn.turn_id)).data
+    await store.submissions.forget(chat.name, turn.turn_id)
+    await store.submissions.add(chat.name, turn.turn_id, order)
+    async with open_another() as runner:
+        with pytest.raises(ApiError):
+            await runner.find(chat.name, turn.turn_id).output()
+    assert len(chat.requests) == 1
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+async def test_two_runners_share_a_store(cluster, make_loop, tmp_path, request, database):
+    where = tmp_path / "a.db" if database == "sqlite" else request.getfixturevalue("postgres_url")
+    async with open_store(where) as one, open_store(where) as two:
+        async with open_runner(two, make_loop) as second:
+            async with open_runner(one, make_loop) as first:
+                chat = chat_maker(cluster, first, "shared")()
+                turns = [await r.submit(chat.name, "Hi") for _ in range(5) for r in (first, second)]
+                for turn in turns:
+                    await turn.output()
+                assert len(chat.requests) == 10
+
+                chat = chat_maker(cluster, first, "shared")(Say("A", Call("charge")), STALL, STALL)
+                turn = second.find(chat.name, (await chat.submit("Pay")).turn_id)
+                await until(lambda: len(chat.requests) == 2)
+                async with turn.watch() as events:
+                    await read_until(events, "A|")
+                await second.submit(chat.name, "Next", turn_id="next")
+            async with turn.watch() as events:
+                await read_until(events, "A|Let me")
+            async with open_runner(one, make_loop) as first:
+                assert await first.find(chat.name, turn.turn_id).cancel()
+                await first.find(chat.name, "next").output()
+        assert await chat.history() == ["Pay", "charge()", "ok", "Let me...", "Next", "Re: Next"]
+
+
+async def test_a_late_watcher_is_spared_discarded_text_and_old_progress(store):
+    @tool
+    async def chatter(context: ToolContext) -> str:
+        """Talk."""
+        for n in range(1000):
+            context.report(str(n))
+        return "done"
+
+    client = ScriptedClient(Say("Wrong", then=Cut()), Say("Right", Call("chatter")), STALL)
+
+    def make_loop(journal):
+        return BareLoop(client, journal=journal, tools=[chatter], stream_handler=StreamHandler())
+
+    async with open_runner(store, make_loop) as runner:
+        turn = await runner.submit("chat", "Go")
+        await until(lambda: len(client.requests) == 3)
+        async with turn.watch() as events:
+            seen = await read_until(events, "Right|Let me")
+    assert not any(getattr(event, "text", "") == "Wrong" for event in seen)
+    progress = [int(event.text) for event in seen if isinstance(event, ToolProgress)]
+    assert progress == [*range(900, 1000)]
+
+
+async def test_an_idle_conversation_holds_nothing(chats, runner, store):
+    def count_tasks(task):
+        tasks = (each for nursery in task.child_nurseries for each in nursery.child_tasks)
+        return (task.name == "bareloop runner") + sum(map(count_tasks, tasks))
+
+    chat = chats(Call("refund", {"amount": 1}))
+    await watched(await chat.submit("Refund"))
+    async with store.open(chat.name):
+        pass
+    await until(lambda: not count_tasks(trio.lowlevel.current_root_task()))
+    gc.collect()
+    loops = [each for each in gc.get_objects() if type(each) is BareLoop]
+    assert chat.name not in [loop.session_id for loop in loops]
+
+
+async def test_bad_arguments(store, make_loop):
+    for arguments, options, words in [
+        (("a.db", make_loop), {}, "open_store"),
+        ((store, None), {}, "make_loop should be"),
+        ((store, make_loop), {"max_waiting": 0}, "max_waiting must be"),
+    ]:
+        with pytest.raises(ConfigError, match=words):
+            async with open_runner(*arguments, **options):
+                pass
+
+
+def test_from_asyncio_the_users_code_runs_there(tmp_path):
+    @tool
+    async def nap() -> str:
+        """Sleep."""
+        return await asyncio.sleep(0.001, "rested")
+
+    async def make_loop(journal):
+        await asyncio.sleep(0.001)
+        return BareLoop(ScriptedClient(Call("nap"), "Done."), journal=journal, tools=[nap])
+
+    async def main():
+        async with open_bridge() as bridge:
+            store = await bridge.enter(open_store(tmp_path / "a.db"))
+            runner = await bridge.enter(open_runner(store, make_loop))
+            turn = await bridge.run(runner.submit, "chat", "Nap")
+            await bridge.run(turn.output)
+            return await bridge.run(turn.messages)
+
+    assert asyncio.run(main())[2].tool_results[0].text == "rested"
