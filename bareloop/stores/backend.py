@@ -78,6 +78,8 @@ class Claim:
         self.session_id = session_id
         self.key = key_of(session_id)
         self.trio_token = trio.lowlevel.current_trio_token()
+        #: Until then, the conversation may well have another owner.
+        self.acquired = False
         #: The conversation's row, the position of its last whole snapshot, and its record count.
         self.row = self.start = self.length = 0
         #: Tells the running turn from all others, which its id cannot: callers may reuse one.

@@ -132,7 +132,7 @@ class Store:
             raise ConfigError(f"turn_id is a string, not a {type(command.turn_id).__name__}")
         self._check_open()
         claim = self._claims.get(key_of(session_id))
-        if claim is None or claim.lost:
+        if claim is None or claim.lost or not claim.acquired:
             return await self._backend.send(session_id, command)
         # No schedule point, or a later turn could begin.
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -149,6 +149,7 @@ class Store:
         try:
             if not await self._backend.acquire(claim):
                 raise self._owned(session_id, "is open elsewhere")
+            claim.acquired = True
             yield claim
         finally:
             claim.lose("this journal was closed when its `async with` block ended")

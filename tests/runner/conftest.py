@@ -5,6 +5,7 @@ import pytest
 from bareloop import open_runner, open_store
 from bareloop.testing import fault_server_in_thread
 from tests.integrations.temporal import agent
+from tests.postgres import postgres, postgres_url  # noqa: F401
 from tests.runner.chats import Cluster, chat_maker
 
 

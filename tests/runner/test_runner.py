@@ -140,7 +140,7 @@ async def test_output_type_and_tool_choice(chats, runner):
     turn = await chat.submit("Pay", output_type=Total, tool_choice="charge")
     assert (await turn.output()).value == Total(7)
     assert (await runner.find(chat.name, turn.turn_id, output_type=Total).output()).value.euros == 7
-    assert [getattr(r.tool_choice, "name", "auto") for r in chat.requests[:2]] == ["charge", "auto"]
+    assert ["charge" in str(r.json.get("tool_choice")) for r in chat.requests[:2]] == [True, False]
     assert (await (await chat.submit("List", output_type=list[int])).output()).value == [1, 2]
 
 
@@ -219,7 +219,7 @@ async def test_the_callers_tools_and_output_type_hold_after_an_answer(chats):
     turn = await chat.resolve("b", ToolResult("b", "Paris"), output_type=Total)
     assert (await turn.output()).value == Total(3)
     await text_of(chat.submit("Thanks"))
-    offered = ["locate" in [tool.name for tool in each.tools] for each in chat.requests]
+    offered = ["locate" in each.tools for each in chat.requests]
     assert offered == [True] * 4 + [False]
 
 
