@@ -8,7 +8,7 @@ import trio
 
 from bareloop.conversation.messages import StopReason
 from bareloop.conversation.thinking import without_reasoning
-from bareloop.errors import ConfigError
+from bareloop.errors import ConfigError, LoopError
 from bareloop.events import Event, TurnEnded
 from bareloop.loop.control import TurnControl
 from bareloop.loop.core import BareLoop
@@ -57,13 +57,20 @@ def agent_tool(
         if inherit:
             _require_loop(inner)
             plugins = [each for each in context.plugins if each.inheritable]
-            more = {"plugins": plugins, "control": TurnControl(may_suspend=False)}
+            more["plugins"] = plugins
+        if inherit or type(inner) is BareLoop:
+            more["control"] = TurnControl(may_suspend=False)
         token = _inside.set((*_inside.get(), inner))
         try:
             async with inner.turn_stream(prompt, **more) as events:
                 async for event in events:
                     if not isinstance(event, TurnEnded):
                         notify(watch, event)
+        except Exception as error:
+            if inherit and (isinstance(error, ConfigError) or not isinstance(error, LoopError)):
+                context.fail(error)  # It may be from an outer hook, and so is not for the model.
+                await trio.sleep_forever()
+            raise
         finally:
             _inside.reset(token)
             if events is not None:

@@ -61,7 +61,7 @@ _SPARSE: dict[type, str] = {
     messages.Citation: "url title quote document",
     messages.Message: "usage model",
     messages.Usage: "reasoning_tokens",
-    records.Snapshot: "before",
+    records.Snapshot: "before waited",
     records.CallSuspended: "external",
 }
 

@@ -99,3 +99,21 @@ async def test_fresh_agents_cannot_nest_for_ever():
     await make().turn("Go")
     assert len(loops) == 33
     assert "nested 32 deep" in results(loops[-1].history)[0][1]
+
+
+async def test_an_inherited_hooks_exception_is_raised_and_not_told_to_the_model():
+    async def approve(call):
+        if call.name == "wipe":
+            raise PermissionError("hush")
+        return True
+
+    outer, _ = nested(inherit=True, approve=approve)
+    with pytest.raises(PermissionError):
+        await outer.turn("Go")
+    assert "hush" not in repr(outer.history)
+
+
+async def test_an_inner_agents_own_suspend_is_a_denial_too():
+    outer, inner = nested(inherit=False, inner_approve=lambda call: Suspend())
+    await outer.turn("Go")
+    assert (inner.status, outcomes(inner.history)) == ("idle", ["denied"])

@@ -40,6 +40,7 @@ from bareloop.errors import ApiError, ConfigError
 
 REFUSALS = (StopReason.REFUSAL, StopReason.CONTENT_FILTER)
 _QUOTED_CHARS = 10_000
+_REMEMBERED_IDS = 100
 _GO_ON = "Your last reply was cut off. Go on from where it stopped."
 
 
@@ -104,6 +105,7 @@ class History:
         #: This turn has had a round, and the model is not in the middle of a paused reply.
         self.between_rounds = False
         self._ids = {call.id for message in self.messages for call in message.tool_calls}
+        self._waited = dict(snapshot.waited)
         self._unanswered = 0
         self._has_waited = False
 
@@ -144,7 +146,8 @@ class History:
         if entry is None or not isinstance(record, _FOLLOWS[type(entry.last)]):
             raise _out_of_place(record)
         entry.last = record
-        self._has_waited |= isinstance(record, CallSuspended)
+        if isinstance(record, CallSuspended) or call_id in self._waited:
+            self._has_waited, self._waited[call_id] = True, not isinstance(record, CallSuspended)
         self._unanswered -= isinstance(record, CallFinished)
         if not self._unanswered:
             lasts = (each.last for each in self.calls.values())
@@ -233,13 +236,18 @@ class History:
     # Call ids
 
     def knows(self, call_id: str) -> bool:
-        return call_id in self._ids
+        return call_id in self._ids or self._waited.get(call_id, False)
+
+    @property
+    def waited(self) -> dict[str, bool]:
+        """For the next `Snapshot`."""
+        return dict([*self._waited.items()][-_REMEMBERED_IDS:])
 
     def fresh_id(self, call_id: str, taken: Collection[str]) -> str:
         """`call_id`, or a variant if it is blank or in use: some servers count from 0 each time."""
         stem = fresh = valid_unicode(call_id).strip()
         n = len(self._ids) + len(taken)
-        while not fresh or fresh in self._ids or fresh in taken:
+        while not fresh or fresh in self._ids or fresh in self._waited or fresh in taken:
             fresh, n = f"{stem or 'call'}_{n}", n + 1
         return fresh
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from attrs import frozen
+from attrs import field, frozen
 
 from bareloop.conversation.history import History
 from bareloop.conversation.messages import Message, Role, Usage
@@ -15,6 +15,7 @@ class Rewind:
 
     kept: int
     before: str | None = None
+    waited: dict[str, bool] = field(factory=dict, hash=False)
 
 
 class Replay:
@@ -47,7 +48,7 @@ class Replay:
         """From the last snapshot on, as `Journal.load` gives them."""
         cut = self._cut
         if isinstance(cut, Rewind):
-            cut = Snapshot("rewound", tuple(self._kept), before=cut.before)
+            cut = Snapshot("rewound", tuple(self._kept), before=cut.before, waited=cut.waited)
         return [*self._since] if cut is None else [cut, *self._since]
 
 

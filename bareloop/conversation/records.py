@@ -86,6 +86,9 @@ class Snapshot:
     messages: tuple[Message, ...]
     queued: tuple[Message, ...] = ()
     before: str | None = field(default=None, kw_only=True, eq=False)
+    #: The ids of the latest calls that have waited, and whether each was answered. None is given
+    #: out again, so that a late answer cannot reach another call.
+    waited: dict[str, bool] = field(factory=dict, kw_only=True, eq=False, repr=False)
 
 
 #: One change to a conversation, as a `Journal` stores it.

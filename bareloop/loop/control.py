@@ -70,6 +70,10 @@ class TurnControl:
         return max(self._reached)
 
     @property
+    def started(self) -> bool:
+        return self._token is not None
+
+    @property
     def stopping(self) -> bool:
         return STOPPING in self._reached
 
@@ -109,7 +113,7 @@ class TurnControl:
         """Cancel the turn and, if it has begun, wait until it has settled."""
         self.cancel("interrupted")
         await trio.lowlevel.checkpoint()
-        if self._token is not None:
+        if self.started:
             await self._settled.wait()
 
     def finish_round(self) -> None:
@@ -128,8 +132,6 @@ class TurnControl:
 
     def start(self, deadline: float) -> trio.CancelScope:
         """The scope for the turn's work."""
-        if self._token is not None:
-            raise ConfigError("a TurnControl serves one turn; make a new one for each")
         self._token = trio.lowlevel.current_trio_token()
         self._scope.deadline = deadline
         self._move(RUNNING)

@@ -151,13 +151,19 @@ class BareLoop:
         events and messages. `plugins` go outside the loop's own, and `client` replaces its client,
         for this turn only. `control` is a `TurnControl` that you made beforehand.
         """
-        return await Turn.run(*self._begin(prompt, output_type, **more))
+        turn, work, tidy = self._begin(prompt, output_type, **more)
+        return await turn.run(work, tidy)
 
     def turn_stream(
         self, prompt: Prompt | None, *, output_type: OutputType[T] = None, **more: Unpack[Options]
     ) -> AbstractAsyncContextManager[EventStream[T]]:
         """Like `turn`, but in a child task whose events the block reads. Leaving it cancels."""
-        return Protected(lambda: Turn.stream(*self._begin(prompt, output_type, **more)))
+
+        def begin() -> AbstractAsyncContextManager[EventStream[T]]:
+            turn, work, tidy = self._begin(prompt, output_type, **more)
+            return turn.stream(work, tidy)
+
+        return Protected(begin)
 
     def cancel(self, reason: str | None = None) -> bool:
         """Stop the running turn, which raises `TurnCancelled`. Returns whether this call did.
@@ -194,10 +200,8 @@ class BareLoop:
         require_trio()
         await trio.lowlevel.checkpoint()
         self._log.check_free(even_in_a_turn=True)
-        if record := resolution(self._log.history, call_id, answer, self.tools.by_name):
-            self._log.record(record)
-        await self._log.save()
-        return record is not None
+        history, tools, cap = self._log.history, self.tools.by_name, self.limits.result_chars
+        return await self._log.decide(lambda: resolution(history, call_id, answer, tools, cap))
 
     @trio.lowlevel.enable_ki_protection
     async def rewind(self, to: str | None = None) -> None:
@@ -217,8 +221,8 @@ class BareLoop:
             at = last_prompt(messages) if to is None else turn_start(messages, to)
             if to is not None and at is None:
                 raise ConfigError(f"the history has no turn {to!r}; see its messages' turn_id")
-            kept = messages[:at]
-        log.record(Snapshot("rewound", kept, before=to))
+            kept = messages[: -1 if at is None and log.history.calls else at]
+        log.record(Snapshot("rewound", kept, before=to, waited=log.history.waited))
         await log.save()
 
     @trio.lowlevel.enable_ki_protection

@@ -1,7 +1,8 @@
 """A history, kept in step with its journal and with the turn that is changing it."""
 
+import contextlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 
 import trio
 from attrs import evolve
@@ -16,6 +17,7 @@ from bareloop.conversation.records import (
     Snapshot,
     SteerQueued,
     TurnClosed,
+    TurnResumed,
 )
 from bareloop.conversation.rules import check
 from bareloop.errors import ConfigError, SessionError
@@ -49,12 +51,16 @@ class Log:
             raise ConfigError("the journal already has a history; pass history= or journal=")
         self.record(*[Snapshot("seeded", seed)] if seed else self.history.repairs())
         if journal is not None:
-            _writers[id(journal)] = self
+            if (writer := _writers.get(key := id(self._shared or journal))) and writer.busy:
+                message = "another loop is at work on this journal; interrupt that one first"
+                raise SessionError(message, kind="owned")
+            _writers[key] = self
+
+    @property
+    def busy(self) -> bool:
+        return self.turn is not None or self._lock.locked()
 
     def _load(self, journal: Journal) -> History:
-        if (writer := _writers.get(id(journal))) is not None and writer.turn:
-            message = "another loop is running a turn on this journal; interrupt that one first"
-            raise SessionError(message, kind="owned")
         token = journals_loaded.set(
             found := [journal] if isinstance(journal, SharedJournal) else []
         )
@@ -71,7 +77,7 @@ class Log:
         if self.turn and not even_in_a_turn:
             message = "a turn is already running; wait for it, steer() it or interrupt() it"
             raise SessionError(message, kind="busy")
-        if self.journal is not None and _writers.get(id(self.journal)) is not self:
+        if self.journal is not None and _writers.get(id(self._shared or self.journal)) is not self:
             message = "a newer loop has taken over this journal; use that one"
             raise SessionError(message, kind="owned")
 
@@ -121,22 +127,52 @@ class Log:
                 case MessageAdded(message) if message.source is Source.STEER:
                     self.turn.publish(Steered(message.text))
 
+    async def decide(self, decision: Callable[[], Record | None]) -> bool:
+        """Store a record first and apply it then, so that a failed write decides nothing."""
+        async with self._writing():
+            if record := decision():
+                await self._append(record)
+                with contextlib.suppress(ValueError):  # A cancel has answered the call meanwhile.
+                    self.history.apply(record)
+        return record is not None
+
     async def save(self) -> None:
-        """Shielded, so that a cancel never leaves it unknown what was written."""
         self.record_steering()
-        if self.journal is None or not self._unsaved:
-            return
-        needed = self._saved + len(self._unsaved)
+        if self._unsaved:
+            needed = self._saved + len(self._unsaved)
+            async with self._writing():
+                if self._saved < needed:  # Or else the write before this one took these along.
+                    await self._append()
+
+    async def _append(self, *more: Record) -> None:
+        if self.journal is not None:
+            count = len(self._unsaved)
+            await append(self.journal, (*self._unsaved, *more))
+            del self._unsaved[:count]
+            self._saved += count
+
+    @contextlib.asynccontextmanager
+    async def _writing(self) -> AsyncIterator[None]:
+        """Shielded, so that a cancel never leaves it unknown what was written."""
         with trio.move_on_after(WRITE_DEADLINE, shield=True) as clock:
             async with self._lock:
-                if self._saved < needed:  # Or else the write before this one took these along.
-                    clock.relative_deadline = WRITE_DEADLINE
-                    await self.journal.append(batch := tuple(self._unsaved))
-                    del self._unsaved[: len(batch)]
-                    self._saved += len(batch)
+                clock.relative_deadline = WRITE_DEADLINE
+                yield
             return
         raise SessionError(
             f"the journal did not finish a write in {WRITE_DEADLINE:g} s; "
             "check its store, then open the conversation again",
             kind="store",
         )
+
+
+async def append(journal: Journal, records: tuple[Record, ...]) -> None:
+    try:
+        await journal.append(records)
+    except (LookupError, TypeError, ValueError, AssertionError, NotImplementedError):
+        # It may know only the records of format 1. Without these, it loses only `status`.
+        plain = tuple([each for each in records if not isinstance(each, TurnClosed | TurnResumed)])
+        if len(plain) == len(records):
+            raise
+        if plain:
+            await journal.append(plain)

@@ -50,6 +50,8 @@ async def settle(turn: Turn, log: Log) -> None:
     log.record(*records)
     if over:
         log.record_ending(reason, error)
-    turn.pending = history.pending
-    await log.save()
+    try:
+        await log.save()
+    finally:
+        turn.pending = history.pending
     log.report(records)

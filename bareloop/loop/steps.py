@@ -1,5 +1,6 @@
 """The two things that `play` does: ask the model, and run its calls, each through the plugins."""
 
+import functools
 from collections.abc import Sequence
 
 import trio
@@ -66,17 +67,23 @@ class Steps:
         message = self._keep(evolve(message, usage=reply.usage), reason)
         refusals = self._dispatch().refusals(calls, reason, self._tool_choice) if calls else []
         log.record(*refusals)
-        final = not calls and reason is not StopReason.PAUSE
         try:  # An answer is stored together with its review, so that no crash can skip that.
-            whole = final and reason not in _CUT
-            if whole and (text := await self._chain.review(lambda: turn.output_so_far(reason))):
-                log.record(MessageAdded(user_message(text, turn.id, Source.LOOP)))
-            elif final and not log.history.ending:
-                log.record_ending(reason)  # It was blank, so it is not in the history.
+            if not calls and reason is not StopReason.PAUSE:
+                await self._review(reason)
+        except Exception as error:
+            turn.fail(error)  # So that it wins over a failure of the write below.
+            raise
         finally:
             await log.save()
             turn.publish(MessageCompleted(message, reply.usage, reason))
             log.report(refusals)
+
+    async def _review(self, reason: StopReason) -> None:
+        output = functools.partial(self.turn.output_so_far, reason)
+        if reason not in _CUT and (correction := await self._chain.review(output)):
+            self._log.record(MessageAdded(user_message(correction, self.turn.id, Source.LOOP)))
+        elif not self._log.history.ending:  # The answer was blank, so it is not in the history.
+            self._log.record_ending(reason)
 
     async def compact(self) -> StopReason:
         await self._chain.compact(self._request(), self._send, self.client)

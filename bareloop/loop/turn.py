@@ -15,7 +15,7 @@ from typing import Any, Generic, Self, TypeVar
 import trio
 
 from bareloop.conversation.messages import Message, StopReason, ToolCall, Usage
-from bareloop.errors import LimitExceeded, LoopError, SessionError, TurnCancelled
+from bareloop.errors import ConfigError, LimitExceeded, LoopError, SessionError, TurnCancelled
 from bareloop.events import Event, TurnEnded, TurnStarted
 from bareloop.loop.control import TurnControl, stop_reason_of
 from bareloop.loop.feed import Feed, Listener
@@ -58,11 +58,30 @@ class Turn:
         self.output_type: Any = None
         self.value: Any = None
         self.output: TurnOutput[Any] | None = None
-        self.publish, self.wait_for_reader = self.feed.publish, self.feed.wait_for_reader
-        self.cancel, self.fail = control.cancel, control.fail
-        self.interrupt, self.proceed = control.interrupt, control.proceed
         self._timeout = timeout
-        self._scope = control.start(trio.current_time() + seconds(timeout))
+        self._deadline = trio.current_time() + seconds(timeout)
+        if control.started:
+            raise ConfigError("a TurnControl serves one turn; make a new one for each")
+
+    def publish(self, event: Event) -> None:
+        """Stamp an event and hand it to the output, the reader and `on_event`. Never blocks."""
+        self.feed.publish(event)
+
+    async def wait_for_reader(self) -> None:
+        await self.feed.wait_for_reader()
+
+    async def proceed(self) -> None:
+        """Call before starting anything. Raises `trio.Cancelled` if the turn is ending."""
+        await self.control.proceed()
+
+    def cancel(self, reason: str | None = None) -> bool:
+        return self.control.cancel(reason)
+
+    def fail(self, error: Exception) -> bool:
+        return self.control.fail(error)
+
+    async def interrupt(self) -> None:
+        await self.control.interrupt()
 
     @property
     def round(self) -> int:
@@ -103,7 +122,7 @@ class Turn:
     @trio.lowlevel.enable_ki_protection
     async def run(self, play: Play, settle: Settle) -> TurnOutput[Any]:
         """Run the turn in this task."""
-        await self._drive(play, settle)
+        await self._drive(self.control.start(self._deadline), play, settle)
         return await self.conclude()
 
     def stream(self, play: Play, settle: Settle) -> AbstractAsyncContextManager["EventStream[Any]"]:
@@ -112,9 +131,9 @@ class Turn:
 
     @contextlib.asynccontextmanager
     async def _stream(self, play: Play, settle: Settle) -> AsyncIterator["EventStream[Any]"]:
-        events = EventStream[Any](self)
+        events, scope = EventStream[Any](self), self.control.start(self._deadline)
         async with open_plain_nursery() as nursery:
-            nursery.start_soon(self._drive, play, settle, name="bareloop turn")
+            nursery.start_soon(self._drive, scope, play, settle, name="bareloop turn")
             try:
                 yield events
             except TurnCancelled as error:
@@ -123,22 +142,22 @@ class Turn:
                 events.exhausted = False  # It is raised below, which spares it a nursery's group.
             finally:
                 if self.control.end(StopReason.CANCELLED):
-                    self._scope.cancel()
+                    scope.cancel()
         if not events.exhausted:
             await self.conclude()
 
     @trio.lowlevel.enable_ki_protection
-    async def _drive(self, play: Play, settle: Settle) -> None:
+    async def _drive(self, scope: trio.CancelScope, play: Play, settle: Settle) -> None:
         control = self.control
         try:
             self.publish(TurnStarted())
-            with self._scope:
+            with scope:
                 control.end(await play())
             if not control.stopping:
                 message = f"the turn took over {self._timeout:g} s; raise its timeout to allow more"
                 control.end(StopReason.LIMIT, LimitExceeded(message, limit="time"))
         except Exception as error:
-            if not control.end(stop_reason_of(error), error):
+            if not control.end(stop_reason_of(error), error) and error is not control.ending.error:
                 logger.warning("the turn raised while it was already ending", exc_info=True)
         finally:
             control.end(StopReason.CANCELLED)  # By an outer scope, or KeyboardInterrupt.

@@ -100,7 +100,7 @@ class Asking:
     _aside: bool = False
 
     @trio.lowlevel.enable_ki_protection
-    async def __call__(self, request: Request, client: ApiClient | None = None, /) -> Reply:
+    async def __call__(self, request: Request, client: ApiClient | None = None) -> Reply:
         if not isinstance(request, Request):
             raise ConfigError(f"ask takes a Request, not a {type(request).__name__}")
         if client is None:

@@ -66,7 +66,8 @@ class Compaction(Plugin):
             return False
         # Between turns, the snapshot must not make the last one look unfinished.
         ending = [evolve(history.ending, extra_usage=turn.usage)] if history.ending else []
-        await self._commit(Snapshot("compacted", shorter, tuple(history.queued)), *ending)
+        snapshot = Snapshot("compacted", shorter, tuple(history.queued), waited=history.waited)
+        await self._commit(snapshot, *ending)
         turn.publish(Compacted(count, len(shorter), tokens, self._window.tokens))
         return True
 
@@ -80,6 +81,6 @@ class _Aside:
     def client(self) -> ApiClient:
         return self._ask.client
 
-    async def __call__(self, request: Request, client: ApiClient | None = None, /) -> Reply:
+    async def __call__(self, request: Request, client: ApiClient | None = None) -> Reply:
         aside = evolve(request, aside=True, stream=request.stream and self._stream)
         return await self._ask(aside, client)

@@ -166,7 +166,10 @@ class Reader:
         """The records that a fork copies, and those that it then adds."""
         if before is not None:
             entry, more = await self.before(entry, before)
-            if (await self.history(entry, more)).status is not Status.IDLE:
+            history = await self.history(entry, more)
+            if history.queued:  # This steering was for the turn that is dropped.
+                more.append(Snapshot("rewound", tuple(history.messages)))
+            elif history.status is not Status.IDLE:
                 more.append(TurnClosed(None, StopReason.STOPPED))  # Idle, as after a rewind.
             return entry, more
         records: list[Record] = []  # From the last message on, which may have open calls.

@@ -23,11 +23,11 @@ def abbreviate(
 ) -> Sequence[Record | Rewind]:
     """What to store for `records`, which follow `live`. Opening now reads `replayed` records."""
     match records:
-        case [*earlier, Snapshot("rewound", kept, (), before=before)]:
+        case [*earlier, Snapshot("rewound", kept, (), before=before, waited=waited)]:
             if replayed + len(records) <= _RECORDS_PER_MESSAGE * len(kept):
                 with contextlib.suppress(ValueError):  # Not a loop's records, so they stay whole.
                     if begins_with(_messages([*live, *earlier]), kept):
-                        return [*earlier, Rewind(len(kept), before)]
+                        return [*earlier, Rewind(len(kept), before, waited)]
     return records
 
 
@@ -62,7 +62,7 @@ class Expansion:
             for message in kept[len(prefixes) :]:
                 prefixes.append(_Prefix(prefixes[-1] if prefixes else None, message))
             messages: Any = tuple(kept) if len(kept) <= _COPIED_MESSAGES else prefixes[-1]
-            record = Snapshot("rewound", messages, before=record.before)
+            record = Snapshot("rewound", messages, before=record.before, waited=record.waited)
         self.records.append(record)
 
 

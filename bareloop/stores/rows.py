@@ -82,7 +82,8 @@ def decode_json(text: str, what: str) -> Any:
 def _to_dict(record: Record | Rewind) -> dict[str, Any]:
     if isinstance(record, Rewind):
         before = {} if record.before is None else {"before": record.before}
-        return {"type": "rewind", "kept": record.kept, **before}
+        waited = {"waited": record.waited} if record.waited else {}
+        return {"type": "rewind", "kept": record.kept, **before, **waited}
     if not isinstance(record, Record):
         raise ConfigError(f"a journal stores records, not a {type(record).__name__}")
     return to_dict(record)
@@ -93,7 +94,7 @@ def _from_dict(data: Any) -> object:
         case [dict(record)]:
             return _from_dict(record)
         case {"type": "rewind", "kept": int(kept)}:
-            return Rewind(kept, data.get("before"))
+            return Rewind(kept, data.get("before"), data.get("waited", {}))
     return from_dict(data)
 
 

@@ -75,6 +75,10 @@ class ToolContext:
             raise TypeError(f"add_usage takes a Usage, not {type(usage).__name__}")
         self._on_trio(lambda: setattr(self._turn, "usage", self._turn.usage + usage))
 
+    def fail(self, error: Exception) -> None:
+        """Stop the whole turn, which raises `error`. A raised exception only fails the call."""
+        self._turn.fail(error)
+
     def report(self, text: str) -> None:
         """Give the reader a `ToolProgress` event, from any thread. The model never sees it."""
         if not isinstance(text, str):

@@ -32,7 +32,7 @@ def result_of(call: ToolCall, answer: object) -> ToolResult:
 
 
 def resolution(
-    history: History, call_id: str, answer: object, tools: Mapping[str, Tool]
+    history: History, call_id: str, answer: object, tools: Mapping[str, Tool], max_chars: int | None
 ) -> CallResolved | None:
     """The record of the answer to a pending call, or None if the call has one already."""
     if not isinstance(call_id, str) or not history.knows(call_id):
@@ -45,7 +45,7 @@ def resolution(
         return None
     call, tool = entry.call, tools.get(entry.call.name)
     if answer is False or isinstance(answer, Deny | ToolResult):
-        return CallResolved(call, storable_result(result_of(call, answer), None))
+        return CallResolved(call, storable_result(result_of(call, answer), max_chars))
     if not (answer is True or isinstance(answer, ToolCall)):
         raise ConfigError(
             "answer a call with True, False, Deny(...), a ToolCall with edited arguments "

@@ -134,25 +134,25 @@ class Dispatch:
             return self._unknown(call)
         tool = tool if tool.function is None else self.hooks.wrap(tool)
         context = ToolContext(call, self.session_id, self.turn, self.hooks.plugins)
-        function = _bind(tool, context)
-        answer: object = True
-        for admit in () if resolved else self.hooks.admits:
-            if isinstance(function, ToolResult):
-                break
-            await self.turn.proceed()
-            answer = await call_user(admit, context.call, context)
-            if isinstance(answer, ToolCall):
-                context.call, answer = edited(call, answer), True
-                function = _bind(tool, context)
-            elif answer is not True:
-                break
-        if isinstance(function, ToolResult):
-            return function
-        if isinstance(answer, Suspend) or (answer is True and tool.function is None):
-            can_wait = self.may_suspend and not resolved
-            return context.call if can_wait else result_of(call, _CANNOT_WAIT)
-        if answer is not True:
-            return result_of(call, answer)
+        try:
+            function, waits = _bind(tool, context), tool.function is None
+            # A Suspend does not end the asking, or a call could wait its way past a later guard.
+            for admit in () if resolved else self.hooks.admits:
+                await self.turn.proceed()
+                answer = await call_user(admit, context.call, context)
+                if isinstance(answer, ToolCall):
+                    context.call = edited(call, answer)
+                    function = _bind(tool, context)
+                elif isinstance(answer, Suspend):
+                    waits = True
+                elif answer is not True:
+                    return result_of(call, answer)
+        except _Invalid as invalid:
+            return _invalid(context.call, invalid)
+        if waits:
+            return (
+                context.call if self.may_suspend and not resolved else result_of(call, _CANNOT_WAIT)
+            )
         return Execution(tool, function, context, self.result_chars)
 
     @trio.lowlevel.enable_ki_protection
@@ -165,6 +165,9 @@ class Dispatch:
             await self.turn.proceed()
             self.turn.publish(ToolStarted(call))
             result = result_of(call, await self._through(hooks, execution))
+        except Exception as error:
+            self.turn.fail(error)  # So that it wins over a failure of the write below.
+            raise
         finally:
             execution.context.answered = True
             # A hook that did not return may have been there to redact the result.
@@ -183,11 +186,15 @@ class Dispatch:
         await self.commit(self.history.answer(storable_result(result, self.result_chars)))
 
 
-def _bind(tool: Tool, context: ToolContext) -> Callable[[], Any] | ToolResult:
+class _Invalid(ValueError):
+    """Bad arguments, as distinct from a hook's own `ValueError`."""
+
+
+def _bind(tool: Tool, context: ToolContext) -> Callable[[], Any]:
     try:
         return tool.bind(parse_arguments(context.call.arguments), context)
     except ValueError as exc:
-        return _invalid(context.call, exc)
+        raise _Invalid(exc) from None
 
 
 def _invalid(call: ToolCall, problem: ValueError) -> ToolResult:

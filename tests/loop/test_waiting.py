@@ -14,11 +14,14 @@ from bareloop import (
     Deny,
     Limits,
     LoopError,
+    Message,
+    Reply,
     SessionError,
     SlidingWindow,
     Summarizer,
     Suspend,
     Tool,
+    ToolCall,
     ToolFinished,
     ToolResult,
     ToolSuspended,
@@ -26,10 +29,11 @@ from bareloop import (
     TurnClosed,
     TurnControl,
     Usage,
+    open_store,
     tool,
 )
 from bareloop.testing import Call, Cut, Say, ScriptedClient, Stall, Status, cancel_sweep
-from tests.loop.helpers import JsonJournal, Slow, outcomes, results
+from tests.loop.helpers import JsonJournal, Slow, outcomes, plugin, results
 
 REFUND, LOOK, SHIP = Call("refund", {"order": 7}), Call("look"), Call("ship")
 
@@ -351,3 +355,102 @@ async def test_compacting_between_turns_keeps_the_status(autojump_clock, kind):
     event = await shop.loop().compact()
     assert event.tokens_after < 0.6 * event.tokens_before
     assert (shop.loop().status, len(shop.loop().history)) == ("idle", event.messages_after)
+
+
+@pytest.mark.parametrize("guard", [Deny(), True])
+async def test_a_call_cannot_wait_its_way_past_a_later_guard(guard):
+    async def admit(call, context):
+        return Suspend()
+
+    shop = Shop(LOOK, plugins=[plugin(admit=admit)], approve=lambda call: guard)
+    output = await shop.loop().turn("Go")
+    assert (output.stop_reason, shop.ran) == ("suspended" if guard is True else "end_turn", [])
+
+
+async def test_an_answer_that_could_not_be_stored_decides_nothing():
+    shop = Shop(REFUND)
+    loop = shop.loop()
+    [call] = (await loop.turn("Go")).pending
+    append = shop.journal.append
+
+    async def full(records):
+        raise SessionError("the disk is full", kind="store")
+
+    shop.journal.append = full
+    with pytest.raises(SessionError):
+        await loop.resolve(call.id, True)
+    shop.journal.append = append
+    assert await loop.resolve(call.id, Deny())
+    await shop.loop().turn(None)
+    assert shop.ran == []
+
+
+@pytest.mark.parametrize("forget", ["rewind", "compact"])
+async def test_a_late_answer_never_reaches_another_call_with_the_same_id(tmp_path, forget):
+    class Counting:
+        """It counts its calls from 0 in every reply."""
+
+        async def send(self, request, emit):
+            asked = request.messages[-1].text == "Refund"
+            parts = [ToolCall("call_0", "refund", '{"order": 7}')] if asked else "word " * 200
+            return Reply(Message("assistant", parts))
+
+    async def restarted(action):
+        async with store.open("chat") as journal:
+            shop.options["journal"] = journal
+            return await action(shop.loop())
+
+    shop = Shop(compactor=SlidingWindow(context_window=100_000))
+    shop.client = Counting()
+    async with open_store(tmp_path / "chats.db") as store:
+        for prompt in ["Hi"] * 8 + ["Refund"]:
+            await restarted(lambda loop, prompt=prompt: loop.turn(prompt))
+        assert await restarted(lambda loop: loop.resolve("call_0", False))
+        for prompt in [None] + ["Hi"] * 12 * (forget == "compact"):
+            await restarted(lambda loop, prompt=prompt: loop.turn(prompt))
+        await restarted(lambda loop: getattr(loop, forget)())
+        [call] = (await restarted(lambda loop: loop.turn("Refund"))).pending
+        assert not await restarted(lambda loop: loop.resolve("call_0", True))
+        assert (await store.read("chat")).pending == (call,)
+
+
+class Wrapper:
+    def __init__(self, inner):
+        self.session_id, self.load, self.append = inner.session_id, inner.load, inner.append
+
+
+async def test_a_wrapped_journal_has_one_writer_and_can_be_cancelled(tmp_path):
+    async with open_store(tmp_path / "chats.db") as store, store.open("chat") as journal:
+        old, new = (BareLoop(ScriptedClient(Stall()), journal=Wrapper(journal)) for _ in range(2))
+        with pytest.raises(SessionError, match="newer loop"):
+            await old.turn("Go")
+        with pytest.raises(TurnCancelled, match="from afar"):
+            async with new.turn_stream("Go") as events:
+                assert await store.cancel("chat", "from afar")
+                await events.collect()
+
+
+async def test_no_loop_takes_over_in_the_middle_of_an_answer(autojump_clock):
+    shop = Shop(REFUND)
+    loop = shop.loop()
+    [call] = (await loop.turn("Go")).pending
+    shop.journal.delay = 2
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(loop.resolve, call.id, True)
+        await trio.sleep(1)
+        with pytest.raises(SessionError, match="another loop"):
+            BareLoop(shop.client, journal=shop.journal)
+
+
+async def test_a_journal_that_knows_only_the_first_records_keeps_working(autojump_clock):
+    class Exhaustive(JsonJournal):
+        async def append(self, records):
+            if any(type(record).__name__.startswith("Turn") for record in records):
+                raise TypeError("unknown record")
+            await super().append(records)
+
+    loop = BareLoop(ScriptedClient(Status(500), "Hi"), journal=(journal := Exhaustive()))
+    with pytest.raises(ApiError):
+        await loop.turn("Go")
+    await loop.turn(None)
+    assert [m.text for m in BareLoop(loop.client, journal=journal).history] == ["Go", "Hi"]

@@ -19,6 +19,7 @@ from bareloop import (
     Plugin,
     Reply,
     Request,
+    SessionError,
     StreamHandler,
     Summarizer,
     TextDelta,
@@ -467,3 +468,25 @@ async def test_records_that_wait_share_a_write(autojump_clock):
     await loop.turn("Go")
     assert outcomes(loop.history) == ["ok"] * 400
     assert len(journal.writes) < 10
+
+
+@pytest.mark.parametrize("hook", ["call", "review"])
+async def test_a_hooks_exception_wins_over_a_write_that_fails_after_it(hook):
+    async def full(records):
+        raise SessionError("the disk is full", kind="store")
+
+    async def fail(*_):
+        journal.append = full
+        raise PermissionError
+
+    journal = JsonJournal()
+    with pytest.raises(PermissionError):
+        await calling(journal=journal, plugins=[plugin(**{hook: fail})]).turn("Go")
+
+
+async def test_a_control_whose_turn_never_began_can_be_used_again():
+    loop, control = BareLoop(ScriptedClient("Hi")), TurnControl()
+    with pytest.raises(ConfigError):
+        await loop.turn(" ", control=control)
+    assert not control.steer("early")
+    assert (await loop.turn("Go", control=control)).text == "Hi"

@@ -76,7 +76,7 @@ class _WayBack:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._function, name)
 
-    async def __call__(self, *args: Any) -> Any:
+    async def __call__(self, *args: Any, **kw: Any) -> Any:
         loop, done, scope = asyncio.get_running_loop(), asyncio.Event(), trio.CancelScope()
         value: Any = None
         error: BaseException | None = asyncio.CancelledError()
@@ -85,7 +85,7 @@ class _WayBack:
             nonlocal value, error
             try:
                 with scope:
-                    value, error = await self._function(*args), None
+                    value, error = await self._function(*args, **kw), None
             except Exception as raised:
                 error = raised
             finally:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from attrs import evolve
+from attrs import evolve, frozen
 
 from bareloop import Plugin, Tool
 from bareloop.integrations.bridge.hops import on_caller_loop
@@ -60,6 +60,7 @@ def _placed(wrapper: Callable[..., Any], function: F) -> F:
     return cast(F, wrapper)
 
 
+@frozen
 class Placement(Plugin):
     """What bareloop defines, the wrappers above included, is awaited on trio. The rest is not."""
 
