@@ -1,7 +1,6 @@
 """A turn as a job, and what the asyncio and sync wrappers of a session have in common."""
 
 import contextlib
-import functools
 import inspect
 import math
 from collections import deque
@@ -18,7 +17,6 @@ from bareloop.integrations.bridge.thread import Job, TrioThread
 BUFFERED_EVENTS = 256
 
 
-@functools.cache
 def _takes_plugins(cls: type[BareLoop]) -> bool:
     parameters = inspect.signature(cls.turn_stream).parameters.values()
     return any(each.name == "plugins" or each.kind is each.VAR_KEYWORD for each in parameters)
@@ -26,7 +24,8 @@ def _takes_plugins(cls: type[BareLoop]) -> bool:
 
 def _placed(session: Session, options: dict[str, Any]) -> dict[str, Any]:
     if isinstance(session, BareLoop) and (plugins := caller_plugins.get()):
-        if not _takes_plugins(type(session)):  # The only way left is through its own list.
+        if type(session) is not BareLoop and not _takes_plugins(type(session)):
+            # The only way left is through its own list.
             session.plugins = [*(p for p in plugins if p not in session.plugins), *session.plugins]
             return options
         return options | {"plugins": [*plugins, *options.get("plugins", ())]}
