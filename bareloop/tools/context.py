@@ -83,8 +83,12 @@ class ToolContext:
         """Give the reader a `ToolProgress` event, from any thread. The model never sees it."""
         if not isinstance(text, str):
             raise TypeError(f"report takes a string, not {type(text).__name__}")
-        event = ToolProgress(self.call.id, valid_unicode(text))
-        self._on_trio(lambda: self.answered or self._turn.stopping or self._turn.publish(event))
+
+        def publish() -> None:
+            if not (self.answered or self._turn.stopping):
+                self._turn.publish(ToolProgress(self.call.id, valid_unicode(text)))
+
+        self._on_trio(publish)
 
     def _on_trio(self, action: Callable[[], object]) -> None:
         if trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is self._token:
