@@ -3,6 +3,7 @@ site_dir: build/site
 theme:
   name: readthedocs
   highlightjs: false  # It would be fetched from another host.
+extra_css: [site.css]
 hooks: [docs/hooks.py]
 exclude_docs: |
   /*.py
