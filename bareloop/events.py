@@ -134,7 +134,10 @@ class ToolSuspended(Event):
 
 @frozen
 class ToolFinished(Event):
-    """Comes for every call, also for one that never started."""
+    """A call has its result, even one that never started.
+
+    A call that a new prompt or a restart answers gets no event.
+    """
 
     result: ToolResult
 
