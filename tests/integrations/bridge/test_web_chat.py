@@ -1,116 +1,103 @@
-"""The example, as its own process under uvicorn, against a fault server."""
+"""The web app on asyncio: mounted in FastAPI, under uvicorn."""
 
-import json
-import os
-import re
+import asyncio
+import contextlib
 import signal
-import subprocess
-import sys
-import uuid
-from contextlib import contextmanager
-from pathlib import Path
+import socket
 
-import httpx
 import pytest
+import trio
+import uvicorn
+from fastapi import FastAPI
 
-from bareloop.integrations.bridge import open_sync_bridge
-from bareloop.testing import Call, Cut, Say, Stall, Status, open_fault_server
-from tests.integrations.bridge.helpers import block_until
+from bareloop import BareLoop, ConfigError, Suspend, open_runner, open_store, tool
+from bareloop.integrations.bridge import open_bridge
+from bareloop.integrations.web import create_app
+from bareloop.testing import Call, Say, ScriptedClient, Stall, open_fault_server
+from tests.integrations.web.process import open_process
+from tests.integrations.web.site import Browser, responded, text_of
+from tests.outside import ROOT
 
-EXAMPLE = Path(__file__).parents[3] / "examples" / "web_chat.py"
-
-
-class Site:
-    def __init__(self, bridge, model, web):
-        self.bridge, self.model, self.web = bridge, model, web
-
-    def script(self, *steps):
-        self.model.add(*steps)
-        return f"/chats/{uuid.uuid4()}"
-
-    @contextmanager
-    def stream(self, chat, prompt="hi"):
-        with self.web.stream("POST", f"{chat}/turn", json={"prompt": prompt}) as response:
-            yield map(json.loads, response.iter_lines())
-
-    def turn(self, chat, prompt="hi"):
-        with self.stream(chat, prompt) as updates:
-            return [" ".join(update.values()) for update in updates]
+EXAMPLE = ROOT / "examples" / "web_chat.py"
 
 
-@pytest.fixture(scope="module")
-def site():
-    with open_sync_bridge() as bridge:
-        model = bridge.enter(open_fault_server())
+async def test_the_example_keeps_an_approval_over_a_restart(tmp_path):
+    assert len(EXAMPLE.read_text().splitlines()) < 60
+    steps = Call("refund", {"order": 7}), "Done.", Say("Half", then=Stall())
+    async with open_fault_server(*steps) as model:
         settings = {
             "BARELOOP_MODEL": "openai-chat:test",
             "BARELOOP_BASE_URL": model.base_url("openai-chat"),
             "OPENAI_API_KEY": "dummy",
         }
-        with subprocess.Popen(
-            [sys.executable, EXAMPLE, "0"],
-            env=os.environ | settings,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            text=True,
-        ) as server:
+        async with open_process(EXAMPLE, "0", home=tmp_path, **settings) as server:
+            assert (await server.browser.get("")).headers["content-type"].startswith("text/html")
+            await server.browser.say("Refund order 7")
+        async with open_process(EXAMPLE, "0", home=tmp_path, **settings) as server:
+            web = server.browser
+            frames = await web.say(responded((await web.messages())[1]))
+            assert "Order 7 was refunded." in str(frames) and text_of(frames) == "Done."
+            async with web.begin("More") as frames:
+                await frames.until("text-delta")
+                await server.end(signal.SIGTERM)
+            assert "shutdown complete" in server.log and "Traceback" not in server.log, server.log
+
+
+def test_the_users_own_functions_run_on_their_event_loop(tmp_path):
+    model = ScriptedClient(Call("look"), Say("Half", then=Stall()))
+    seen = {}
+
+    @tool
+    async def look() -> str:
+        """Look."""
+        seen["tool"] = asyncio.get_running_loop()
+        return "Seen"
+
+    async def approve(call):
+        seen["approve"] = asyncio.get_running_loop()
+        return Suspend()
+
+    async def authorize(request, session_id):
+        await asyncio.sleep(0)
+        seen["authorize"] = asyncio.get_running_loop()
+        return request.state.name == request.headers.get("who")
+
+    def make_loop(journal):
+        return BareLoop(model, tools=[look], approve=approve, journal=journal)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(app):
+        async with open_bridge() as bridge:
+            store = await bridge.enter(open_store(tmp_path / "a.db"))
+            runner = await bridge.enter(open_runner(store, make_loop))
+            with pytest.raises(ConfigError, match="bridge="):
+                create_app(runner)
+            app.mount("/chat", create_app(runner, bridge=bridge, authorize=authorize))
+            yield {"name": "me"}
+
+    async def browse(url):
+        async with Browser(f"{url}/chat/") as web:
+            assert (await web.get("api/chat")).status_code == 403
+            web.headers["who"] = "me"
+            assert (await web.get(f"{url}/chat")).headers["location"] == f"{url}/chat/"
+            await web.say("hi")
+            async with web.begin(responded((await web.messages())[1])) as frames:
+                await frames.until("text-delta")
+            async with web.attach() as frames:
+                await frames.until("text-delta")
+                assert await web.stop()
+                assert text_of(await frames.until("abort")) == "Half"
+
+    async def main():
+        server = uvicorn.Server(uvicorn.Config(FastAPI(lifespan=lifespan), log_config=None))
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            serving = asyncio.create_task(server.serve([listener]))
             try:
-                log = ""
-                while not (address := re.search(r"running on (http://127\.0\.0\.1:\d+)", log)):
-                    log += (line := server.stderr.readline())
-                    assert line, log
-                with httpx.Client(base_url=address[1], timeout=60) as web:
-                    yield (site := Site(bridge, model, web))
-                    with site.stream(site.script(Say("Half", then=Stall()))) as updates:
-                        next(updates)
-                        server.send_signal(signal.SIGTERM)
-                        assert list(updates) == [{"type": "stopped"}]
-                log = server.communicate(timeout=60)[1]
-                assert "shutdown complete" in log and "Traceback" not in log, log
-                assert not model.violations
+                await asyncio.to_thread(trio.run, browse, url)
             finally:
-                server.kill()
+                server.should_exit = True
+                await serving
+        assert seen == dict.fromkeys(["authorize", "approve", "tool"], asyncio.get_running_loop())
 
-
-def test_the_page_is_served_to_local_names_only(site):
-    page = site.web.get("/").text
-    assert "textContent" in page and "innerHTML" not in page
-    assert site.web.get("/", headers={"host": "other.example"}).status_code == 400
-    assert site.web.post("/chats/not-an-id/turn", json={"prompt": "hi"}).status_code == 422
-
-
-def test_a_tool_runs_and_a_broken_attempt_is_taken_back(site):
-    chat = site.script(Call("current_time"), Say("Wrong", then=Cut()), "<b>Noon</b>")
-    assert site.turn(chat) == [
-        *("keep", "tool current_time"),
-        *("text Wrong", "discard"),
-        *("text <b>Noon</b>", "keep", "done"),
-    ]
-    assert re.match(r"\d{4}-", site.model.requests[-1].json["messages"][-1]["content"])
-
-
-def test_stop_ends_the_turn_and_the_chat_goes_on(site):
-    chat = site.script(Say("Half", then=Stall()), "Next")
-    with site.stream(chat) as updates:
-        assert next(updates) == {"type": "text", "text": "Half"}
-        assert "already running" in site.turn(chat)[0]
-        assert site.web.post(f"{chat}/stop").json() == {"stopped": True}
-        assert list(updates) == [{"type": "stopped"}]
-    assert site.web.post(f"{chat}/stop").json() == {"stopped": False}
-    assert site.turn(chat) == ["text Next", "keep", "done"]
-
-
-def test_a_closed_connection_cancels_the_turn(site):
-    chat = site.script(Say("Half", then=Stall()), "Next")
-    with site.stream(chat) as updates:
-        next(updates)
-    site.bridge.run(site.model.wait_until_closed)
-    updates = block_until(lambda: [each for each in site.turn(chat) if "already" not in each])
-    assert updates == ["text Next", "keep", "done"]
-    assert [m["content"] for m in site.model.requests[-1].json["messages"]] == ["hi", "Half", "hi"]
-
-
-def test_errors_reach_the_page(site):
-    chat = site.script(Status(401))
-    assert site.turn(chat, " ")[0].startswith("error")
-    assert "401" in site.turn(chat)[0]
+    asyncio.run(main())
