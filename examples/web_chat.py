@@ -14,12 +14,12 @@ from contextlib import asynccontextmanager
 import uvicorn
 from fastapi import FastAPI
 
-from bareloop import BareLoop, StreamHandler, Suspend, open_client, open_runner, open_store, tool
+import bareloop as bl
 from bareloop.integrations.bridge import open_bridge
 from bareloop.integrations.web import create_app
 
 
-@tool
+@bl.tool
 async def refund(order: int) -> str:
     """Refund an order."""
     await asyncio.sleep(0)  # Tools run on FastAPI's event loop, so any asyncio library works.
@@ -27,21 +27,21 @@ async def refund(order: int) -> str:
 
 
 async def approve(call):
-    return Suspend() if call.name == "refund" else True
+    return bl.Suspend() if call.name == "refund" else True
 
 
 @asynccontextmanager
 async def lifespan(app):
     def make_loop(journal):
-        return BareLoop(
-            client, tools=[refund], approve=approve, stream_handler=StreamHandler(), journal=journal
-        )
+        agent = {"tools": [refund], "approve": approve, "stream_handler": bl.StreamHandler()}
+        compactor = bl.Summarizer(context_window=client.context_window or 100_000)
+        return bl.BareLoop(client, journal=journal, compactor=compactor, **agent)
 
     model, base_url = os.getenv("BARELOOP_MODEL") or "local:", os.getenv("BARELOOP_BASE_URL")
     async with open_bridge() as bridge:
-        client = await bridge.enter(open_client(model, base_url=base_url or None))
-        store = await bridge.enter(open_store("web_chat.db"))
-        runner = await bridge.enter(open_runner(store, make_loop))
+        client = await bridge.enter(bl.open_client(model, base_url=base_url or None))
+        store = await bridge.enter(bl.open_store("web_chat.db"))
+        runner = await bridge.enter(bl.open_runner(store, make_loop))
         app.mount("/", create_app(runner, bridge=bridge))
         yield
 

@@ -13,7 +13,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from bareloop import ConfigError, Runner, SessionError
 from bareloop.adapters import require_number
-from bareloop.integrations.bridge import Bridge, on_asyncio
+from bareloop.integrations.bridge import Bridge
+from bareloop.integrations.web.crossing import cross
 from bareloop.integrations.web.guard import Guard
 from bareloop.integrations.web.routes import Authorize, Routes
 from bareloop.integrations.web.wording import Refused, explain, logger
@@ -112,7 +113,7 @@ class _Endpoint:
         if self._bridge is None:
             await self._respond(scope, receive, send)
         else:
-            await self._bridge.run(self._respond, scope, on_asyncio(receive), on_asyncio(send))
+            await cross(self._bridge, self._respond, scope, receive, send)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)

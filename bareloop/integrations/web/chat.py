@@ -203,7 +203,7 @@ def _fold(transcript: Transcript, records: Iterable[Record]) -> Chat:
             if transcript.pending or (ending is None and transcript.status != "idle"):
                 exchange.state = "waiting" if transcript.pending else "unfinished"
                 continue
-        reason = ending.stop_reason if ending else last and last.stop_reason
+        reason = ending.stop_reason if ending else last.stop_reason if last else None
         is_open = ending is None and (last is None or reason is StopReason.TOOL_CALL)
         exchange.state = "stopped" if is_open else state_of(reason, last)
         exchange.error = ending.error if ending and exchange.state == "error" else None

@@ -67,10 +67,13 @@ def checked_tools(declared: object) -> list[ToolSpec]:
     tools = objects(declared or [], "tools")
     if len(tools) > MAX_PAGE_TOOLS:
         raise Refused(400, f"A page may offer at most {MAX_PAGE_TOOLS} tools.")
+    texts = (each.get(key) or "" for each in tools for key in ("name", "description"))
+    if not all(isinstance(each, str) for each in texts):
+        raise Refused(400, "A tool's name and description must be strings.")
     try:
         specs = [
             Tool.from_schema(
-                each.get("name", ""),
+                each.get("name") or "",
                 each.get("description") or "",
                 each.get("parameters") or {"type": "object", "properties": {}},
                 None,

@@ -28,7 +28,7 @@ async def list_chats(
     if not 1 <= limit <= MAX_PAGE:
         raise Refused(400, f"limit is from 1 to {MAX_PAGE}, and after is a page's `next`.")
     chats: list[Json] = []
-    last, looked_at = before and Conversation("-", before, before, 0), 0
+    last, looked_at = Conversation("-", before, before, 0) if before else None, 0
     while page := await store.list(prefix=query.get("prefix", ""), after=last, limit=MAX_PAGE):
         for each in page:
             is_full = len(chats) >= limit or looked_at >= _MAX_LOOKED_AT

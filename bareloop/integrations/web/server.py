@@ -7,7 +7,7 @@ from typing import Any
 import trio
 
 from bareloop import ConfigError, Runner
-from bareloop.adapters import require_extra
+from bareloop.adapters import open_plain_nursery, require_extra
 from bareloop.integrations.web.app import create_app
 from bareloop.integrations.web.guard import is_loopback
 
@@ -33,23 +33,19 @@ async def serve(
     from hypercorn.trio import serve as run
 
     app = create_app(runner, **options)
-    require_login(host, bool(options.get("token") or options.get("authorize")))
+    if not (is_loopback(host) or options.get("token") or options.get("authorize")):
+        raise ConfigError(
+            f"on {host!r}, other machines could use this agent; give a token or authorize"
+        )
     with _listen(host, port) as listener:
         port = listener.getsockname()[1]
         config = Config()
         config.bind, config.backlog = [f"fd://{listener.detach()}"], _BACKLOG
     config.errorlog = logging.getLogger("bareloop.web.server")
     config.include_server_header = False
-    async with trio.open_nursery() as nursery:
+    async with open_plain_nursery() as nursery:
         await nursery.start(run, app, config)
         task_status.started(f"http://{f'[{host}]' if ':' in host else host}:{port}/")
-
-
-def require_login(host: str, has_login: bool) -> None:
-    if not (has_login or is_loopback(host)):
-        raise ConfigError(
-            f"on {host!r}, other machines could use this agent; give a token or authorize"
-        )
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -25,6 +25,7 @@ from bareloop import (
     open_store,
     tool,
 )
+from bareloop.adapters import open_plain_nursery
 from bareloop.integrations.bridge import open_sync_bridge
 from bareloop.integrations.web import create_app, serve
 from bareloop.testing import ScriptedClient
@@ -96,7 +97,7 @@ async def open_site(*, prefix="", model=None, loop=None, max_waiting=100, **opti
         async with (
             open_store(Path(folder, "chats.db")) as store,
             open_runner(store, site.make_loop, max_waiting=max_waiting, grace=0) as site.runner,
-            trio.open_nursery() as nursery,
+            open_plain_nursery() as nursery,
         ):
             if prefix:
                 config = hypercorn.Config()

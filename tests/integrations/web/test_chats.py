@@ -87,7 +87,7 @@ async def test_an_ending_is_marked_in_the_stream_and_for_good(steps, state, last
         later = await site.browser.messages()
         assert later[:2] == at_once
         assert later[1]["metadata"] == frames[-2]["messageMetadata"]
-        assert words(later) == ["hi", text_of(frames), "more", "Next"]
+        assert words(later) == ["hi", text_of(frames).strip(), "more", "Next"]
         for secret in "sk-", "/srv", "html", "Traceback":
             assert secret not in f"{frames}{later}"
 
