@@ -26,7 +26,7 @@ from bareloop.cli.interrupts import Interrupts
 from bareloop.cli.options import Parser, add_arguments, add_store_argument, count
 from bareloop.cli.setup import Setup
 from bareloop.cli.text import visible, warn
-from bareloop.cli.worker import _load as load_factory
+from bareloop.cli.worker import load_factory
 
 _DESCRIPTION = """\
 Serve a chat page, the AI SDK's stream and AG-UI. The agent comes from the options below, or from
@@ -40,6 +40,7 @@ a factory like that of `bareloop worker`:
 With $BARELOOP_TOKEN set, every request needs that token: open the page as /?token=...
 After Ctrl-C or a crash, unfinished turns go on at the next start."""
 
+_MAX_WAITING = 20
 _UNKNOWN_WINDOW = 10_000_000  # The first overflow then shows the real one.
 
 Agent = AbstractAsyncContextManager[Callable[[Journal], Any]]
@@ -149,12 +150,15 @@ async def _open_runner(
         if agent is None:
             from bareloop.integrations.temporal import open_temporal
 
-            yield await stack.enter_async_context(open_temporal(store, **_temporal_options(args)))
+            temporal = open_temporal(store, max_waiting=_MAX_WAITING, **_temporal_options(args))
+            yield await stack.enter_async_context(temporal)
             return
         if not callable(make_loop := await stack.enter_async_context(agent)):
             raise ConfigError("the factory must yield a function from a journal to a BareLoop")
         make_loop = functools.partial(_with_compactor, make_loop)
-        yield await stack.enter_async_context(open_runner(store, make_loop))
+        yield await stack.enter_async_context(
+            open_runner(store, make_loop, max_waiting=_MAX_WAITING)
+        )
 
 
 async def _with_compactor(make_loop: Callable[[Journal], Any], journal: Journal) -> Any:
