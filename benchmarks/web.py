@@ -94,9 +94,9 @@ async def _load(port: int, order: Order, chats: int) -> tuple[float, float, int]
 async def _measure(port: int, quick: bool) -> tuple[float, float, float]:
     await _load(port, Order(), 5)
     # Paced as a model is, since deltas that come faster than they can be sent are merged.
-    chats, deltas = (5, 20) if quick else (20, 400)
+    chats, deltas = (10, 100) if quick else (20, 400)
     cpu, _, events = await _load(port, Order(deltas, gap_ms=20), chats)
-    held = 20 if quick else 1000
+    held = 50 if quick else 1000
     _, kib, _ = await _load(port, Order(100, then="hold"), held)
     return cpu / (chats * deltas) * 1e6, events / (chats * deltas), kib / held
 

@@ -17,12 +17,14 @@ async def test_a_reply_and_an_approval_survive_a_kill(tmp_path):
     steps = Say("Lost ", then=Stall()), Say("Asking. ", Call("refund", {"order": 7})), "Done."
     async with open_fault_server(*steps) as model:
         options = {"home": tmp_path, "MODEL_URL": model.base_url("openai-chat")}
-        async with open_serve(FACTORY, "--store", "a.db", **options) as server:
-            async with server.browser.begin("hi") as frames:
-                await frames.until("text-delta")
-                await server.end(signal.SIGKILL)
-                with pytest.raises(httpx.TransportError):
-                    await frames.rest()
+        async with (
+            open_serve(FACTORY, "--store", "a.db", **options) as server,
+            server.browser.begin("hi") as frames,
+        ):
+            await frames.until("text-delta")
+            await server.end(signal.SIGKILL)
+            with pytest.raises(httpx.TransportError):
+                await frames.rest()
         async with open_serve(FACTORY, "--store", "a.db", **options) as server:
             await server.browser.get("api/chat/c/stream")
             waiting = await server.browser.messages()
