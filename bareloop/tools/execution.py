@@ -13,20 +13,9 @@ from bareloop.support import open_plain_nursery, seconds
 from bareloop.tools.context import ToolContext
 from bareloop.tools.definition import Tool
 from bareloop.tools.results import as_result
+from bareloop.tools.threads import NoThread, Place
 
 logger = logging.getLogger("bareloop")
-
-# Apart from trio's default limiter, so that slow tools cannot hold up DNS look-ups.
-MAX_THREADS = 256
-_threads = trio.lowlevel.RunVar[trio.CapacityLimiter]("bareloop tool threads")
-
-
-def _thread_limiter() -> trio.CapacityLimiter:
-    try:
-        return _threads.get()
-    except LookupError:
-        _threads.set(trio.CapacityLimiter(MAX_THREADS))
-        return _threads.get()
 
 
 class Execution:
@@ -59,7 +48,16 @@ class Execution:
         """A hook may call this again, to retry."""
         self._result, self.context.error, self.context.stopped = None, None, False
         try:
-            await (self._shielded() if self._tool.on_cancel == "shield" else self._timed())
+            run = self._shielded if self._tool.on_cancel == "shield" else self._timed
+            if self._tool.is_async:
+                await run(None)
+            else:
+                async with Place(self.context.session_id) as place:  # Before the timeout starts.
+                    await run(place)
+        except NoThread as why:
+            logger.warning("no thread for the tool %s: %s", self._tool.name, why)
+            text = f"Not run: there is no thread for it, because {why}. It had no effect."
+            self._result = ToolResult(self._id, text, Outcome.ERROR)
         except trio.Cancelled:
             # A tool that finished all the same keeps its result. The next checkpoint raises again.
             if self._result is None:
@@ -68,7 +66,7 @@ class Execution:
             self.context.stopped = True
         return self.result
 
-    async def _shielded(self) -> None:
+    async def _shielded(self, place: Place | None) -> None:
         shield = trio.CancelScope(shield=True)
 
         @trio.lowlevel.enable_ki_protection
@@ -82,14 +80,15 @@ class Execution:
         async with open_plain_nursery() as nursery:
             with shield:
                 nursery.start_soon(start_grace_on_cancel)
-                await self._timed()
+                await self._timed(place)
             nursery.cancel_scope.cancel()
 
-    async def _timed(self) -> None:
+    async def _timed(self, place: Place | None) -> None:
         tool = self._tool
         with trio.move_on_after(seconds(tool.timeout)) as clock:
             try:
-                self._result = await as_result(self._id, await self._invoke(), self._max_chars)
+                value = await self._invoke(place)
+                self._result = await as_result(self._id, value, self._max_chars)
             except _NotStarted:
                 pass
             except Exception as exc:
@@ -109,16 +108,12 @@ class Execution:
             self._result = ToolResult(self._id, text, Outcome.ERROR)
 
     @trio.lowlevel.disable_ki_protection
-    async def _invoke(self) -> object:
-        if self._tool.is_async:
+    async def _invoke(self, place: Place | None) -> object:
+        if place is None:
             value = self._begin()
         else:
-            (value,) = await trio.to_thread.run_sync(
-                self._in_thread,
-                abandon_on_cancel=self._tool.on_cancel != "wait",
-                limiter=_thread_limiter(),
-                thread_name=f"bareloop tool {self._tool.name}",
-            )
+            abandon, name = self._tool.on_cancel != "wait", f"bareloop tool {self._tool.name}"
+            (value,) = await place.run(self._in_thread, abandon=abandon, name=name)
         # Also for an async function behind a sync wrapper.
         return await value if inspect.isawaitable(value) else value
 
