@@ -3,9 +3,11 @@
 import argparse
 import json
 import sys
+from collections.abc import Mapping
+from contextlib import ExitStack
 
-from benchmarks import page, peers, runner, tables
-from benchmarks.measurements import MEASUREMENTS
+from benchmarks import needs, page, runner, tables
+from benchmarks.measurements import COMPARISON, MEASUREMENTS, Measurement
 from benchmarks.sizes import FULL, SMOKE
 from benchmarks.subjects import PEERS, SUBJECTS
 
@@ -18,19 +20,15 @@ def _arguments() -> argparse.Namespace:
         epilog=f"measurements:\n{listing}\n\nsubjects:\n  " + "\n  ".join(SUBJECTS),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    add = parser.add_argument
+    add, choose = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("measurements", nargs="*", metavar="MEASUREMENT", help="by default, all")
-    add("--subjects", type=lambda text: text.split(","), metavar="A,B", help="by default, all")
-    add("--no-peers", action="store_true", help="only bareloop and the floor; installs nothing")
-    add(
-        "--repeats",
-        type=int,
-        metavar="N",
-        help="samples of each figure; at most 3 for a peer, and 1 for memory and the soak",
-    )
+    choose("--subjects", type=lambda text: text.split(","), metavar="A,B", help="by default, all")
+    choose("--no-peers", action="store_true", help="skip the comparison; installs nothing")
+    choose("--only-peers", action="store_true", help="only the comparison with the peers")
+    add("--repeats", type=int, metavar="N", help="samples of each figure that has several")
     add("--smoke", action="store_true", help="a tiny pass that shows only that everything runs")
     add("--profile", action="store_true", help="one sample under cProfile")
-    add("--write-docs", action="store_true", help="rewrite docs/performance.md and its chart")
+    add("--write-docs", action="store_true", help="rewrite those figures in docs/performance.md")
     args = parser.parse_args()
 
     for given, known in (args.measurements, MEASUREMENTS), (args.subjects or (), SUBJECTS):
@@ -42,40 +40,45 @@ def _arguments() -> argparse.Namespace:
         parser.error("say what to profile, as in: burst --subjects bareloop --profile")
     if args.profile and "imports" in args.measurements:
         parser.error("imports happen in another process; profile them with python -X importtime")
-    if args.write_docs and (args.measurements or args.subjects or args.no_peers or args.smoke):
+    if args.write_docs and (args.measurements or args.subjects or args.smoke):
         parser.error("--write-docs needs a whole run, so that all the figures are of one run")
-    if not args.subjects:
-        alone = args.no_peers or args.smoke
-        args.subjects = [name for name in SUBJECTS if not (alone and name in PEERS)]
-    elif args.no_peers:
-        parser.error("give --subjects or --no-peers, not both")
     return args
 
 
-def main() -> None:
-    args = _arguments()
+def _measure(args: argparse.Namespace, known: Mapping[str, Measurement]) -> runner.Samples:
     sizes = SMOKE if args.smoke else FULL
-    names = args.measurements or list(MEASUREMENTS)
-    if args.smoke:
-        jobs = runner.plan_smoke(names, args.subjects)
-    else:
-        jobs = runner.plan(names, args.subjects, 1 if args.profile else args.repeats)
-    if not jobs:
-        raise runner.Failed("none of those subjects takes part in those measurements")
-    runner.allow_files(sizes.streams * (10 if "memory_tenfold" in names else 1) + 200)
+    chosen = {name: known[name] for name in args.measurements or known if name in known}
+    repeats = 1 if args.profile or args.smoke else args.repeats
+    runner.allow_files(sizes.streams * (10 if "memory_tenfold" in chosen else 1) + 200)
     runner.SCRATCH.mkdir(parents=True, exist_ok=True)
-    python = peers.install() if any(job.subject in PEERS for job in jobs) else None
-
-    samples = runner.run(jobs, python, smoke=args.smoke, profile=args.profile)
-    if args.profile:
-        return
-    print(f"\n{tables.every_figure(samples)}\n\n{tables.targets(samples, sizes)}")
+    with ExitStack() as running:
+        jobs = runner.plan(chosen, args.subjects or SUBJECTS, repeats)
+        jobs, setups = needs.provide(jobs, running)
+        if not jobs:
+            raise runner.Failed("none of those subjects takes part in those measurements")
+        samples = runner.run(jobs, setups, smoke=args.smoke, profile=args.profile)
+    if not args.profile:
+        print(f"\n{tables.every_figure(samples)}\n\n{tables.targets(samples, sizes)}")
     if args.smoke:
         print("\nEverything arrived. At these sizes the figures and verdicts mean nothing.")
-    else:
-        (runner.SCRATCH / "samples.json").write_text(json.dumps(samples))
-    if args.write_docs:
-        page.write(runner.ROOT / "docs", samples, sizes)
+    elif not args.profile:
+        name = "peers.json" if known is COMPARISON else "samples.json"
+        (runner.SCRATCH / name).write_text(json.dumps(samples))
+    return samples
+
+
+def main() -> None:
+    args, docs = _arguments(), runner.ROOT / "docs"
+    only_peers = args.only_peers or not set(PEERS).isdisjoint(args.subjects or ())
+    if not only_peers:
+        samples = _measure(args, MEASUREMENTS)
+        if args.write_docs:
+            page.write(docs, samples, FULL)
+    could_compare = not args.measurements or COMPARISON.keys() & set(args.measurements)
+    if only_peers or (could_compare and not (args.no_peers or args.subjects or args.smoke)):
+        samples = _measure(args, COMPARISON)
+        if args.write_docs:
+            page.write_comparison(docs, samples, FULL)
 
 
 if __name__ == "__main__":

@@ -89,7 +89,7 @@ class Bench:
         subject, agent = self.subject, Agent()
         module = importlib.import_module(f"benchmarks.subjects.{subject.module}")
         functions = [agent.tool(f"{TOOL}{number or ''}") for number in range(tools)]
-        options = (subject.wire, subject.journal) if subject.module == "bareloop" else ()
+        options = (subject.wire, subject.extra) if subject.module == "bareloop" else ()
         base_url = f"{self.url}/{subject.wire}/v1"
         async with module.open_agent(base_url, functions, *options) as agent.turn:
             for _ in range(2):

@@ -1,8 +1,8 @@
-"""Every measurement: where its workload is, who takes part, and how often."""
+"""What is measured, on which subjects, and how often."""
 
 from typing import NamedTuple
 
-from benchmarks.subjects import PEERS, WIRES
+from benchmarks.subjects import EXTRAS, PEERS, WIRES
 
 
 class Measurement(NamedTuple):
@@ -15,25 +15,39 @@ class Measurement(NamedTuple):
 
 _ONE = ("bareloop",)
 _PAIR = ("bareloop", "floor")
-_ALL = (*_PAIR, *PEERS)
 _WIRES = tuple(f"bareloop+{wire}" for wire in WIRES)
+#: The ways to run bareloop. Those that are compared most closely are neighbours.
+PATHS = (
+    "floor",
+    "bareloop",
+    "bareloop+asyncio",
+    "release",
+    *(f"bareloop+{extra}" for extra in EXTRAS),
+    "bareloop+sync",
+)
 
 MEASUREMENTS = {
-    "burst": Measurement("throughput", (*_PAIR, *_WIRES, *PEERS), 21, "one long reply at once"),
-    "paced": Measurement("throughput", _ALL, 9, "many streams at a model's pace"),
-    "rounds": Measurement("throughput", (*_PAIR, "bareloop+journal", *PEERS), 15, "a tool round"),
-    "memory": Measurement("throughput", _ALL, 1, "memory per open stream"),
-    "memory_tenfold": Measurement("throughput", _PAIR, 1, "the same, at ten times the streams"),
-    "cancel": Measurement("latency", _PAIR, 5, "from cancel() to settled"),
-    "cancel_all": Measurement("latency", _PAIR, 9, "cancelling many turns at once"),
-    "fairness": Measurement("latency", _PAIR, 5, "how long a burst holds up other tasks"),
-    "imports": Measurement("imports", _ALL, 15, "import time"),
-    "more_deltas": Measurement("throughput", _ONE, 3, "per delta, at ten times the deltas"),
-    "more_history": Measurement("throughput", _PAIR, 7, "per round, at ten times the history"),
+    "burst": Measurement("throughput", (*PATHS, *_WIRES), 5, "one long reply at once"),
+    "paced": Measurement("throughput", PATHS[:3], 3, "many streams at a model's pace"),
+    "rounds": Measurement("throughput", PATHS, 7, "a tool round"),
+    "memory": Measurement("throughput", _PAIR, 1, "memory per open stream"),
+    "memory_tenfold": Measurement("throughput", _ONE, 1, "the same, at ten times the streams"),
+    "cancel": Measurement("latency", _ONE, 3, "from cancel() to settled"),
+    "cancel_all": Measurement("latency", _PAIR, 5, "cancelling many turns at once"),
+    "fairness": Measurement("latency", _ONE, 3, "how long a burst holds up other tasks"),
+    "crowd": Measurement("crowd", _ONE, 3, "how long a hostile conversation holds up the others"),
+    "imports": Measurement("imports", _ONE, 9, "import time"),
+    "more_deltas": Measurement("throughput", _ONE, 1, "per delta, at ten times the deltas"),
+    "more_history": Measurement("throughput", _PAIR, 3, "per round, at ten times the history"),
     "more_tools": Measurement("throughput", _PAIR, 5, "per round, at ten times the tools"),
     "more_calls": Measurement("throughput", _ONE, 5, "per call, at ten times the calls a round"),
     "more_turns": Measurement("throughput", _ONE, 3, "per turn, at ten times the turns at once"),
-    "soak": Measurement("soak", _ONE, 1, "one loop through many turns, faults and cancels"),
+    "cached": Measurement("caching", _ONE, 1, "the share of a prompt that a cache can serve"),
+    "llama": Measurement("caching", _ONE, 1, "the same, as llama-server reports it"),
+    "soak": Measurement("soak", _ONE, 1, "many turns, faults, cancels, suspensions and restarts"),
 }
-#: The peers are slow, and far enough away to need fewer samples.
-PEER_REPEATS = 3
+#: The peers are slow, so they are set against bareloop and the floor in a run of their own.
+COMPARISON = {
+    name: MEASUREMENTS[name]._replace(subjects=(*_PAIR, *PEERS), repeats=repeats)
+    for name, repeats in {"burst": 3, "paced": 3, "rounds": 3, "memory": 1, "imports": 3}.items()
+}

@@ -6,7 +6,7 @@ The order travels as the prompt, so every subject can place one and the server k
 import itertools
 import re
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 MODEL = "bench-model"
 KEY = "dummy-key"
@@ -15,7 +15,7 @@ TOOL = "lookup"
 RESULT = "<" + ("The quick brown fox jumps over the lazy dog. " * 23)[:1022] + ">"
 WORDS = ("The", " loop", " hands", " every", " delta", " to", " its", " reader", ",", " once", ".")
 
-_ORDER = re.compile(rb"order (\d+) (\d+) (\d+) (\d+) (finish|hold|release)")
+_ORDER = re.compile(rb"order (\d+) (\d+) (\d+) (\d+) ([a-z_]+)")
 
 
 class Order(NamedTuple):
@@ -25,8 +25,9 @@ class Order(NamedTuple):
     gap_ms: int = 0
     rounds: int = 0
     calls: int = 1
-    #: "hold" stalls after the last delta, until any request comes with "release".
-    then: Literal["finish", "hold", "release"] = "finish"
+    #: "hold" stalls after the last delta, until any request comes with "release". The name of a
+    #: hostile reply has that come first, at `deltas` percent of its full size.
+    then: str = "finish"
 
     @property
     def prompt(self) -> str:

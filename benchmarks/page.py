@@ -3,52 +3,83 @@
 import os
 import platform
 import re
+import subprocess
+from collections.abc import Mapping
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
 from benchmarks import chart, tables
-from benchmarks.runner import Failed, Samples
+from benchmarks.hostile import HOSTILE
+from benchmarks.runner import ROOT, Failed, Samples
 from benchmarks.sizes import Sizes
-from benchmarks.subjects import WIRES
+from benchmarks.subjects import RELEASE, WIRES
 from benchmarks.tables import number, table
+from benchmarks.targets import ratio
+
+_PATHS = {
+    "floor": "The floor",
+    "bareloop": "bareloop, on trio",
+    "release": f"The last release (`{RELEASE}`), on trio",
+    "bareloop+asyncio": "From asyncio",
+    "bareloop+sync": "From sync code, with sync tools",
+    "bareloop+sqlite": "With a SQLite journal",
+    "bareloop+postgres": "With a PostgreSQL journal",
+    "bareloop+tracing": "With tracing",
+    "bareloop+idle-plugins": "With five plugins that override nothing",
+    "bareloop+passing-plugins": "With five that pass through every hook",
+}
 
 
-def _machine(load: float) -> str:
+def _machine() -> str:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    commit = subprocess.run(["git", "rev-parse", "--short", "HEAD"], cwd=ROOT, capture_output=True)
+    at = "" if commit.returncode else f" at `{commit.stdout.decode().strip()}`"
     return (
-        f"Measured on {platform.system()} with {os.cpu_count()} cores "
+        f"Measured{at} on {platform.system()} with {os.cpu_count()} cores "
         f"({named[1] if named else platform.machine()}), Python {platform.python_version()}, "
         f"trio {version('trio')} and httpx {version('httpx')}.\n"
-        f"The load average was {load:.1f}, to which the benchmarks add about 1."
+        f"The load average was {os.getloadavg()[1]:.1f}, to which the benchmarks add about 1."
     )
 
 
-def write(docs: Path, samples: Samples, sizes: Sizes) -> None:
-    def get(measurement: str, figure: str, subject: str = "bareloop") -> str:
-        return number(median(samples[measurement][subject][figure]))
+def _figure(samples: Samples, measurement: str, figure: str, subject: str = "bareloop") -> str:
+    values = samples.get(measurement, {}).get(subject, {}).get(figure)
+    return number(median(values)) if values else "-"
 
-    panels = {
-        title: {name: median(samples[measurement][name][figure]) for name in samples["paced"]}
-        for title, measurement, figure in (
-            ("µs of CPU per delta, in a burst", "burst", "µs per delta"),
-            ("µs of CPU per delta, paced", "paced", "µs per delta"),
-            (f"ms of CPU in tool round {sizes.round}", "rounds", "ms"),
-            (f"KiB per open stream at {sizes.streams:,}", "memory", "KiB per stream"),
-        )
-    }
-    subjects = [
-        [name, *(number(panel[name]) for panel in panels.values()), get("imports", "ms", name)]
-        for name in samples["paced"]
+
+def write(docs: Path, samples: Samples, sizes: Sizes) -> None:
+    get = partial(_figure, samples)
+
+    def beside_floor(measurement: str, figure: str, subject: str) -> str:
+        times = ratio(samples, measurement, figure, subject, "floor")
+        return f"{get(measurement, figure, subject)} ({times:.2f}x)"
+
+    paths = [
+        [
+            label,
+            beside_floor("burst", "µs per delta", name),
+            beside_floor("rounds", "ms", name),
+            get("rounds", "wall ms", name),
+        ]
+        for name, label in _PATHS.items()
+        if name in samples["rounds"]
     ]
     wires = [
-        [f"`{wire}`", get("burst", "µs per delta", name), get("burst", "ns per byte", name)]
+        [
+            f"`{wire}`",
+            get("burst", "µs per delta", name),
+            get("cached", f"{wire} %"),
+            get("llama", f"{wire} %"),
+            f"{get('cached', f'{wire} breaks')} in {get('cached', f'{wire} compactions')}",
+        ]
         for wire, name in [("openai-chat", "bareloop"), *((w, f"bareloop+{w}") for w in WIRES)]
     ]
-    journal = [
-        [label, get("rounds", "ms", name), get("rounds", "wall ms", name)]
-        for label, name in (("none", "bareloop"), ("SQLite", "bareloop+journal"))
+    crowd = [
+        [each.about.format(each.size * sizes.hostility // 100), get("crowd", name)]
+        for name, each in HOSTILE.items()
     ]
     soak = [
         [label, *(get("soak", f"{figure} in tenth {tenth}") for tenth in (2, 10))]
@@ -59,18 +90,43 @@ def write(docs: Path, samples: Samples, sizes: Sizes) -> None:
             ("CPU for a fixed yardstick, µs", "yardstick µs"),
         )
     ]
+    kinds = "faults", "cancels", "suspensions", "watchers", "restarts", "compactions"
+    *counts, last = (f"{get('soak', kind)} {kind}" for kind in kinds)
+    heads = "µs of CPU per delta", f"ms of CPU in tool round {sizes.round}"
+    cache = "% that a cache can serve", "% that llama-server served", "Breaks, in compactions"
     sections = {
-        "machine": _machine(os.getloadavg()[2]),
-        "subjects": table(["Subject", *panels, "ms to import"], subjects),
+        "machine": _machine(),
+        "paths": table(["", *heads, "ms elapsed in it"], paths),
         "targets": tables.targets(samples, sizes),
-        "wires": table(["Wire", "µs per delta", "ns per byte"], wires),
-        "journal": table(["Journal", f"ms of CPU in round {sizes.round}", "ms elapsed"], journal),
-        "soak": f"{sizes.soak:,} turns, with {get('soak', 'faults')} faults, "
-        f"{get('soak', 'cancels')} cancels and {get('soak', 'compactions')} compactions:\n\n"
+        "crowd": table(["The hostile conversation gets", "Longest wait, ms of CPU"], crowd),
+        "wires": table(["Wire", heads[0], *cache], wires),
+        "soak": f"{sizes.soak:,} turns, with {', '.join(counts)} and {last}:\n\n"
         + table(["", "Second tenth", "Last tenth"], soak),
     }
+    _replace(docs / "performance.md", sections)
 
-    page = docs / "performance.md"
+
+def write_comparison(docs: Path, samples: Samples, sizes: Sizes) -> None:
+    panels = {
+        title: {name: median(samples[measurement][name][figure]) for name in samples["paced"]}
+        for title, measurement, figure in (
+            ("µs of CPU per delta, in a burst", "burst", "µs per delta"),
+            ("µs of CPU per delta, paced", "paced", "µs per delta"),
+            (f"ms of CPU in tool round {sizes.round}", "rounds", "ms"),
+            (f"KiB per open stream at {sizes.streams:,}", "memory", "KiB per stream"),
+        )
+    }
+    rows = [
+        [name, *(number(p[name]) for p in panels.values()), _figure(samples, "imports", "ms", name)]
+        for name in samples["paced"]
+    ]
+    figures = table(["Subject", *panels, "ms to import"], rows)
+    section = f"{figures}\n\n{tables.targets(samples, sizes)}\n\n{_machine()}"
+    _replace(docs / "performance.md", {"peers": section})
+    (docs / "performance.svg").write_text(chart.draw(panels), encoding="utf-8")
+
+
+def _replace(page: Path, sections: Mapping[str, str]) -> None:
     text = page.read_text(encoding="utf-8")
     for name, section in sections.items():
         start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
@@ -79,4 +135,3 @@ def write(docs: Path, samples: Samples, sizes: Sizes) -> None:
             raise Failed(f"{page} has lost the markers {start} and {end}; put them back")
         text = f"{before}{start}\n\n{section}\n\n{end}{rest.partition(end)[2]}"
     page.write_text(text, encoding="utf-8")
-    (docs / "performance.svg").write_text(chart.draw(panels), encoding="utf-8")

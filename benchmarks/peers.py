@@ -7,6 +7,12 @@ from pathlib import Path
 from benchmarks.runner import SCRATCH, Failed
 
 PINS = Path(__file__).with_name("peers.txt")
+QUIET = {
+    "OTEL_SDK_DISABLED": "true",
+    "LANGSMITH_TRACING": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "true",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
 
 
 def install() -> Path:

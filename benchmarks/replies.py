@@ -17,7 +17,7 @@ def _event(data: Json, end: str = "\n") -> bytes:
     return f"{name}data: {json.dumps(data, separators=(',', ':'))}{end}{end}".encode()
 
 
-def _chunk(delta: Json | None, finish: str | None = None, serial: int = 0) -> bytes:
+def chat_chunk(delta: Json | None, finish: str | None = None, serial: int = 0) -> bytes:
     choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}
     usage = {"prompt_tokens": 10, "completion_tokens": 10, "total_tokens": 20}
     return _event(
@@ -35,17 +35,17 @@ def _chunk(delta: Json | None, finish: str | None = None, serial: int = 0) -> by
 
 
 def _chat(count: int) -> Events:
-    delta = functools.cache(lambda word: _chunk({"content": word}))
+    delta = functools.cache(lambda word: chat_chunk({"content": word}))
     return (
-        [_chunk({"role": "assistant", "content": "", "refusal": None})],
+        [chat_chunk({"role": "assistant", "content": "", "refusal": None})],
         list(map(delta, words(count))),
-        [_chunk({}, "stop"), _chunk(None), b"data: [DONE]\n\n"],
+        [chat_chunk({}, "stop"), chat_chunk(None), b"data: [DONE]\n\n"],
     )
 
 
 def chat_calls(first: int, count: int) -> Iterator[bytes]:
     """A reply that calls the tool with n=first, n=first + 1 and so on."""
-    chunk = functools.partial(_chunk, serial=first + 1)
+    chunk = functools.partial(chat_chunk, serial=first + 1)
     yield chunk({"role": "assistant", "content": None})
     for index, n in enumerate(range(first, first + count)):
         call = {"index": index, "id": f"call_{n:024}", "type": "function"}

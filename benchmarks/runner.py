@@ -1,4 +1,4 @@
-"""Starts the server and a process for each sample, and gathers the figures."""
+"""Starts the server and the subjects' processes, and gathers the figures."""
 
 import json
 import os
@@ -6,20 +6,19 @@ import resource
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.measurements import MEASUREMENTS, PEER_REPEATS
-from benchmarks.subjects import PEERS
+from benchmarks.measurements import Measurement
 
 ROOT = Path(__file__).parent.parent
 SCRATCH = ROOT / ".tools" / "benchmarks"
-_PATIENCE = 900
 
 #: Every sample of a figure, by measurement, subject and the figure's name.
 Samples = dict[str, dict[str, dict[str, list[float]]]]
+Take = Callable[["Job"], dict[str, float]]
 
 
 class Failed(Exception):
@@ -27,31 +26,24 @@ class Failed(Exception):
 
 
 class Job(NamedTuple):
-    """The work of one process."""
+    """One sample."""
 
+    measurement: str
     subject: str
-    measurements: Sequence[str]
 
 
-def plan(measurements: Sequence[str], subjects: Sequence[str], repeats: int | None) -> list[Job]:
+def plan(
+    measurements: Mapping[str, Measurement], subjects: Collection[str], repeats: int | None
+) -> list[Job]:
     """The subjects take turns, so that a change in the machine's speed falls on all of them."""
     jobs = []
-    for name in measurements:
-        chosen = [each for each in MEASUREMENTS[name].subjects if each in subjects]
-        usual = MEASUREMENTS[name].repeats
-        for repeat in range(repeats if repeats and usual > 1 else usual):
-            due = [each for each in chosen if each not in PEERS or repeat < PEER_REPEATS]
-            jobs += [Job(each, [name]) for each in due[:: -1 if repeat % 2 else 1]]
+    for name, measurement in measurements.items():
+        chosen = [each for each in measurement.subjects if each in subjects]
+        for repeat in range(
+            repeats if repeats and measurement.repeats > 1 else measurement.repeats
+        ):
+            jobs += [Job(name, each) for each in chosen[:: -1 if repeat % 2 else 1]]
     return jobs
-
-
-def plan_smoke(measurements: Sequence[str], subjects: Sequence[str]) -> list[Job]:
-    """One process for each subject, since starting them is most of what a smoke pass costs."""
-    jobs = [
-        Job(each, [name for name in measurements if each in MEASUREMENTS[name].subjects])
-        for each in subjects
-    ]
-    return [job for job in jobs if job.measurements]
 
 
 def _environment() -> dict[str, str]:
@@ -59,10 +51,6 @@ def _environment() -> dict[str, str]:
     kept = ("PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH")
     return {name: os.environ[name] for name in kept if name in os.environ} | {
         "PYTHONPYCACHEPREFIX": str(SCRATCH / "bytecode"),
-        "OTEL_SDK_DISABLED": "true",
-        "LANGSMITH_TRACING": "false",
-        "OPENAI_AGENTS_DISABLE_TRACING": "true",
-        "AWS_EC2_METADATA_DISABLED": "true",
     }
 
 
@@ -93,33 +81,55 @@ def allow_files(count: int) -> None:
         raise Failed(f"this needs {count:,} open files; raise `ulimit -Hn` from {hard:,}") from None
 
 
-def _take(job: Job, python: Path | str, options: Sequence[str]) -> dict[str, dict[str, float]]:
-    command = [str(python), "-m", "benchmarks.worker", job.subject, *job.measurements, *options]
-    try:
-        output = subprocess.check_output(command, cwd=ROOT, env=_environment(), timeout=_PATIENCE)
-    except subprocess.SubprocessError as error:
-        raise Failed(f"{job.subject} failed, so there are no figures: {error}") from None
-    return dict(json.loads(output.splitlines()[-1]))
+@contextmanager
+def _open_worker(command: Sequence[str], settings: Mapping[str, str]) -> Iterator[Take]:
+    def take(job: Job) -> dict[str, float]:
+        assert worker.stdin and worker.stdout
+        print(job.subject, job.measurement, file=worker.stdin, flush=True)
+        if not (line := worker.stdout.readline()):
+            raise Failed(f"{job.subject} failed in {job.measurement}, so there are no figures")
+        return dict(json.loads(line))
+
+    pipe, environment = subprocess.PIPE, _environment() | dict(settings)
+    with subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, cwd=ROOT, env=environment, text=True
+    ) as worker:
+        yield take
 
 
-def run(jobs: Sequence[Job], peers_python: Path | None, *, smoke: bool, profile: bool) -> Samples:
+class Setup(NamedTuple):
+    """What a subject's process needs besides."""
+
+    python: str = sys.executable
+    options: tuple[str, ...] = ()
+    settings: tuple[tuple[str, str], ...] = ()
+
+
+def run(jobs: Sequence[Job], setups: Mapping[str, Setup], *, smoke: bool, profile: bool) -> Samples:
+    """Each subject gets a new process for each measurement. A smoke pass shares what it can."""
     samples: Samples = {}
+    workers: dict[object, Take] = {}
     start = time.monotonic()
-    with open_server() as url:
+    with open_server() as url, ExitStack() as running:
         for number, job in enumerate(jobs, 1):
-            options = ["--url", url, *["--smoke"] * smoke]
-            if profile:
-                options += ["--profile", str(SCRATCH / f"{job.measurements[0]}-{job.subject}.prof")]
-            python = peers_python if peers_python and job.subject in PEERS else sys.executable
-            for measurement, figures in _take(job, python, options).items():
-                kept = samples.setdefault(measurement, {}).setdefault(job.subject, {})
-                for name, value in figures.items():
-                    kept.setdefault(name, []).append(value)
-                minutes, seconds = divmod(int(time.monotonic() - start), 60)
-                name, value = next(iter(figures.items()))
-                print(
-                    f"[{number:3}/{len(jobs)} {minutes:2}:{seconds:02}] "
-                    f"{measurement:14} {job.subject:25} {value:9.2f} {name}",
-                    file=sys.stderr,
-                )
+            if job.measurement not in samples and not smoke:
+                running.close()
+                workers.clear()
+            setup = setups.get(job.subject, Setup())
+            if (key := setup if smoke else job.subject) not in workers:
+                command = [setup.python, "-m", "benchmarks.worker", "--url", url, *setup.options]
+                command += ["--smoke"] * smoke
+                command += ["--profile", str(SCRATCH / f"{'-'.join(job)}.prof")] * profile
+                workers[key] = running.enter_context(_open_worker(command, dict(setup.settings)))
+            figures = workers[key](job)
+            kept = samples.setdefault(job.measurement, {}).setdefault(job.subject, {})
+            for name, value in figures.items():
+                kept.setdefault(name, []).append(value)
+            minutes, seconds = divmod(int(time.monotonic() - start), 60)
+            name, value = next(iter(figures.items()))
+            print(
+                f"[{number:3}/{len(jobs)} {minutes:2}:{seconds:02}] "
+                f"{job.measurement:14} {job.subject:25} {value:9.2f} {name}",
+                file=sys.stderr,
+            )
     return samples

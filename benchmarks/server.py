@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
+from benchmarks.hostile import HOSTILE
 from benchmarks.orders import RESULT, Order
 from benchmarks.replies import TEXT, chat_calls
 
@@ -64,6 +65,9 @@ class Provider(asyncio.Protocol):
             while self._held:
                 held, rest = self._held.popitem()
                 held._transport.write(rest)
+            return
+        if order.then in HOSTILE and b'"role":"assistant"' not in request:
+            self._transport.write(HOSTILE[order.then].response(order.deltas))
             return
         # A history that lost results ends the turn early, which the client's check then finds.
         results = request.count(_RESULT)

@@ -15,7 +15,12 @@ class Sizes(NamedTuple):
     calls: int = 10
     turns: int = 100
     cancels: int = 500
-    soak: int = 10_000
+    #: Ordinary conversations, and the hostile one's replies in percent of their full size.
+    crowd: int = 100
+    hostility: int = 100
+    #: The context window, in tokens, of the conversation whose cached share is measured.
+    window: int = 32_768
+    soak: int = 3_000
 
 
 FULL = Sizes()
@@ -30,5 +35,8 @@ SMOKE = Sizes(
     calls=1,
     turns=2,
     cancels=5,
-    soak=100,
+    crowd=3,
+    hostility=1,
+    window=3_000,
+    soak=150,
 )

@@ -28,6 +28,7 @@ _FIRST_TRY: dict[str, Step] = {
     "throttled": Status(429),
     "tool": Call(TOOL, {"n": 0}),
     "cancel-tool": Call(TOOL, {"n": 1}),
+    "suspend": Call(TOOL, {"n": 2}),
     "cancel-text": Say(*_WORDS, then=Stall()),
 }
 

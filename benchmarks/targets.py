@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from operator import truediv
 from statistics import median
 from typing import NamedTuple
 
+from benchmarks.hostile import HOSTILE
 from benchmarks.runner import Samples
 from benchmarks.sizes import Sizes
-from benchmarks.subjects import FRAMEWORKS, SDK, WIRES
+from benchmarks.subjects import FRAMEWORKS, PEERS, SDK
 
 Measure = Callable[[], float]
 
@@ -27,15 +29,25 @@ class Target(NamedTuple):
         return f"MISSED by {abs(margin):.1%}"
 
 
+def ratio(samples: Samples, measurement: str, figure: str, subject: str, other: str) -> float:
+    """Each sample is set against the other subject's from the same pass."""
+    subjects = samples[measurement]
+    return median(map(truediv, subjects[subject][figure], subjects[other][figure]))
+
+
 def _targets(samples: Samples, sizes: Sizes) -> Iterator[Target]:
     def get(measurement: str, figure: str, subject: str = "bareloop") -> float:
         return median(samples[measurement][subject][figure])
 
     def against(measurement: str, figure: str, other: str, subject: str = "bareloop") -> Measure:
-        return lambda: get(measurement, figure, subject) / get(measurement, figure, other)
+        return partial(ratio, samples, measurement, figure, subject, other)
 
     def within(measurement: str, figure: str, base: str) -> Measure:
-        return lambda: get(measurement, figure) / get(measurement, base)
+        def measure() -> float:
+            figures = samples[measurement]["bareloop"]
+            return median(map(truediv, figures[figure], figures[base]))
+
+        return measure
 
     def less_bytes(measurement: str) -> Measure:
         """What the floor's cost grows by is the price of the bytes that the request must carry."""
@@ -49,20 +61,27 @@ def _targets(samples: Samples, sizes: Sizes) -> Iterator[Target]:
     def tenfold(count: int, what: str) -> str:
         return f"{10 * count:,} {what} against {count:,}"
 
+    def delta(subject: str, other: str) -> Measure:
+        return against("burst", "µs per delta", other, subject)
+
+    def round(subject: str, other: str) -> Measure:
+        return against("rounds", "ms", other, subject)
+
     work = f"CPU per delta, {sizes.burst:,} in a burst"
-    yield Target(work, against("burst", "µs per delta", "floor"), 1.4, "x floor")
-    yield Target(work, against("burst", "µs per delta", SDK), 1, "x SDK loop")
+    yield Target(work, delta("bareloop", "floor"), 1.3, "x floor")
+    yield Target("The same from asyncio", delta("bareloop+asyncio", "floor"), 1.5, "x floor")
+    yield Target("The same against the last release", delta("bareloop", "release"), 1, "x release")
     work = f"CPU per delta, {sizes.paced_streams} streams at 50 a second"
     yield Target(work, against("paced", "µs per delta", "floor"), 1.2, "x floor")
-    work = f"CPU in tool round {sizes.round}"
-    yield Target(work, against("rounds", "ms", "floor"), 1.5, "x floor")
-    yield Target(
-        f"{work}, best framework",
-        lambda: min(get("rounds", "ms", each) for each in FRAMEWORKS) / get("rounds", "ms"),
-        8,
-        "x bareloop",
-        at_least=True,
-    )
+    yield Target(f"CPU in tool round {sizes.round}", round("bareloop", "floor"), 1.5, "x floor")
+    yield Target("The same against the last release", round("bareloop", "release"), 1, "x release")
+    for work, name, limit, unit in (
+        ("from asyncio", "asyncio", 1.15, "x trio"),
+        ("with a SQLite journal", "sqlite", 1.5, "x none"),
+        ("with five plugins that override nothing", "idle-plugins", 1.1, "x none"),
+        ("with five that pass through every hook", "passing-plugins", 1.1, "x none"),
+    ):
+        yield Target(f"The same {work}", round(f"bareloop+{name}", "bareloop"), limit, unit)
     for name, count in ("memory", sizes.streams), ("memory_tenfold", 10 * sizes.streams):
         work = f"Memory per open stream at {count:,}"
         yield Target(work, partial(get, name, "KiB per stream"), 50, "KiB")
@@ -74,10 +93,19 @@ def _targets(samples: Samples, sizes: Sizes) -> Iterator[Target]:
     yield Target(work, against("cancel_all", "ms", "floor"), 1.5, "x floor")
     work = "Longest wait of another task in a burst"
     yield Target(work, partial(get, "fairness", "longest wait ms"), 10, "ms")
+    work = "The same beside the worst hostile conversation"
+    yield Target(work, lambda: max(get("crowd", name) for name in HOSTILE), 50, "ms")
 
-    for work, figure in ("", "ms"), (" and the first `open_client`", "ms with open_client"):
-        measure = within("imports", figure, "ms for its dependencies")
-        yield Target(f"`import bareloop`{work}", measure, 1.3, "x dependencies")
+    def least_share(measurement: str) -> float:
+        shares = samples[measurement]["bareloop"].items()
+        return min(values[0] for name, values in shares if name.endswith("%"))
+
+    for name, work in ("cached", "a cache can serve"), ("llama", "llama-server served"):
+        work = f"Prompt tokens that {work}, on the worst wire"
+        yield Target(work, partial(least_share, name), 95, "%", at_least=True)
+
+    measure = within("imports", "ms with open_client", "ms for its dependencies")
+    yield Target("`import bareloop` and the first `open_client`", measure, 1.3, "x dependencies")
 
     for work, measure in {
         f"delta, {tenfold(sizes.burst, 'deltas')}": within("more_deltas", "µs at 10x", "µs at 1x"),
@@ -88,19 +116,28 @@ def _targets(samples: Samples, sizes: Sizes) -> Iterator[Target]:
     }.items():
         yield Target(f"CPU per {work}", measure, 1.3, "x")
 
-    for wire in WIRES:
-        measure = against("burst", "ns per byte", "bareloop", f"bareloop+{wire}")
-        yield Target(f"CPU per byte received, `{wire}`", measure, 1.5, "x `openai-chat`")
-
     for work, figure in {"memory": "MiB", "open files": "files", "CPU per turn": "ms"}.items():
         measure = within("soak", f"{figure} in tenth 10", f"{figure} in tenth 2")
         yield Target(f"Soak of {sizes.soak:,} turns, {work}", measure, 1.1, "x second tenth")
 
 
+def _against_peers(samples: Samples, sizes: Sizes) -> Iterator[Target]:
+    delta = partial(ratio, samples, "burst", "µs per delta", "bareloop", SDK)
+    yield Target(f"CPU per delta, {sizes.burst:,} in a burst", delta, 1, "x SDK loop")
+    yield Target(
+        f"CPU in tool round {sizes.round}, best framework",
+        lambda: min(ratio(samples, "rounds", "ms", each, "bareloop") for each in FRAMEWORKS),
+        8,
+        "x bareloop",
+        at_least=True,
+    )
+
+
 def judge(samples: Samples, sizes: Sizes) -> list[list[str]]:
     """A row for each target whose figures were all measured."""
+    compares = any(name in PEERS for subjects in samples.values() for name in subjects)
     rows = []
-    for target in _targets(samples, sizes):
+    for target in (_against_peers if compares else _targets)(samples, sizes):
         with suppress(KeyError):
             value, bound = target.measure(), "≥" if target.at_least else "≤"
             measured = f"{value:.2f} {target.unit}"

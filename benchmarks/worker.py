@@ -1,10 +1,12 @@
-"""The process that is measured. It prints its figures as JSON."""
+"""The process that is measured. For each line `SUBJECT MEASUREMENT`, it prints a line of JSON."""
 
 import argparse
 import cProfile
+import gc
 import importlib
 import json
 import pstats
+import signal
 import sys
 
 import anyio
@@ -12,19 +14,21 @@ import anyio
 from benchmarks.bench import Bench
 from benchmarks.measurements import MEASUREMENTS
 from benchmarks.sizes import FULL, SMOKE
-from benchmarks.subjects import PEERS, SUBJECTS
+from benchmarks.subjects import SUBJECTS
+
+_PATIENCE = 900
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("subject", choices=SUBJECTS)
-    parser.add_argument("measurements", nargs="+", choices=MEASUREMENTS)
     parser.add_argument("--url", required=True)
     parser.add_argument("--smoke", action="store_true")
+    parser.add_argument("--package", metavar="FOLDER", help="import bareloop from there")
     parser.add_argument("--profile", metavar="FILE")
     args = parser.parse_args()
-
-    bench = Bench(SUBJECTS[args.subject], args.url, SMOKE if args.smoke else FULL)
+    if args.package:
+        sys.path.insert(0, args.package)
+    answers, sys.stdout = sys.stdout, sys.stderr
     profile = cProfile.Profile()
 
     def restart_profile() -> None:
@@ -32,17 +36,19 @@ def main() -> None:
         profile.clear()
         profile.enable()
 
-    if args.profile:
-        bench.ready = restart_profile
-    backend = "asyncio" if args.subject in PEERS else "trio"
-    figures = {}
-    for name in args.measurements:
+    for subject, name in map(str.split, sys.stdin):
+        bench = Bench(SUBJECTS[subject], args.url, SMOKE if args.smoke else FULL)
+        if args.profile:
+            bench.ready = restart_profile
         module = importlib.import_module(f"benchmarks.{MEASUREMENTS[name].module}")
-        figures[name] = anyio.run(getattr(module, name), bench, backend=backend)
-    if args.profile:
-        profile.dump_stats(args.profile)
-        pstats.Stats(args.profile, stream=sys.stderr).sort_stats("tottime").print_stats(30)
-    print(json.dumps(figures))
+        gc.collect()
+        signal.alarm(_PATIENCE)
+        figures = anyio.run(getattr(module, name), bench, backend=bench.subject.backend)
+        signal.alarm(0)
+        if args.profile:
+            profile.dump_stats(args.profile)
+            pstats.Stats(args.profile).sort_stats("tottime").print_stats(30)
+        print(json.dumps(figures), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -15,24 +15,37 @@ class Subject(NamedTuple):
     #: What its user imports.
     imports: str
     wire: str = "openai-chat"
-    journal: bool = False
+    #: What bareloop has besides: one of `EXTRAS`.
+    extra: str | None = None
+    backend: str = "trio"
 
 
 SDK = "openai-sdk"
 FRAMEWORKS = ("strands-agents", "openai-agents", "pydantic-ai", "langchain")
 PEERS = (SDK, *FRAMEWORKS)
 WIRES = ("openai-responses", "anthropic", "gemini")
+EXTRAS = ("sqlite", "postgres", "tracing", "idle-plugins", "passing-plugins")
+#: The commit of the last release, whose package the subject "release" imports.
+RELEASE = "f0284c5"
 
 SUBJECTS = {
     "bareloop": Subject("bareloop", "bareloop"),
     "floor": Subject("floor", "trio, httpx"),
-    SDK: Subject("openai_sdk", "openai"),
-    "strands-agents": Subject("strands_agents", "strands, strands.models.openai"),
-    "openai-agents": Subject("openai_agents", "agents"),
-    "pydantic-ai": Subject("pydantic_ai", "pydantic_ai, pydantic_ai.models.openai"),
-    "langchain": Subject("langchain", "langchain.agents, langchain_openai"),
-    "bareloop+journal": Subject("bareloop", "bareloop", journal=True),
+    "release": Subject("bareloop", "bareloop"),
+    "bareloop+asyncio": Subject("from_asyncio", "bareloop", backend="asyncio"),
+    "bareloop+sync": Subject("from_sync", "bareloop"),
+    **{f"bareloop+{extra}": Subject("bareloop", "bareloop", extra=extra) for extra in EXTRAS},
     **{f"bareloop+{wire}": Subject("bareloop", "bareloop", wire) for wire in WIRES},
+    **{
+        name: Subject(name.replace("-", "_"), imports, backend="asyncio")
+        for name, imports in {
+            SDK: "openai",
+            "strands-agents": "strands, strands.models.openai",
+            "openai-agents": "agents",
+            "pydantic-ai": "pydantic_ai, pydantic_ai.models.openai",
+            "langchain": "langchain.agents, langchain_openai",
+        }.items()
+    },
 }
 
 
