@@ -64,6 +64,17 @@ async def call_user(function: Callable[..., Awaitable[T]], *args: object) -> T:
     return await function(*args)
 
 
+async def aside(work: Callable[..., T], *args: object, large: bool = True) -> T:
+    """Do `large` work in a thread, from which Python switches back every few milliseconds.
+
+    A cancel abandons it, so it must change nothing that others use.
+    """
+    if not large:
+        return work(*args)
+    limiter = trio.CapacityLimiter(1)  # Hung calls may hold every place in the default one.
+    return await trio.to_thread.run_sync(work, *args, abandon_on_cancel=True, limiter=limiter)
+
+
 def seconds(timeout: float | None) -> float:
     """A timeout as trio takes it, with infinity for None."""
     return math.inf if timeout is None else timeout

@@ -90,6 +90,8 @@ class HttpClient:
     async def send(self, request: Request, emit: Emit, /) -> Reply:
         require_trio()
         key = await self._credentials.key()
+        for _ in self._wire.prepare(request):
+            await trio.lowlevel.checkpoint()
         reader = ReplyReader(self._wire, request, self._limits, emit)
         response = None
         try:

@@ -39,6 +39,7 @@ from bareloop.conversation.text import shorten, valid_unicode
 from bareloop.errors import ApiError, ConfigError
 
 REFUSALS = (StopReason.REFUSAL, StopReason.CONTENT_FILTER)
+CUT_SHORT = (StopReason.MAX_TOKENS, *REFUSALS)
 _QUOTED_CHARS = 10_000
 _REMEMBERED_IDS = 100
 _GO_ON = "Your last reply was cut off. Go on from where it stopped."
@@ -265,6 +266,13 @@ class History:
                 part = evolve(part, text=valid_unicode(part.text))
             parts.append(part)
         return as_reply(reply, parts)
+
+
+def true_reason(reply: Message, claimed: StopReason) -> StopReason:
+    """Whether a reply ended in calls is told by its parts, whatever the server says."""
+    if reply.tool_calls:
+        return claimed if claimed in CUT_SHORT else StopReason.TOOL_CALL
+    return StopReason.END_TURN if claimed is StopReason.TOOL_CALL else claimed
 
 
 def _implied_ending(messages: Sequence[Message]) -> TurnClosed | None:

@@ -7,9 +7,9 @@ import trio
 from attrs import evolve
 
 from bareloop.compaction.window import Window, window_size
-from bareloop.conversation.history import REFUSALS
-from bareloop.conversation.messages import Message, Role, Source, StopReason
-from bareloop.conversation.records import MessageAdded
+from bareloop.conversation.history import CUT_SHORT, true_reason
+from bareloop.conversation.messages import Message, Role, Source, StopReason, Usage
+from bareloop.conversation.records import MessageAdded, Record
 from bareloop.conversation.rules import storable, user_message
 from bareloop.events import MessageCompleted
 from bareloop.loop.log import Log
@@ -19,10 +19,11 @@ from bareloop.plugins.plugin import Plugin
 from bareloop.protocols import ApiClient, Reply, Request
 from bareloop.streaming.draft import Draft
 from bareloop.streaming.round import get_reply
-from bareloop.tools.dispatch import Dispatch
+from bareloop.support import aside
+from bareloop.tools.dispatch import Dispatch, choice_in, is_large
 from bareloop.tools.toolset import ToolChoice
 
-_CUT = (StopReason.MAX_TOKENS, *REFUSALS)
+_Examined = tuple[Message, StopReason, list[Record]]
 
 
 class Steps:
@@ -42,6 +43,7 @@ class Steps:
         self._client = client
         self._tool_choice = tool_choice
         self._tools = settings.tools.by_name
+        self._has_yielded = True
         self._draft = Draft(turn, log.history.fresh_id)
         self._chain = Chain(settings, plugins, turn, turn.feed.digest, window, log.commit)
 
@@ -53,22 +55,17 @@ class Steps:
 
     async def ask_model(self) -> None:
         turn, log = self.turn, self._log
-        if turn.round:
+        if not self._has_yielded:
             await trio.lowlevel.checkpoint()  # A client or a plugin may never block.
-        turn.value, self._tools = None, self._settings.tools.by_name
+        turn.value, self._tools, self._has_yielded = None, self._settings.tools.by_name, False
         reply = await self._chain.ask(self._request(), self._send, self.client)
 
-        message, reason = log.history.identify(reply.message), reply.stop_reason
-        if not (calls := message.tool_calls):
-            reason = StopReason.END_TURN if reason is StopReason.TOOL_CALL else reason
-        elif reason not in _CUT:
-            reason = StopReason.TOOL_CALL
+        examine = functools.partial(self._examine, reply.message, reply.stop_reason, reply.usage)
+        message, reason, records = await aside(examine, large=is_large(reply.message.parts))
         self._draft.accept(reply, message)
-        message = self._keep(evolve(message, usage=reply.usage), reason)
-        refusals = self._dispatch().refusals(calls, reason, self._tool_choice) if calls else []
-        log.record(*refusals)
+        log.record(*records)
         try:  # An answer is stored together with its review, so that no crash can skip that.
-            if not calls and reason is not StopReason.PAUSE:
+            if not message.tool_calls and reason is not StopReason.PAUSE:
                 await self._review(reason)
         except Exception as error:
             turn.fail(error)  # So that it wins over a failure of the write below.
@@ -76,11 +73,20 @@ class Steps:
         finally:
             await log.save()
             turn.publish(MessageCompleted(message, reply.usage, reason))
-            log.report(refusals)
+            log.report(records)
+
+    def _examine(self, reply: Message, reason: StopReason, usage: Usage | None) -> _Examined:
+        """The reply as the reader gets it, why it ended, and its records. This changes nothing."""
+        message, reason = self._log.history.identify(reply), true_reason(reply, reason)
+        turn_id, model = self.turn.id, message.model or (self._draft.attempt and self._draft.model)
+        message = evolve(message, turn_id=turn_id, stop_reason=reason, usage=usage, model=model)
+        calls, stored = message.tool_calls, storable(message)
+        refusals = self._dispatch().refusals(calls, reason, self._tool_choice) if calls else []
+        return message, reason, [MessageAdded(stored), *refusals] if stored else []
 
     async def _review(self, reason: StopReason) -> None:
         output = functools.partial(self.turn.output_so_far, reason)
-        if reason not in _CUT and (correction := await self._chain.review(output)):
+        if reason not in CUT_SHORT and (correction := await self._chain.review(output)):
             self._log.record(MessageAdded(user_message(correction, self.turn.id, Source.LOOP)))
         elif not self._log.history.ending:  # The answer was blank, so it is not in the history.
             self._log.record_ending(reason)
@@ -91,19 +97,16 @@ class Steps:
 
     def keep_partial(self, reason: StopReason) -> None:
         if reason in (StopReason.CANCELLED, StopReason.LIMIT) and self._draft.live:
-            self._keep(Message(Role.ASSISTANT, self.turn.live_text, partial=True), reason)
+            message = Message(Role.ASSISTANT, self.turn.live_text, partial=True)
+            self._log.record(*self._examine(message, reason, None)[2])
 
     def _request(self) -> Request:
-        # A forced call holds for one round, or the model could never give its answer.
-        choice, specs = self._tool_choice, tuple([tool.spec for tool in self._tools.values()])
-        possible = specs if choice == "required" else choice in specs
+        specs = tuple([tool.spec for tool in self._tools.values()])
         return Request(
             tuple(self._log.history.messages),
             system=self._settings.system,
             tools=specs,
-            tool_choice=choice
-            if choice == "none" or (possible and not self.turn.round)
-            else "auto",
+            tool_choice=choice_in(self.turn.round + 1, self._tool_choice, specs),
             stream=self._settings.stream,
         )
 
@@ -111,25 +114,16 @@ class Steps:
         handler = self._settings.stream_handler
         return await get_reply(self.turn, handler, client, request, self._draft)
 
-    def _keep(self, message: Message, reason: StopReason) -> Message:
-        model = message.model or self._draft.model
-        message = evolve(message, turn_id=self.turn.id, stop_reason=reason, model=model)
-        if stored := storable(message):
-            self._log.record(MessageAdded(stored))
-        return message
-
     # The tools' half
 
     async def run_calls(self) -> None:
         await self._dispatch().run()
+        self._has_yielded = True
 
     def _dispatch(self) -> Dispatch:
         settings, compactor = self._settings, self._settings.compactor
         # As many characters as the window has tokens: about a quarter of it.
-        caps = (
-            settings.limits.result_chars,
-            window_size(compactor, self.client) if compactor else None,
-        )
+        window = window_size(compactor, self.client) if compactor else None
         return Dispatch(
             turn=self.turn,
             history=self._log.history,
@@ -139,5 +133,5 @@ class Steps:
             hooks=self._chain,
             may_suspend=self.turn.control.may_suspend,
             parallel=settings.limits.parallel_tools,
-            result_chars=min(filter(None, caps), default=None),
+            result_chars=min(filter(None, [settings.limits.result_chars, window]), default=None),
         )

@@ -21,7 +21,7 @@ from bareloop.loop.control import TurnControl, stop_reason_of
 from bareloop.loop.feed import Feed, Listener
 from bareloop.output import TurnOutput
 from bareloop.support import Protected, open_plain_nursery, require_number, require_trio, seconds
-from bareloop.tools.answers import partial_answer
+from bareloop.tools.answers import PartialAnswer
 
 logger = logging.getLogger("bareloop")
 
@@ -209,7 +209,7 @@ class EventStream(Generic[T_co]):
     def __init__(self, turn: Turn) -> None:
         #: The reader has been told how the turn ended.
         self.exhausted = False
-        self._turn = turn
+        self._turn, self._partial = turn, PartialAnswer()
         self._unread = turn.feed.unread = deque[Event]()
 
     def __aiter__(self) -> Self:
@@ -261,6 +261,6 @@ class EventStream(Generic[T_co]):
         return self._turn.feed.digest.snapshot(self._turn.round)
 
     def partial(self) -> Any:
-        """The current reply's JSON so far, as plain data that is not validated, or else None."""
-        text = self._turn.feed.digest.preview(self._turn.round, sys.maxsize)
-        return partial_answer(text, self._turn.output_type)
+        """The current reply's JSON so far, unvalidated, or None. Past 8 KB it may lag by 3%."""
+        text = (digest := self._turn.feed.digest).preview(self._turn.round, sys.maxsize)
+        return self._partial.of(text, self._turn.output_type, whole=text == digest.last_reply)

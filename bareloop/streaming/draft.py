@@ -41,9 +41,7 @@ class Draft:
 
     def accept(self, reply: Reply, message: Message) -> None:
         """See to it that the reader has the deltas of the chosen reply, and no others."""
-        if self.attempt is None:
-            self.model = None  # A plugin answered.
-        elif self.attempt.shown:
+        if self.attempt is not None and self.attempt.shown:
             shown = self.attempt.outcome
             if isinstance(shown, Reply) and shown.message.parts == reply.message.parts:
                 self.attempt = None

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from bareloop.conversation.arguments import read_json, standard_json
-from bareloop.conversation.text import parse_json
+from bareloop.conversation.text import JsonOutline, parse_json
 from bareloop.conversation.thinking import without_reasoning
 from bareloop.errors import ConfigError
 from bareloop.tools.conform import Schema, conforming, map_schemas
@@ -20,6 +20,7 @@ from bareloop.tools.values import Load, Mismatch, read, same_json
 
 # Providers want an object at the root, so any other answer is asked for as this field of one.
 _KEY = "value"
+_LONG = 8192
 _ROOT_KEYWORDS = ["$schema", "$defs", "definitions"]
 _FENCED = re.compile(r"```(?:json\b|[a-z]*+\n)?([^`]*+)```", re.I)
 
@@ -93,6 +94,30 @@ def _values_in(text: str, *, scalars: bool) -> tuple[list[object], ValueError | 
         except ValueError as exc:
             problem = ValueError(f"it is not JSON: {exc}")
     return found, problem
+
+
+class PartialAnswer:
+    """Reads a growing text in linear time, however often it is asked.
+
+    A long text is read again only when it has grown by a 32nd, or its last bracket has closed.
+    """
+
+    def __init__(self) -> None:
+        self._text, self._outline, self._depth = "", JsonOutline(), 0
+        self._read = 0
+        self._value: Any = None
+
+    def of(self, text: str, output_type: Any, *, whole: bool) -> Any:
+        if len(text) < _LONG:
+            return partial_answer(text, output_type)
+        if not text.startswith(self._text):  # Another reply.
+            self._text, self._outline, self._depth, self._read = "", JsonOutline(), 0, 0
+        marks, was_open = self._outline.feed(text[len(self._text) :]), self._depth > 0
+        self._depth += sum(map(marks.count, "[{")) - sum(map(marks.count, "]}"))
+        self._text, news = text, len(text) - self._read
+        if news > self._read // 32 or (news and (whole or (was_open and self._depth <= 0))):
+            self._value, self._read = partial_answer(text, output_type), len(text)
+        return self._value
 
 
 def partial_answer(text: str, output_type: Any) -> Any:

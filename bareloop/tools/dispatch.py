@@ -10,7 +10,7 @@ from attrs import frozen
 
 from bareloop.conversation.arguments import parse_arguments
 from bareloop.conversation.history import REFUSALS, History, OpenCall
-from bareloop.conversation.messages import Outcome, StopReason, ToolCall, ToolResult
+from bareloop.conversation.messages import Outcome, Part, StopReason, ToolCall, ToolResult
 from bareloop.conversation.records import (
     CallFinished,
     CallResolved,
@@ -21,12 +21,13 @@ from bareloop.conversation.records import (
 from bareloop.conversation.rules import storable_result
 from bareloop.conversation.text import shorten
 from bareloop.events import ToolStarted
-from bareloop.protocols import TurnLink
-from bareloop.support import call_user, open_plain_nursery, require_result
+from bareloop.protocols import ToolSpec, TurnLink
+from bareloop.support import aside, call_user, open_plain_nursery, require_result
 from bareloop.tools.context import Deny, Suspend, ToolContext
 from bareloop.tools.decisions import edited, result_of
 from bareloop.tools.definition import Tool
 from bareloop.tools.execution import Execution
+from bareloop.tools.toolset import ToolChoice
 
 _CUT_OFF = (
     "Not run: your reply was cut off at the output token limit, so the arguments may be "
@@ -35,6 +36,8 @@ _CUT_OFF = (
 _CANNOT_WAIT = Deny(
     "This call would have to wait for an answer from outside, and an inner agent cannot wait."
 )
+# Checking this many characters of arguments, or 500 parts, can take 10 ms.
+_LARGE = 100_000
 
 
 class Hooks(Protocol):
@@ -135,7 +138,8 @@ class Dispatch:
         tool = tool if tool.function is None else self.hooks.wrap(tool)
         context = ToolContext(call, self.session_id, self.turn, self.hooks.plugins)
         try:
-            function, waits = _bind(tool, context), tool.function is None
+            function = await aside(_bind, tool, context, large=is_large([call]))
+            waits = tool.function is None
             # A Suspend does not end the asking, or a call could wait its way past a later guard.
             for admit in () if resolved else self.hooks.admits:
                 await self.turn.proceed()
@@ -186,6 +190,12 @@ class Dispatch:
         await self.commit(self.history.answer(storable_result(result, self.result_chars)))
 
 
+def is_large(parts: Sequence[Part]) -> bool:
+    """Whether to check them would hold up other tasks."""
+    size = sum([len(part.arguments) for part in parts if isinstance(part, ToolCall)])
+    return size + 200 * len(parts) > _LARGE
+
+
 class _Invalid(ValueError):
     """Bad arguments, as distinct from a hook's own `ValueError`."""
 
@@ -202,3 +212,9 @@ def _invalid(call: ToolCall, problem: ValueError) -> ToolResult:
         f"Invalid arguments for {call.name}: {problem}\nYou sent: {shorten(call.arguments, 1000)}"
     )
     return ToolResult(call.id, text, Outcome.ERROR)
+
+
+def choice_in(round: int, choice: ToolChoice, specs: Sequence[ToolSpec]) -> ToolChoice:
+    """A forced call holds for one round, or the model could never give its answer."""
+    possible = specs if choice == "required" else choice in specs
+    return choice if choice == "none" or (possible and round == 1) else "auto"

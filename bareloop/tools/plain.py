@@ -50,7 +50,7 @@ class Writer:
         if cls is list:
             return [self.write(item) for item in value]
         if cls is dict:
-            return self._pairs(value.items())
+            return self._pairs(list(value.items()))  # A copy, as this may be in a thread.
         return self._other(value)
 
     def later(self, iterable: Any) -> list[object]:

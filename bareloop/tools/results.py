@@ -1,18 +1,21 @@
 """What a tool returned, as the model gets it."""
 
 import inspect
+import itertools
 import json
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any
 
 import trio
 
 from bareloop.conversation.messages import Content, File, Image, Text, ToolResult
+from bareloop.support import aside
 from bareloop.tools.plain import Declared, Writer, as_plain
 
 #: How much is read from iterators when results have no limit.
 MAX_ITERATED_CHARS = 10_000_000
-_encode = json.JSONEncoder(ensure_ascii=False).encode
+_MANY_VALUES = 10_000
+_encoder = json.JSONEncoder(ensure_ascii=False)
 _CUT = "[... cut: there are more items than fit in a result]"
 
 
@@ -36,16 +39,48 @@ async def _as_parts(values: Iterable[object], max_chars: int | None) -> list[str
             parts.append(as_plain(value))
         else:
             writer = _Reader(MAX_ITERATED_CHARS if max_chars is None else max_chars)
+            large = _is_large(value.value if isinstance(value, Declared) else value)
             try:
-                data = await writer.write_all(value)
+                data = await writer.write_all(await _surely(writer.write, value, large))
                 is_text = isinstance(value, Declared) and isinstance(value.value, str)
-                text = data if is_text and isinstance(data, str) else _encode(data)
+                if is_text and isinstance(data, str):
+                    text = data
+                else:
+                    text = await _surely(_in_pieces if large else _encoder.encode, data, large)
             except RecursionError:
                 raise ValueError(
                     "the tool ran, but its result holds itself or is nested too deeply"
                 ) from None
             parts += [text, *writer.media]
     return parts
+
+
+def _is_large(value: object) -> bool:
+    """Whether the first few levels of its built-in containers hold many values."""
+    level, count = [value], 0
+    for _ in range(6):
+        inner: list[Any] = [
+            each.values() if isinstance(each, dict) else each
+            for each in level
+            if isinstance(each, (dict, list, tuple, set))
+        ]
+        count += sum(map(len, inner))
+        if not inner or count > _MANY_VALUES:
+            break
+        level = list(itertools.chain.from_iterable(inner))
+    return count > _MANY_VALUES
+
+
+async def _surely(work: Callable[[Any], Any], value: object, large: bool) -> Any:
+    if not large:
+        return work(value)
+    with trio.CancelScope(shield=True):  # The tool has run, so a cancel must not lose its result.
+        return await aside(work, value)
+
+
+def _in_pieces(data: object) -> str:
+    """`encode` is one call into C, during which no other thread runs."""
+    return "".join(_encoder.iterencode(data))
 
 
 class _Reader(Writer):
@@ -56,8 +91,8 @@ class _Reader(Writer):
         self._max_size = max_size
         self._in_thread = False
 
-    async def write_all(self, value: object) -> object:
-        data = self.write(value)
+    async def write_all(self, data: object) -> object:
+        """Fill in the lists that `write` has left empty in its `data`."""
         try:
             while self.unread:
                 iterable, items = self.unread.pop(0)
@@ -65,14 +100,7 @@ class _Reader(Writer):
                     await self._read_async(iterable, items)
                     continue
                 self._in_thread = True
-                # Its own limiter, so that a stuck iterator cannot hold up DNS look-ups.
-                await trio.to_thread.run_sync(
-                    self._read,
-                    iterable,
-                    items,
-                    abandon_on_cancel=True,
-                    limiter=trio.CapacityLimiter(1),
-                )
+                await aside(self._read, iterable, items)
                 self._in_thread = False
         finally:
             self._max_size = -1  # Stops an abandoned thread at its next item.

@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import ClassVar
 from urllib.parse import urlsplit
@@ -49,6 +49,8 @@ SKIP_SIGNATURE = "skip_thought_signature_validator"
 _GO_ON = Message(Role.USER, "Go on.")
 # These change from one round to the next, so they go after the history.
 _LATE_FIELDS = ("tool_choice", "toolConfig", "stream", "stream_options")
+# `prepare` pauses after this many bytes, with each part counted as 2,000: about 5 ms.
+_STEP = 500_000
 
 
 class Wire(ABC):
@@ -113,6 +115,21 @@ class Wire(ABC):
                 )
         if excess := self._capacity.excess(load_of(message)):
             raise ConfigError(f"the prompt is too much for {self.model}: {excess}; split it")
+
+    def prepare(self, request: Request) -> Iterator[None]:
+        """Encode a history that is new to this wire, in short steps, so that `encode` is quick."""
+        if len(request.messages) - self._last_request(request.messages).length <= 4:
+            return
+        calls: tuple[ToolCall, ...] = ()
+        taken, work = set[str](), 0
+        for message in request.messages:
+            encoded = self._remembered(message, calls, taken)
+            calls = encoded.calls
+            taken.update(call.id for call in calls)
+            work += len(encoded.data) + 2000 * len(message.parts)
+            if work > _STEP:
+                work = 0
+                yield
 
     def encode(self, request: Request) -> bytes:
         """The JSON body."""
@@ -203,9 +220,9 @@ class Wire(ABC):
     def _history(self, request: Request, last: LastRequest) -> list[Encoded]:
         messages = self._arranged(request.messages)
         history = last.encode(messages, self._remembered)
-        loads = list(map(attrgetter("load"), history))
-        for index, count in self._capacity.shed(loads).items() if any(loads) else ():
-            history[index] = self._lighter(messages[index], count, history[index].answers)
+        if last.has_load:
+            for index, count in self._capacity.shed([each.load for each in history]).items():
+                history[index] = self._lighter(messages[index], count, history[index].answers)
         return history
 
     def _lighter(self, message: Message, count: int, answers: tuple[ToolCall, ...]) -> Encoded:

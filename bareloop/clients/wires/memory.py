@@ -50,9 +50,10 @@ class Memo(Generic[T]):
 class LastRequest:
     """One conversation as it was last sent. It is kept for as long as its first message lives."""
 
-    __slots__ = ("_encoded", "_joined", "_opened", "_pieces", "_rest", "_taken")
+    __slots__ = ("_encoded", "_joined", "_opened", "_pieces", "_rest", "_taken", "has_load")
 
     def __init__(self) -> None:
+        self.has_load = False
         self._rest: Sequence[Message] = ()  # Not the first, which must be free to die.
         self._encoded: list[Encoded] = []
         self._taken: set[str] = set()
@@ -60,15 +61,21 @@ class LastRequest:
         self._pieces: list[bytes] = []
         self._opened = b""
 
+    @property
+    def length(self) -> int:
+        return len(self._encoded)
+
     def encode(self, messages: Sequence[Message], encode: Encode) -> list[Encoded]:
         encoded, rest = self._encoded, messages[1:]
         if len(encoded) != len(self._rest) + 1 or rest[: len(self._rest)] != self._rest:
             encoded.clear()
             self._taken.clear()
+            self.has_load = False
         self._rest = rest
         for message in messages[len(encoded) :]:
             encoded.append(encode(message, encoded[-1].calls if encoded else (), self._taken))
             self._taken.update(call.id for call in encoded[-1].calls)
+            self.has_load |= bool(encoded[-1].load)
         return encoded.copy()
 
     def join(self, history: list[Encoded]) -> list[bytes]:
