@@ -1,13 +1,12 @@
 """An LLM agent loop on trio that cancels cleanly and survives broken streams."""
 
+import importlib
 import logging
+from typing import TYPE_CHECKING
 
-from bareloop.agents import agent_tool
-from bareloop.clients.failover import Failover
 from bareloop.clients.limits import ReplyLimits
 from bareloop.clients.models import ModelProfile, profile_of
 from bareloop.clients.opening import ModelClient, open_client
-from bareloop.compaction.compactors import SlidingWindow, Summarizer
 from bareloop.compaction.estimate import estimate_tokens
 from bareloop.conversation.history import Status
 from bareloop.conversation.messages import (
@@ -93,15 +92,47 @@ from bareloop.protocols import (
     RoundHandler,
     ToolSpec,
 )
-from bareloop.runner.core import Runner
-from bareloop.runner.local import open_runner
-from bareloop.runner.turns import SubmittedTurn
-from bareloop.serial import from_dict, to_dict
-from bareloop.stores.opening import open_store
-from bareloop.stores.store import Conversation, Store, Transcript
 from bareloop.streaming.handler import StreamHandler
 from bareloop.tools.context import Answer, Approve, Deny, Suspend, ToolContext
 from bareloop.tools.definition import Tool, tool
+
+# Many programs use none of these, so each is imported when it is first asked for.
+if TYPE_CHECKING:
+    from bareloop.agents import agent_tool
+    from bareloop.clients.failover import Failover
+    from bareloop.compaction.compactors import SlidingWindow, Summarizer
+    from bareloop.runner.core import Runner
+    from bareloop.runner.local import open_runner
+    from bareloop.runner.turns import SubmittedTurn
+    from bareloop.serial import from_dict, to_dict
+    from bareloop.stores.opening import open_store
+    from bareloop.stores.store import Conversation, Store, Transcript
+else:
+    _ON_DEMAND = {
+        "agent_tool": "agents",
+        "Failover": "clients.failover",
+        "SlidingWindow": "compaction.compactors",
+        "Summarizer": "compaction.compactors",
+        "Runner": "runner.core",
+        "open_runner": "runner.local",
+        "SubmittedTurn": "runner.turns",
+        "from_dict": "serial",
+        "to_dict": "serial",
+        "open_store": "stores.opening",
+        "Conversation": "stores.store",
+        "Store": "stores.store",
+        "Transcript": "stores.store",
+    }
+
+    def __getattr__(name):
+        if name not in _ON_DEMAND:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_ON_DEMAND[name]}")
+        return globals().setdefault(name, getattr(module, name))
+
+    def __dir__():
+        return sorted({*globals(), *_ON_DEMAND})
+
 
 __all__ = [
     "Answer",

@@ -12,9 +12,10 @@ from typing import Any
 import cattrs
 from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
 
-from bareloop import errors, events
+from bareloop import events
 from bareloop.conversation import messages, records
-from bareloop.errors import ConfigError, LoopError
+from bareloop.conversation.failures import ERRORS, error_from_dict, error_to_dict
+from bareloop.errors import ConfigError
 
 _TYPES: dict[str, type] = {
     "message": messages.Message,
@@ -65,24 +66,11 @@ _SPARSE: dict[type, str] = {
     records.CallSuspended: "external",
 }
 
-# Most specific first. Any other exception keeps only its message.
-_ERRORS: dict[str, tuple[type[BaseException], tuple[str, ...]]] = {
-    "turn_cancelled": (errors.TurnCancelled, ("reason",)),
-    "api_error": (
-        errors.ApiError,
-        ("kind", "retryable", "status", "code", "request_id", "retry_after", "phase", "earlier"),
-    ),
-    "limit_exceeded": (errors.LimitExceeded, ("limit",)),
-    "session_error": (errors.SessionError, ("kind", "exit_code")),
-    "config_error": (ConfigError, ()),
-    "error": (BaseException, ()),
-}
-
 
 def to_dict(value: object) -> dict[str, Any]:
     """An event, message, part, usage, record or error as a dict that `json.dumps` accepts."""
     if isinstance(value, BaseException):
-        return _error_to_dict(value)
+        return error_to_dict(value)
     if type(value) not in _TAGS:
         raise ConfigError(f"to_dict takes an event or a message, not {type(value).__name__}")
     data: dict[str, Any] = _converter().unstructure(value)
@@ -92,51 +80,16 @@ def to_dict(value: object) -> dict[str, Any]:
 def from_dict(data: Mapping[str, Any]) -> Any:
     """The reverse of `to_dict`. Unknown keys are ignored."""
     tag = data.get("type") if isinstance(data, Mapping) else None
-    if not isinstance(tag, str) or (tag not in _TYPES and tag not in _ERRORS):
+    if not isinstance(tag, str) or (tag not in _TYPES and tag not in ERRORS):
         raise ConfigError(f"from_dict takes a dict made by to_dict; the type {tag!r} is unknown")
     try:
-        return _error_from_dict(data) if tag in _ERRORS else _structure(data, _TYPES[tag])
+        return error_from_dict(data) if tag in ERRORS else _structure(data, _TYPES[tag])
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as exc:
         raise ConfigError(f"not a valid {tag!r}: {type(exc).__name__}: {exc}") from exc
 
 
-def storable_error(error: BaseException) -> BaseException:
-    """A copy without frames. An exception from users' code may hold anything, so only its name."""
-    if isinstance(error, LoopError):
-        return _error_from_dict(_error_to_dict(error))
-    return LoopError(f"the turn's code raised {type(error).__name__}")
-
-
 def _structure(data: Mapping[str, Any], cls: type) -> Any:
     return _converter().structure(data, cls)
-
-
-def _error_to_dict(error: BaseException) -> dict[str, Any]:
-    tag = next(tag for tag, (cls, _) in _ERRORS.items() if isinstance(error, cls))
-    data: dict[str, Any] = {"type": tag, "message": str(error)}
-    for name in _ERRORS[tag][1]:
-        value = getattr(error, name)
-        if name == "earlier":
-            # Each has an `earlier` of its own, so keeping those would grow exponentially.
-            data[name] = [_error_to_dict(each) for each in map(_alone, value)]
-        else:
-            data[name] = value if isinstance(value, int | float | None) else str(value)
-    return data
-
-
-def _alone(error: errors.ApiError) -> errors.ApiError:
-    fields = {name: getattr(error, name) for name in _ERRORS["api_error"][1] if name != "earlier"}
-    return errors.ApiError(str(error), **fields)
-
-
-def _error_from_dict(data: Mapping[str, Any]) -> BaseException:
-    cls, names = _ERRORS[data["type"]]
-    fields = {name: data[name] for name in names if name in data}
-    if cls is errors.TurnCancelled:
-        return cls(**fields)
-    if "earlier" in fields:
-        fields["earlier"] = map(_error_from_dict, fields["earlier"])
-    return (LoopError if cls is BaseException else cls)(data["message"], **fields)
 
 
 def _exactly(value: object, cls: Any) -> Any:
@@ -172,6 +125,6 @@ def _converter() -> cattrs.Converter:
     converter.register_unstructure_hook(StrEnum, str)
     converter.register_unstructure_hook(bytes, lambda data: base64.b64encode(data).decode())
     converter.register_structure_hook(bytes, lambda text, _: base64.b64decode(text, validate=True))
-    converter.register_unstructure_hook(BaseException, _error_to_dict)
-    converter.register_structure_hook(BaseException, lambda data, _: _error_from_dict(data))
+    converter.register_unstructure_hook(BaseException, error_to_dict)
+    converter.register_structure_hook(BaseException, lambda data, _: error_from_dict(data))
     return converter

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 import trio
 from attrs import evolve
 
+from bareloop.conversation.failures import storable_error
 from bareloop.conversation.history import History
 from bareloop.conversation.messages import Message, Source, StopReason, Usage
 from bareloop.conversation.records import (
@@ -24,7 +25,6 @@ from bareloop.errors import ConfigError, SessionError
 from bareloop.events import Steered, ToolFinished, ToolSuspended
 from bareloop.loop.turn import Turn
 from bareloop.protocols import Journal, SharedJournal, journals_loaded
-from bareloop.serial import storable_error
 
 WRITE_DEADLINE = 10.0
 
