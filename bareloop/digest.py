@@ -63,7 +63,10 @@ class Digest:
 
     def _end_run(self) -> None:
         if self._run is not None:
-            self._events.append(evolve(self._run, text=valid_unicode("".join(self._pieces))))
+            text = valid_unicode("".join(self._pieces))
+            self._events.append(
+                self._run if text is self._run.text else evolve(self._run, text=text)
+            )
             self._run, self._pieces = None, []
 
     @property

@@ -9,7 +9,7 @@ import trio
 
 from bareloop.conversation.messages import Outcome, ToolResult
 from bareloop.conversation.rules import unfinished
-from bareloop.support import open_plain_nursery, seconds
+from bareloop.support import open_plain_nursery
 from bareloop.tools.context import ToolContext
 from bareloop.tools.definition import Tool
 from bareloop.tools.results import as_result
@@ -84,28 +84,32 @@ class Execution:
             nursery.cancel_scope.cancel()
 
     async def _timed(self, place: Place | None) -> None:
-        tool = self._tool
-        with trio.move_on_after(seconds(tool.timeout)) as clock:
-            try:
-                value = await self._invoke(place)
-                self._result = await as_result(self._id, value, self._max_chars)
-            except _NotStarted:
-                pass
-            except Exception as exc:
-                logger.warning("the tool %s raised", tool.name, exc_info=True)
-                self.context.error = exc
-                self._result = ToolResult(self._id, _describe(exc), Outcome.ERROR)
-            except BaseExceptionGroup as group:
-                # A nursery of the tool's failed while it was being cancelled.
-                errors, rest = group.split(Exception)
-                if errors:
-                    logger.warning("the tool %s raised as it stopped", tool.name, exc_info=errors)
-                raise rest or group from None
+        if (tool := self._tool).timeout is None:
+            return await self._outcome(place)
+        with trio.move_on_after(tool.timeout) as clock:
+            await self._outcome(place)
         if clock.cancelled_caught or (clock.cancel_called and not tool.is_async):
             text = f"The call timed out after {tool.timeout:g} s."
             if self._result:
                 text += f" It could not be stopped, and ended later with:\n{self._result.text}"
             self._result = ToolResult(self._id, text, Outcome.ERROR)
+
+    async def _outcome(self, place: Place | None) -> None:
+        name = self._tool.name
+        try:
+            self._result = await as_result(self._id, await self._invoke(place), self._max_chars)
+        except _NotStarted:
+            pass
+        except Exception as exc:
+            logger.warning("the tool %s raised", name, exc_info=True)
+            self.context.error = exc
+            self._result = ToolResult(self._id, _describe(exc), Outcome.ERROR)
+        except BaseExceptionGroup as group:
+            # A nursery of the tool's failed while it was being cancelled.
+            errors, rest = group.split(Exception)
+            if errors:
+                logger.warning("the tool %s raised as it stopped", name, exc_info=errors)
+            raise rest or group from None
 
     @trio.lowlevel.disable_ki_protection
     async def _invoke(self, place: Place | None) -> object:

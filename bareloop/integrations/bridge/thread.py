@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import logging
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ from bareloop import ConfigError
 logger = logging.getLogger("bareloop")
 
 EXIT_WAIT = 10.0
+_LONGEST_DELAY = 0.002
 
 
 class Job:
@@ -123,9 +125,31 @@ class Hold(Job):
         return self._block_error is not None
 
 
+class Bell(trio.abc.Instrument):
+    """Rings jobs when trio is about to sleep, or after 2 ms if it stays busy.
+
+    Waking another thread is dear, the more so while this one still wants the interpreter.
+    """
+
+    def __init__(self) -> None:
+        self._due: set[Job] = set()
+        self._deadline = 0.0
+
+    def ring_soon(self, job: Job) -> None:
+        if not self._due:
+            self._deadline = time.monotonic() + _LONGEST_DELAY
+        self._due.add(job)
+
+    def before_io_wait(self, timeout: float) -> None:
+        if self._due and (timeout or time.monotonic() >= self._deadline):
+            while self._due:
+                self._due.pop().ring()
+
+
 class TrioThread:
     def __init__(self) -> None:
         self.closing = False
+        self.bell = Bell()
         #: The context managers that are open, in the order of their entry.
         self.holds: dict[Hold, None] = {}
         #: Done when the thread has nothing left to do but return.
@@ -196,7 +220,7 @@ class TrioThread:
 
     def _main(self, started: concurrent.futures.Future[None]) -> None:
         try:
-            trio.run(self._serve, started)
+            trio.run(self._serve, started, instruments=[self.bell])
         except BaseException as error:
             self.life.error = error
             if not started.done():

@@ -68,7 +68,7 @@ class TurnJob(Job):
         async for event in events:
             unread.append(event)
             if len(unread) == 1:
-                self.thread.soon(self.ring)  # Not at once: the rest of a burst shares the hop.
+                self.thread.bell.ring_soon(self)
             while len(unread) >= self._capacity:
                 await self._room.park()
 
