@@ -39,5 +39,6 @@ async def imports(bench: Bench) -> Figures:
     codes = {"ms": code}
     if bench.subject.module == "bareloop":
         codes["ms with open_client"] = _OPEN_CLIENT.format(model=MODEL, url=bench.url, key=KEY)
+        codes["ms with every export"] = "from bareloop import *" + codes["ms with open_client"]
         codes["ms for its dependencies"] = "import trio, httpx, attrs, cattrs"
     return await _measure(bench, codes, _PLAIN)

@@ -106,6 +106,10 @@ def _targets(samples: Samples, sizes: Sizes) -> Iterator[Target]:
 
     measure = within("imports", "ms with open_client", "ms for its dependencies")
     yield Target("`import bareloop` and the first `open_client`", measure, 1.3, "x dependencies")
+    measure = within("imports", "ms with every export", "ms for its dependencies")
+    yield Target(
+        "The same with every export, stores and runner too", measure, 1.3, "x dependencies"
+    )
 
     for work, measure in {
         f"delta, {tenfold(sizes.burst, 'deltas')}": within("more_deltas", "µs at 10x", "µs at 1x"),

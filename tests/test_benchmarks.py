@@ -1,5 +1,6 @@
 """The benchmarks run, and notice a subject that loses something. Nothing here is timed."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -7,13 +8,15 @@ from xml.etree import ElementTree
 
 import pytest
 
+import bareloop
 from benchmarks import page, runner
 from benchmarks.bench import Bench
 from benchmarks.measurements import MEASUREMENTS
 from benchmarks.orders import RESULT, Incomplete, Order, Reader
 from benchmarks.sizes import FULL, SMOKE
-from benchmarks.subjects import FRAMEWORKS, PEERS, SUBJECTS
+from benchmarks.subjects import FRAMEWORKS, SUBJECTS, WIRES
 from benchmarks.targets import judge
+from tests.outside import missing
 
 
 def command(*arguments):
@@ -39,16 +42,28 @@ def test_the_smoke_pass_measures_everything_and_its_figures_fill_the_page(tmp_pa
     for name, subject, figure, value, _ in rows(figures):
         of_subject = samples.setdefault(name, {}).setdefault(subject, {})
         of_subject[figure] = [float(value.replace(",", ""))]
+    if left_out := re.findall(r"Leaving out (?!release)(.*)", done.stderr):
+        missing(left_out[0])
+    has_release = "Leaving out release" not in done.stderr  # A shallow clone lacks it.
     assert {name: set(subjects) for name, subjects in samples.items()} == {
-        name: set(each.subjects) - set(PEERS) for name, each in MEASUREMENTS.items()
+        name: {each for each in measurement.subjects if has_release or each != "release"}
+        for name, measurement in MEASUREMENTS.items()
     }
-    assert len(rows(targets)) == 22  # All but the two that need a peer.
+    assert len(rows(targets)) == 27 + 2 * has_release
+    cached = samples["cached"]["bareloop"]
+    for wire in ("openai-chat", *WIRES):  # Only a compaction may change what was sent before.
+        assert cached[f"{wire} breaks"] == cached[f"{wire} compactions"] != [0]
 
     shutil.copy(runner.ROOT / "docs" / "performance.md", tmp_path)
     page.write(tmp_path, samples, SMOKE)
     text = (tmp_path / "performance.md").read_text(encoding="utf-8")
-    assert f"{SMOKE.burst} in a burst" in text and f"{FULL.burst:,} in a burst" not in text
-    assert "## Method" in text
+    own, _, comparison = text.partition("<!-- peers -->")
+    assert f"{SMOKE.burst} in a burst" in own and f"{FULL.burst:,} in a burst" not in own
+    assert "langchain" in comparison and "## Method" in comparison
+
+    pair = {name: {"floor": each["floor"]} for name, each in samples.items() if "floor" in each}
+    page.write_comparison(tmp_path, pair, SMOKE)
+    assert "langchain" not in (tmp_path / "performance.md").read_text(encoding="utf-8")
     assert "floor" in ElementTree.parse(tmp_path / "performance.svg").getroot().itertext()
 
 
@@ -87,13 +102,23 @@ async def test_a_result_that_is_not_sent_back_whole_fails_the_run(url, monkeypat
             await agent.run(Order(rounds=3))
 
 
-def test_targets_compare_medians_and_say_by_how_much():
-    rounds = {"bareloop": {"ms": [3, 3, 90]}, "floor": {"ms": [1, 1.5, 2]}}
-    rounds |= {name: {"ms": [30 + number]} for number, name in enumerate(FRAMEWORKS)}
+def test_targets_compare_samples_pass_by_pass_and_say_by_how_much():
+    rounds = {"bareloop": {"ms": [2, 8, 90]}, "floor": {"ms": [1, 4, 2]}}
+    assert judge({"rounds": rounds}, FULL)[0][1:] == ["2.00 x floor", "≤ 1.5", "MISSED by 33.3%"]
+    rounds |= {name: {"ms": [20 + n, 80 + n, 1]} for n, name in enumerate(FRAMEWORKS)}
     assert [row[1:] for row in judge({"rounds": rounds}, FULL)] == [
-        ["2.00 x floor", "≤ 1.5", "MISSED by 33.3%"],
-        ["10.00 x bareloop", "≥ 8", "met, 25% to spare"],
+        ["10.00 x bareloop", "≥ 8", "met, 25% to spare"]
     ]
+
+
+def test_importing_bareloop_leaves_what_a_program_may_not_need():
+    code = (
+        "import sys, bareloop; print(*sys.modules); assert {*bareloop.__all__} < {*dir(bareloop)}"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {"bareloop.stores", "bareloop.runner", "cattrs"}.isdisjoint(loaded)
+    assert all(getattr(bareloop, name) for name in bareloop.__all__)
+    assert not hasattr(bareloop, "open_stoer")
 
 
 @pytest.mark.parametrize(
