@@ -18,10 +18,6 @@ Verify = ssl.SSLContext | str | os.PathLike[str] | None
 
 
 def proxy_for(url: httpx.URL) -> httpx.Proxy | None:
-    # A proxy's loopback is not ours, and it would read the key. HTTPS is only tunnelled.
-    is_here = is_loopback(url.host) or url.host in ("0.0.0.0", "::")
-    if url.scheme == "http" and (is_here or url.host.endswith(".localhost")):
-        return None
     proxies = urllib.request.getproxies()
     scheme = url.scheme if proxies.get(url.scheme) else "all"
     address = proxies.get(scheme, "").strip()

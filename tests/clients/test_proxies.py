@@ -6,9 +6,8 @@ import pytest
 import trio
 
 from bareloop import ConfigError
-from bareloop.clients import environment
 from bareloop.clients.environment import proxy_for
-from bareloop.testing import Status, open_fault_server
+from bareloop.testing import open_fault_server
 from tests.clients.support import (
     ask,
     client_tls,
@@ -41,29 +40,11 @@ def tunnel_to(server, heads):
     return tunnel
 
 
-@pytest.fixture
-def far_away(monkeypatch):
-    """Our servers count as being on another machine."""
-    monkeypatch.setattr(environment, "is_loopback", lambda host: False)
-
-
-@pytest.mark.parametrize("variable", ["HTTP_PROXY", "ALL_PROXY"])
-async def test_a_server_on_this_machine_is_reached_directly(variable, monkeypatch):
-    async with open_fault_server("direct") as server, open_fault_server(Status(502)) as proxy:
-        monkeypatch.setenv(variable, proxy.url)
-        async with server.client() as client:
-            assert await ask(client) == "direct"
-        assert proxy.connections_made == 0
-    for host in ("localhost:11434", "a.localhost", "127.1.2.3", "[::1]:8080", "0.0.0.0:8000"):
-        assert proxy_for(httpx.URL(f"http://{host}")) is None
-    assert proxy_for(httpx.URL("http://localhost.test")) is not None
-
-
 @pytest.mark.parametrize(
     ("status", "body", "kind"),
     [(502, b"<h1>Bad Gateway</h1>", "server"), (407, b"", "auth"), (401, b'{"error": 1}', "auth")],
 )
-async def test_an_answer_that_may_be_the_proxys_names_it(status, body, kind, monkeypatch, far_away):
+async def test_an_answer_that_may_be_the_proxys_names_it(status, body, kind, monkeypatch):
     async def refuse(peer):
         await read_request(peer)
         await peer.send_all(response(body).replace(b"200", b"%d" % status, 1))
@@ -74,6 +55,7 @@ async def test_an_answer_that_may_be_the_proxys_names_it(status, body, kind, mon
             error = await failure(client)
     assert (error.status, error.kind) == (status, kind)
     assert f"the proxy at 127.0.0.1:{proxy.port}" in str(error)
+    assert body.startswith(b"{") or "add 127.0.0.1 to NO_PROXY" in str(error)
     assert "provider's" not in str(error) and "hunter2" not in str(error)
 
 
@@ -87,7 +69,7 @@ async def test_a_proxy_that_is_down_is_named(monkeypatch):
 
 
 @pytest.mark.parametrize("variable", ["HTTP_PROXY", "http_proxy", "ALL_PROXY"])
-async def test_plain_http_goes_through_the_proxy(variable, monkeypatch, far_away):
+async def test_plain_http_goes_through_the_proxy(variable, monkeypatch):
     async def forward(peer):
         head = await read_request(peer)
         await peer.send_all(response(stream(head.target.decode())))
@@ -168,7 +150,7 @@ def test_no_proxy(no_proxy, direct, proxied, monkeypatch):
 @pytest.mark.parametrize(
     "value", ["ftp://me:hunter2@p.test", "http://me:hunter2@p.test:x", "http://"]
 )
-async def test_a_malformed_proxy_is_a_config_error(value, monkeypatch, far_away):
+async def test_a_malformed_proxy_is_a_config_error(value, monkeypatch):
     monkeypatch.setenv("HTTP_PROXY", value)
     async with open_fault_server() as server:
         with pytest.raises(ConfigError, match="HTTP_PROXY") as caught:
