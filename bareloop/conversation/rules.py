@@ -14,6 +14,7 @@ True: it says what happened.
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from attrs import evolve
 
@@ -156,11 +157,12 @@ def _says_something(parts: Iterable[Part]) -> bool:
 def _without_blanks(parts: Iterable[Part]) -> list[Part]:
     """Blank text joins the text before it, or goes, unless it carries provider data."""
     kept: list[Part] = []
-    for part in parts:
-        if not isinstance(part, Text) or part.native or part.text.strip():
-            kept.append(part)
+    for bare, run in groupby(parts, lambda p: _is_blank(p) and not getattr(p, "native", None)):
+        if not bare:
+            kept += run
         elif kept and isinstance(last := kept[-1], Text):
-            kept[-1] = evolve(last, text=last.text + part.text)
+            blanks = "".join(part.text for part in run if isinstance(part, Text))
+            kept[-1] = evolve(last, text=last.text + blanks)
     return kept
 
 
