@@ -98,6 +98,7 @@ _FAMILIES = {
     r"gpt-4o": evolve(_PLAIN_GPT, context_window=128_000),
     r"gpt-4-1": evolve(_PLAIN_GPT, context_window=1_000_000),
     r"gpt-5-[2-5]-pro": evolve(_GPT, context_window=400_000, reasoning=("medium", "high", "xhigh")),
+    r"gpt-5-[1-5]-chat": evolve(_GPT, context_window=128_000, reasoning=("medium",)),
     r"gpt-5-1": evolve(_EARLY_GPT, context_window=400_000, reasoning=("none", *_LOW_TO_HIGH)),
     r"gpt-5-([23]|4-mini|4-nano)": evolve(_EARLY_GPT, context_window=400_000),
     r"gpt-5-4": _EARLY_GPT,
@@ -109,9 +110,9 @@ _FAMILIES = {
     r"gemini-2": evolve(_GEMINI, reasoning=None),
     r"gemini-3(-[1-6])?-flash": evolve(_GEMINI, reasoning=("minimal", *_LOW_TO_HIGH)),
     r"gemini-4-(hydrogen|neon)": evolve(_GEMINI, reasoning=(*_LOW_TO_HIGH, "xhigh")),
-    r"gemini-[3-9]": _GEMINI,
+    r"gemini-([3-9]|[a-z-]+-latest)": _GEMINI,
     r"gemma-4": ModelProfile(wire="gemini", reasoning=("minimal", "high")),
-    r"deepseek-(flash|v4)": ModelProfile(
+    r"deepseek-(flash|v4(p\d)?)": ModelProfile(
         wire="openai-chat",
         context_window=1_000_000,
         reasoning=("none", "low", "high", "max"),

@@ -117,6 +117,7 @@ PRESETS: dict[str, Preset] = {
         wire="anthropic",
         cloud="foundry",
         base_url=None,
+        url_variable="ANTHROPIC_FOUNDRY_BASE_URL",
         url_template="https://{resource}.services.ai.azure.com/anthropic",
         key_variables=("ANTHROPIC_FOUNDRY_API_KEY",),
         key_header="x-api-key",

@@ -25,6 +25,7 @@ _CHAT_SHAPES = {
 }
 # The models that OpenAI serves on Chat alone.
 _CHAT_MODELS = ("-search-", "audio")
+_LEAST_RESPONSES_TOKENS = 16
 
 
 def split(model: str) -> tuple[str, str]:
@@ -67,6 +68,8 @@ def sibling(provider: str, model: str) -> str:
 def needs_chat(model: str, settings: "Settings") -> bool:
     """Whether OpenAI would take these requests on Chat Completions only."""
     if getattr(settings.profile, "wire", None) == "openai-chat":
+        return True
+    if settings.max_tokens and settings.max_tokens < _LEAST_RESPONSES_TOKENS:
         return True
     extra_body = settings.extra_body
     for name, keys in _CHAT_SHAPES.items():

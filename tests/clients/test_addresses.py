@@ -34,6 +34,8 @@ async def intended(model, history=(), using=None, **options):
         ({"extra_body": {"seed": 1}}, "chat/completions"),
         ({"extra_body": {"stream_options": {"include_usage": True}}}, "chat/completions"),
         ({"extra_body": {"tools": [{"type": "custom", "custom": {}}]}}, "chat/completions"),
+        ({"max_tokens": 15}, "chat/completions"),
+        ({"max_tokens": 16}, "responses"),
         ({"profile": ModelProfile(wire="openai-chat")}, "chat/completions"),
         ({"using": {"model": "gpt-audio"}}, "chat/completions"),
     ],
@@ -155,6 +157,7 @@ async def test_signing_in(model, variable, key_header, token_header, monkeypatch
     ("provider", "vendor", "path"),
     [
         ("anthropic", "ANTHROPIC", "/v1/messages"),
+        ("foundry", "ANTHROPIC_FOUNDRY", "/anthropic/v1/messages"),
         ("openai", "OPENAI", "/v1/chat/completions"),
         ("openai-responses", "OPENAI", "/v1/responses"),
     ],

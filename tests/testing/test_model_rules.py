@@ -108,7 +108,7 @@ CASES = [
     ("no temperature", vertex(temperature=0)),
     ("no container", vertex(container="c", tools=[CODE])),
     ("no url", vertex(messages=[user({"type": "image", "source": {"type": "url", "url": "u"}})])),
-    ("only on /responses", chat("gpt-6.1-terra", tools=TOOLS)),
+    ("only on /v1/responses", chat("gpt-6.1-terra", tools=TOOLS)),
     ("no forced call", chat("anthropic/claude-opus-5.5", tools=TOOLS, tool_choice="required")),
     (
         "no forced call",

@@ -27,7 +27,7 @@ from bareloop.clients.wires.base import (
     values,
     without_loose_ends,
 )
-from bareloop.clients.wires.data import Json, present, to_bytes
+from bareloop.clients.wires.data import Json, any_mapping, present, to_bytes
 from bareloop.clients.wires.memory import Encoded, LastRequest, Memo
 from bareloop.clients.wires.schemas import (
     anthropic_schema,
@@ -55,6 +55,7 @@ _MARKER = {"type": "ephemeral"}
 _MARKED_END = b',"cache_control":%s}' % to_bytes(_MARKER)
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _LEAST_BUDGET = 1024
+_THINKING = ("adaptive", "enabled")
 _VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d))?(?!\d)")
 # The server's tools that run code. The web tools do since February 2026, to filter their results.
 _RUNS_CODE = re.compile(r"code_execution_\d+|web_(search|fetch)_(?!2025)\d+")
@@ -95,10 +96,16 @@ class AnthropicWire(Wire):
         # From 5.1, reasoning is bound to all that came before it. After a compaction, or a change
         # of tools or system prompt, every request is refused unless the server may drop it.
         is_bound = bool(found) and self._version >= 5.1 and self._effort != "none"
-        self._drops_stale = is_bound and "thinking" not in self._extra
+        # Foundry lacks the beta for that.
+        self._drops_stale = is_bound and "thinking" not in self._extra and cloud != "foundry"
+        self._given_thinking = any_mapping(self._extra.get("thinking")).get("type")
+        self._given_format = any_mapping(self._extra.get("output_config")).get("format")
         tools = settings.extra_body.get("tools") or ()
         kinds = [str(each.get("type")) for each in tools if isinstance(each, dict)]
         self._has_container = cloud is None and any(map(_RUNS_CODE.fullmatch, kinds))
+        # Left unsaid, long arguments are held back until they are whole, which looks like a stall.
+        is_refused = cloud == "bedrock" and self._version < 4.6
+        self._is_eager = self._extra.pop("eager_input_streaming", not is_refused) or None
         self._budget = 0
         # Claude 4.6 takes a budget or an effort, and later ones only an effort.
         takes_budget = self._version <= 4.6 or not (found or self.profile.reasoning)
@@ -182,21 +189,23 @@ class AnthropicWire(Wire):
         return present({**fields, "output_config": output or None, "stream": request.stream})
 
     def _thinking(self, request: Request) -> Json | None:
+        # Left unsaid, Claude keeps its reasoning to itself, and seems to have stalled.
+        shown = {"display": "summarized"} if self.profile.wire == "anthropic" else {}
+        if (given := self._given_thinking) and not (given == "enabled" and self._budget):
+            return shown if shown and given in _THINKING else None
         if self._effort == "none":
             is_light = self._version >= 5.5 and "sonnet" in self.model.lower()
             return {"type": "between_tools" if is_light else "disabled"}
-        # Left unsaid, Claude keeps its reasoning to itself, and seems to have stalled.
-        shown = {"display": "summarized"}
-        if "thinking" in self._extra and (self._budget or self._effort is None):
-            shown = {}  # The user's own kind of thinking may take none.
         if self._budget:
-            enabled = {"type": "enabled", "budget_tokens": self._budget}
-            enabled |= shown if self.profile.wire == "anthropic" else {}
+            enabled = {"type": "enabled", "budget_tokens": self._budget, **shown}
             return enabled if self._may_think(request) else None
-        if not (self._effort or (self.profile.reasons_by_default and shown)):
+        if not (self._effort or self.profile.reasons_by_default):
             return None
         stale = {"prefix_mismatch_behavior": "drop_block"} if self._drops_stale else None
-        return present({"type": "adaptive", **shown, "block_binding": stale})
+        return present({"type": "adaptive", "display": "summarized", "block_binding": stale})
+
+    def _reasons(self, effort: str | None) -> bool:
+        return self._given_thinking in _THINKING or super()._reasons(effort)
 
     def _may_think(self, request: Request) -> bool:
         """A budget is refused with a forced call, and in a turn that began without thinking."""
@@ -218,9 +227,8 @@ class AnthropicWire(Wire):
     def _tool(self, spec: ToolSpec) -> Json:
         spec = without_root_union(spec)
         schema = self._strict(parameters_of(spec)) if spec.strict else None
-        # Left unsaid, long arguments are held back until they are whole, which looks like a stall.
-        tool = {**declaration(spec, "input_schema", schema), "eager_input_streaming": True}
-        return {**tool, "strict": True} if schema else tool
+        options = {"eager_input_streaming": self._is_eager, "strict": True if schema else None}
+        return declaration(spec, "input_schema", schema) | present(options)
 
     def _takes_id(self, call_id: str, own: bool) -> bool:
         return bool(re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", call_id))
@@ -249,7 +257,7 @@ class AnthropicWire(Wire):
     def _history(self, request: Request, last: LastRequest) -> list[Encoded]:
         """With the rules that depend on more than one message."""
         history = super()._history(request, last)
-        if request.output_schema is not None:  # Citations are refused beside a format.
+        if request.output_schema or self._given_format:  # Citations are refused beside a format.
             history = [e._replace(data=uncited(e.data)) if e.load else e for e in history]
         if self._marks_block and history and (end := history[-1]).opening is _USER:
             history[-1] = end._replace(data=end.data[:-1] + _MARKED_END)

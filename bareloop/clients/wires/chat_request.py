@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from attrs import evolve
 
@@ -30,6 +30,7 @@ from bareloop.conversation.messages import (
     Text,
     ToolCall,
 )
+from bareloop.errors import ApiError
 from bareloop.protocols import Request, ToolSpec
 
 _BRIDGE = {"role": "assistant", "content": "I have the results."}
@@ -43,6 +44,13 @@ class ChatWire(Wire):
     def path(self, request: Request) -> str:
         return "/chat/completions"
 
+    def error(self, status: int, headers: Mapping[str, str], text: str) -> ApiError:
+        error = super().error(status, headers, text)
+        if status == 400 and "/v1/responses" in text:
+            name = "azure" if self.preset.cloud == "azure" else "openai"
+            error.args = (f"{error}; for Responses, open '{name}-responses:{self.model}'",)
+        return error
+
     def _configure(self) -> None:
         model = self.model.lower()
         self._is_claude = "claude" in model
@@ -54,6 +62,9 @@ class ChatWire(Wire):
             self._capacity = claude_capacity(self.profile, self.preset)
         if "gemma" in model and self.settings.profile is None:
             self._effort = self.settings.effort  # Its two levels are a rule of Google's server.
+        is_openais = self.preset.reasoning_switch == "effort" and _NEWER_GPT.match(self.model)
+        if is_openais and self._effort == "max":
+            self._effort = "xhigh"  # Only Responses goes higher.
 
     def _refusal(self, part: Image | File) -> str | None:
         if isinstance(part, Image) or is_text(part):
@@ -94,7 +105,11 @@ class ChatWire(Wire):
 
     def _effort_for(self, request: Request) -> str | None:
         effort, profile = self._effort, self.profile
-        unwilling = effort and profile.forced_calls == "without_reasoning"
+        has_budget = self._is_claude and self.settings.exact_budget
+        unwilling = effort and (
+            profile.forced_calls == "without_reasoning"
+            or (has_budget and "none" in (profile.reasoning or ()))
+        )
         if is_forced(request) and (unwilling or self.preset.reasoning_switch == "thinking"):
             return "none"  # A model that thinks cannot be made to call a tool.
         # On this wire, OpenAI refuses tools to the newer models unless their reasoning is off.

@@ -14,7 +14,7 @@ from bareloop.clients.wires.base import (
     declaration,
     values,
 )
-from bareloop.clients.wires.data import Json, base64_of, overlay, present
+from bareloop.clients.wires.data import Json, any_mapping, base64_of, overlay, present
 from bareloop.clients.wires.gemini_reply import GeminiDecoder
 from bareloop.clients.wires.memory import Encoded
 from bareloop.conversation.arguments import parse_arguments
@@ -33,7 +33,6 @@ from bareloop.conversation.messages import (
 from bareloop.protocols import Request, ToolSpec
 
 _MODEL = b'{"role":"model","parts":['
-_MIXED = "includeServerSideToolInvocations"
 _USUAL_LEVELS = ("minimal", "low", "medium", "high")
 
 
@@ -55,9 +54,8 @@ class GeminiWire(Wire):
         self._is_recent = (int(found[1]) if found else math.inf) >= 3
         self._is_gemma = name.startswith("gemma")
         tools = self.settings.extra_body.get("tools") or ()
-        has_own = any(isinstance(t, dict) and "functionDeclarations" not in t for t in tools)
-        # Needed for functions beside its own tools. Older models refuse it, and Vertex lacks it.
-        self._mixes_tools = has_own and self._is_recent and self.preset.cloud != "vertex"
+        self._given_functions = ["functionDeclarations" in any_mapping(each) for each in tools]
+        self._is_gemini_3 = self._is_recent and not self._is_gemma
 
     def _adapt(self, request: Request) -> Request:
         if request.output_schema is None:
@@ -79,11 +77,12 @@ class GeminiWire(Wire):
         fields: Json = {"generationConfig": present(config) or None}
         if request.system:
             fields["systemInstruction"] = {"parts": [{"text": request.system}]}
-        if request.tools:
-            mixed = self._mixes_tools or None
-            tools = {"functionCallingConfig": self._calling(request), _MIXED: mixed}
-            fields["toolConfig"] = present(tools) or None
-        return present(fields)
+        tools: Json = {"functionCallingConfig": self._calling(request) if request.tools else None}
+        # Needed for functions beside its own tools. Older models refuse it, and Vertex lacks it.
+        mixes = (request.tools or any(self._given_functions)) and not all(self._given_functions)
+        if mixes and self._is_gemini_3 and self.preset.cloud != "vertex":
+            tools["includeServerSideToolInvocations"] = True
+        return present({**fields, "toolConfig": present(tools) or None})
 
     def _calling(self, request: Request) -> Json | None:
         if isinstance(choice := request.tool_choice, ToolSpec):
@@ -145,7 +144,7 @@ class GeminiWire(Wire):
             kind = "files" if any(isinstance(part, File) for part in media) else "images"
             text = result.text or f"The result is in the {kind}."
             response: Json = {**_id(call), "name": call.name, "response": {key: text}}
-            if media and self._is_recent and not any(part.url for part in media):
+            if media and self._is_gemini_3 and not any(part.url for part in media):
                 response["parts"] = [_media(part) for part in media]
             elif media:
                 shown += Text(f"{kind.title()} from the {call.name} call:"), *media

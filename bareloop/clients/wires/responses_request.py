@@ -36,7 +36,7 @@ class ResponsesWire(Wire):
         self._encrypts = not re.match(r"(ft:)?(gpt-[34]|chatgpt-)", self.model)
         self._stored = self._extra.get("store") is True
         # These put `instructions` after the input, where they are never cached.
-        self._leads_input = bool(re.match(r"gpt-(6\.[2-9]|[7-9])\b", self.model))
+        self._leads_input = bool(re.search(r"\bgpt-(6[.-][2-9]|[7-9])\b", self.model, re.I))
 
     def _system_message(self, request: Request) -> bytes:
         if request.system and self._leads_input:

@@ -24,7 +24,11 @@ def check_chat(request: Received) -> None:
     body = request.json
     effort = body.get("reasoning_effort")
     if _REASONING_GPT.match(request.model) and "tools" in body:
-        require(effort == "none", "with reasoning on, this model takes tools only on /responses")
+        require(effort == "none", "with reasoning, this model takes tools only on /v1/responses")
+    if request.model.startswith("gpt-5.4") and "tools" in body:
+        require(effort in (None, "none"), "this model reasons with tools only on /v1/responses")
+    if _REASONING_GPT.match(request.model):
+        require(effort != "max", "this model reasons at max only on /v1/responses")
     if re.match("deepseek-(flash|v4)", request.model) and "thinking" in body:
         forced = body.get("tool_choice", "auto") not in ("auto", "none")
         require(
@@ -53,7 +57,7 @@ def check_gemini(request: Received) -> None:
         require(fits, "this model takes only the thinking levels minimal and high")
     kinds = {"functionDeclarations" in each for each in body.get("tools", ())}
     flagged = body.get("toolConfig", {}).get("includeServerSideToolInvocations")
-    if "/publishers/" in request.path or re.match("gemini-[12]", request.model):
+    if "/publishers/" in request.path or re.match("gemini-[12]|gemma", request.model):
         require(flagged is None, "includeServerSideToolInvocations is not known here")
     elif len(kinds) == 2:
         require(flagged, "built-in tools beside functions need includeServerSideToolInvocations")

@@ -43,7 +43,7 @@ def found(request, kind):
     return [part for part in parts if isinstance(part, kind)]
 
 
-@pytest.mark.parametrize("wire", [*WIRES, CLAUDE, "gemini:gemini-2.5-flash-lite"])
+@pytest.mark.parametrize("wire", [*WIRES, CLAUDE, "gemini:gemini-2-early"])
 @pytest.mark.parametrize("outcome", ["ok", "error"])
 async def test_files_arrive_from_a_prompt_and_from_a_result(wire, outcome):
     prompt = Message("user", ["Read.", PDF, NOTES])

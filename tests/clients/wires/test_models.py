@@ -97,6 +97,8 @@ def test_a_bad_profile(field):
         ("openai-responses:gpt-6.1-sol", {"reasoning": False}, '"effort": "low"'),
         ("openai-responses:gpt-5.6", {"reasoning": False, "temperature": 0}, '"temperature": 0'),
         ("azure:gpt-6.1-terra", {}, '"reasoning_effort": "none"'),
+        ("openai-responses:gpt-5.3-chat", {"reasoning": False}, '"effort": "medium"'),
+        ("gemini:gemini-flash-latest", {"reasoning": False}, '"LOW"'),
         ("gemini:gemini-3.8-flash", {"reasoning": False}, '"LOW"'),
         ("gemini:gemini-3.8-flash", {"reasoning": "max"}, '"HIGH"'),
         ("gemini:gemini-4-neon", {"reasoning": "max"}, '"XHIGH"'),
@@ -141,7 +143,9 @@ async def test_an_order_that_got_no_answer_is_not_repeated():
     assert [b"Call one of" in each.body for each in server.requests] == [True, False, False]
 
 
-@pytest.mark.parametrize(("model", "leads"), [("gpt-6.2-sol", True), ("gpt-6.1-sol", False)])
+@pytest.mark.parametrize(
+    ("model", "leads"), [("gpt-6.2-sol", True), ("x/gpt-6.3-astra", True), ("gpt-6.1-sol", False)]
+)
 async def test_where_instructions_are_cached(model, leads):
     body = await body_for(f"openai-responses:{model}", system="Be brief.")
     assert (body["input"][0]["content"] == "Be brief.") == ("instructions" not in body) == leads
@@ -152,7 +156,8 @@ async def test_where_instructions_are_cached(model, leads):
     [
         ("gemini:gemini-3.8-flash", (weather.spec,), True),
         ("gemini:gemini-3.8-flash", (), False),
-        ("gemini:gemini-2.5-flash-lite", (weather.spec,), False),
+        ("gemini:gemini-2-early", (weather.spec,), False),
+        ("gemini:gemma-4-31b-it", (weather.spec,), False),
         ("vertex:gemini-3.8-flash", (weather.spec,), False),
     ],
 )

@@ -190,7 +190,7 @@ async def test_one_result_after_different_calls():
             assert answer["functionResponse"]["name"] == name
 
 
-@pytest.mark.parametrize("provider", [*WIRES, "gemini:gemini-2.5-flash-lite", "mistral"])
+@pytest.mark.parametrize("provider", [*WIRES, "gemini:gemini-2-early", "mistral"])
 async def test_a_result_s_image_and_failure_reach_the_model(provider):
     text = json.dumps(await body_for(provider, *ROUND))
     assert text.count("iVBORw0KGgo") == 1
@@ -214,7 +214,7 @@ async def test_prompts_left_unanswered_are_joined_for_chat_templates(provider):
 
 
 async def test_older_gemini_gets_images_in_a_turn_of_their_own():
-    body = await body_for("gemini:gemini-2.5-flash-lite", *ROUND)
+    body = await body_for("gemini:gemini-2-early", *ROUND)
     assert "inlineData" in body["contents"][3]["parts"][1]
     assert len((await body_for("gemini", *ROUND))["contents"]) == 3
 
@@ -282,8 +282,8 @@ async def test_claude_gets_an_enum_of_mixed_types_without_a_type():
         ("anthropic", Loose, True, None, True),
         ("anthropic:claude-early-4-20250514", Trip, True, None, True),
         ("gemini", Trip, True, "responseJsonSchema", False),
-        ("gemini:gemini-2.5-flash-lite", Trip, False, "responseJsonSchema", False),
-        ("gemini:gemini-2.5-flash-lite", Trip, True, None, True),
+        ("gemini:gemini-2-early", Trip, False, "responseJsonSchema", False),
+        ("gemini:gemini-2-early", Trip, True, None, True),
         ("llamacpp", Trip, False, "response_format", True),
         ("llamacpp", Trip, True, None, True),
         ("deepseek", Trip, False, None, True),
@@ -314,7 +314,7 @@ async def test_how_a_schema_is_given(provider, output_type, tools, native, told)
         ("anthropic:claude-sonnet-5", 4000, '"output_config": {"effort": "medium"}'),
         ("anthropic:claude-haiku-4-5-20251001", "high", '"budget_tokens": 16384'),
         ("anthropic:claude-opus-4-5", "low", '"budget_tokens": 2048'),
-        ("gemini:gemini-2.5-flash-lite", False, '"thinkingBudget": 0'),
+        ("gemini:gemini-2-early", False, '"thinkingBudget": 0'),
         ("gemini:gemini-3.8-flash", "low", '"includeThoughts": true, "thinkingLevel": "LOW"'),
     ],
 )
