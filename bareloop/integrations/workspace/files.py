@@ -17,6 +17,7 @@ from bareloop.integrations.workspace.text import SAMPLE_BYTES, Format
 from bareloop.integrations.workspace.walk import IGNORED_NOTE, Walk, children, label
 
 MAX_EDIT_BYTES = 32 * 1024 * 1024
+_CRLF = "\r\n"
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -92,19 +93,22 @@ class Files:
         form, old, stored, note = Format(), None, "", ""
         with suppress(FileNotFoundError, Refused, UnicodeError), self.root.open_file(place) as file:
             form = Format.of(old := file.read(MAX_EDIT_BYTES))
-            stored = "" if file.read(1) else form.decode(old)  # A cut may split a character.
+            stored = form.decode(old)
+            if file.read(1):  # The cut may have split a character.
+                stored = stored[:-3]
         if texts.has_raw_bytes(stored):
             if texts.has_raw_bytes(content := texts.unescape(content, stored)):
                 texts.refuse_mixing(content, stored)
             else:
                 note += ", now in UTF-8"
-        if form.newline == "\r\n":
-            content = texts.with_newline(content, "\r\n")
-            note += ", keeping its CRLF line endings"
+        newline = texts.usual_newline(stored)
+        if newline == _CRLF or ("\r" in stored and "\r" not in content):
+            content = texts.ended_like(content, stored, newline)
+            note += f", keeping its {'CRLF ' * (newline == _CRLF)}line endings" * ("\r" in content)
         self.save(place, data := form.encode(content))
         if data == old:
-            hint = " To convert its CRLF line endings, replace them with edit_file."
-            return f"Nothing changed: {place} already held that." + hint * (form.newline != "\n")
+            hint = " To convert its line endings, replace them with edit_file."
+            return f"Nothing changed: {place} already held that." + hint * ("\r" in stored)
         return f"Wrote {len(data):,} bytes to {place}{note}."
 
     @_explained
@@ -129,7 +133,7 @@ class Files:
             old_text = texts.unescape(old_text, text).translate(letters)
             new_text = texts.unescape(new_text, text).translate(letters)
             texts.refuse_mixing(new_text, text)
-        text, count = texts.replace(text, old_text, new_text, form.newline, everywhere=replace_all)
+        text, count = texts.replace(text, old_text, new_text, everywhere=replace_all)
         self.save(place, form.encode(text))
         return f"Replaced {count} occurrence{'s' * (count > 1)} in {place}."
 

@@ -33,7 +33,10 @@ _PREFIX = re.compile(
 def words_of(command: object) -> tuple[str, ...]:
     """Empty unless the command is one program with its arguments, and nothing else."""
     if isinstance(command, str) and len(command) <= _MAX_CHARS and _SIMPLE.fullmatch(command):
-        return tuple(shlex.split(command))
+        words = tuple(shlex.split(command))
+        # Quoted or not, bash runs what `printf -v`, `test -v` or `let` is given as an index.
+        if not any(re.search(r"\$[({]|`", word.partition("[")[2]) for word in words):
+            return words
     return ()
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections import Counter, defaultdict, deque
 
 from attrs import frozen
 
@@ -17,25 +18,23 @@ _MARKS = {  # UTF-32 first: its little-endian mark starts with that of UTF-16.
 }
 _RAW = 0xDC00  # Decoding keeps a byte that is not UTF-8 as the character at _RAW + byte.
 _ESCAPE = re.compile(r"\\x([89a-fA-F][0-9a-fA-F])")
+_ENDING = re.compile(r"(\r\n?|\n)")
 
 
 @frozen
 class Format:
-    """How a text is stored. The model sees plain text with \\n, and this is put back."""
+    """How a text is stored. The model sees plain text, and this is put back."""
 
     mark: bytes = b""
     encoding: str = "utf-8"
-    newline: str = "\n"
 
     @classmethod
     def of(cls, data: bytes) -> "Format":
         mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
         encoding = _MARKS.get(mark, "utf-8")
-        sample = data[:SAMPLE_BYTES].decode(encoding, "replace")
-        if "\0" in sample:
+        if "\0" in data[:SAMPLE_BYTES].decode(encoding, "replace"):
             raise Refused("it is a binary file, not text")
-        mostly_crlf = 2 * sample.count("\r\n") > sample.count("\n")
-        return cls(mark, encoding, "\r\n" if mostly_crlf else "\n")
+        return cls(mark, encoding)
 
     def decode(self, data: bytes) -> str:
         return data[len(self.mark) :].decode(self.encoding, self._lossless)
@@ -56,6 +55,24 @@ def shown(data: bytes) -> str:
 
 def with_newline(text: str, newline: str) -> str:
     return text.replace("\r\n", "\n").replace("\n", newline)
+
+
+def usual_newline(text: str) -> str:
+    if "\r" in text and "\n" not in text:
+        return "\r"
+    return "\r\n" if 2 * text.count("\r\n") > text.count("\n") else "\n"
+
+
+def ended_like(new: str, old: str, newline: str) -> str:
+    """The model is shown every line ending as \\n. The lines that `old` has get theirs back."""
+    if set(_ENDING.findall(old)) <= {newline}:
+        return with_newline(new, newline)
+    endings = defaultdict[str, deque[str]](deque)
+    parts = _ENDING.split(old)
+    for line, ending in zip(parts[::2], parts[1::2], strict=False):
+        endings[line].append(ending)
+    *lines, last = with_newline(new, "\n").split("\n")
+    return "".join(x + (endings[x].popleft() if endings[x] else newline) for x in lines) + last
 
 
 def has_raw_bytes(text: str) -> bool:
@@ -93,20 +110,21 @@ def refuse_mixing(new: str, stored: str) -> None:
         )
 
 
-def replace(text: str, old: str, new: str, newline: str, *, everywhere: bool) -> tuple[str, int]:
+def replace(text: str, old: str, new: str, *, everywhere: bool) -> tuple[str, int]:
     """The edited text, and how many places changed. In `old`, any line ending matches any."""
     if old == new:
         raise Refused("old_text and new_text are the same, so nothing would change")
-    old = with_newline(old, "\n")
-    if old != with_newline(new, "\n"):  # Or else the line endings are the point of the edit.
-        new = with_newline(new, newline)
-    pattern = re.compile(r"(?>\r\n?|\n)".join(map(re.escape, old.split("\n"))))
+    converts, newline = _ENDING.sub("\n", old) == _ENDING.sub("\n", new), usual_newline(text)
+    lines = with_newline(old, "\n").split("\n")
+    pattern = re.compile(r"(?>\r\n?|\n)".join(map(re.escape, lines)))
     if (first := pattern.search(text)) is None:
         raise Refused("old_text is not in it; read the file, and copy the text exactly")
     # One that overlaps the first makes the place just as unclear.
     after = first.start() + 1 + first[0].startswith("\r\n")
     if not everywhere and pattern.search(text, after):
         raise Refused("old_text occurs more than once; add lines around it, or set replace_all")
-    if not (count := sum(found[0] != new for found in pattern.finditer(text))):
+    places = Counter(found[0] for found in pattern.finditer(text))
+    edited = {each: new if converts else ended_like(new, each, newline) for each in places}
+    if not (count := sum(times for each, times in places.items() if edited[each] != each)):
         raise Refused("it already has new_text there, so nothing would change")
-    return pattern.sub(lambda _: new, text), count
+    return pattern.sub(lambda found: edited[found[0]], text), count

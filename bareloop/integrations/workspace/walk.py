@@ -8,6 +8,7 @@ import importlib.util
 import os
 import re
 import stat
+import subprocess
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ from bareloop.integrations.workspace.text import shown
 
 UNSEARCHED = frozenset({".git", ".hg", ".venv", "node_modules", "__pycache__"})
 IGNORED_NOTE = "What git ignores was skipped; give such a folder as path to look in it."
+_EXTGLOB = re.compile(r"[@+!?*]\([^()|]*\|")
 _MAX_GLOBS = 100
 _MAX_RULE_BYTES = 1 << 20
 
@@ -31,14 +33,22 @@ class Walk:
         #: Whether anything was left out because git ignores it.
         self.skipped = False
         self._root, self._place = root, place
-        self._globs = [each.removeprefix("./") for each in _expand(pattern)]
-        if any(each.startswith(("/", "../")) for each in self._globs):
+        self._is_negated = pattern.startswith("!")
+        self._globs = [each.removeprefix("./") for each in _expand(pattern.removeprefix("!"))]
+        if any(each.startswith(("/", "../")) or _EXTGLOB.search(each) for each in self._globs):
             raise Refused(  # "Nothing matches" would lie.
                 "a pattern is relative to path, and its only wildcards are *, ?, [] and {}"
             )
         forms = [form for glob in self._globs for form in (glob, glob.replace("**/", ""))]
-        either = (fnmatch.translate(start + form) for form in forms for start in ("", "*/"))
-        self._matches = re.compile("|".join(either)).match
+        # Brackets are also tried as they stand, since web projects have names like [id].tsx.
+        forms = [x for form in forms for x in (form.replace("[^", "[!"), form.replace("[", "[[]"))]
+        either = (fnmatch.translate(start + form) for form in set(forms) for start in ("", "*/"))
+        self._pattern = re.compile("|".join(either))
+
+    def _matches(self, entry: str, is_folder: bool) -> bool:
+        names_folder = is_folder and any(glob.endswith("/") for glob in self._globs)
+        found = self._pattern.match(entry) or (names_folder and self._pattern.match(f"{entry}/"))
+        return bool(found) != self._is_negated
 
     def entries(self) -> Generator[tuple[Path, int], None, None]:
         """Each entry's place in the workspace, and its mode."""
@@ -51,11 +61,12 @@ class Walk:
                 for name in sorted(folders + files):
                     check_cancelled()
                     entry = f"{parent}/{name}".removeprefix("./")
-                    matches = self._matches(entry)
+                    matches = self._matches(entry, name in is_folder)
                     if not (matches or name in is_folder):
                         continue
                     # A search for build/*.o starts among ignored files, as one in build does.
                     named = any(glob.startswith(f"{entry}/") for glob in self._globs)
+                    named = named and not self._is_negated
                     if not named and here.ignore(f"{start / entry}{'/' * (name in is_folder)}"):
                         self.skipped = True
                         continue
@@ -119,7 +130,9 @@ class _Rules:
         if self.project is None or (named and self.ignore(f"{folder}/")):
             return _Rules(None)
         # A repository within another has only its own rules.
-        files = () if os.path.lexists(folder / ".git") else self.files
+        files = self.files
+        if os.path.lexists(folder / ".git"):
+            files = ((os.path.join(folder, ""), _verdicts(_personal_rules())),)
         for name in ".git/info/exclude", ".gitignore":
             if os.path.lexists(folder / name):
                 with suppress(Refused, OSError):
@@ -131,6 +144,18 @@ class _Rules:
     def ignore(self, path: str) -> bool:
         verdicts = (verdict(path.removeprefix(folder)) for folder, verdict in self.files)
         return next((each for each in verdicts if each is not None), False)
+
+
+def _personal_rules() -> str:
+    """The user's own ignore file, which holds for every repository."""
+    path = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")
+    with suppress(OSError, subprocess.SubprocessError):
+        asking = ["git", "config", "--global", "--includes", "--path", "core.excludesFile"]
+        answer = subprocess.run(asking, capture_output=True, check=True, timeout=5, cwd="/")
+        path = os.fsdecode(answer.stdout.rstrip(b"\n"))
+    with suppress(Refused, OSError), open(os.path.expanduser(path), "rb") as file:
+        return shown(file.read(_MAX_RULE_BYTES))
+    return ""
 
 
 def _verdicts(text: str) -> Callable[[str], bool | None]:

@@ -24,6 +24,8 @@ def change(tmp_path):
         (b"a\nb\n", "\n", "\r\n", 2, b"a\r\nb\r\n"),
         (b"a\r\nb\nc\r\n", "\r\n", "\n", 2, b"a\nb\nc\n"),
         (b"a\r\nb\r\n", "\r", "", 2, b"a\nb\n"),
+        (b"a\rb\r", "\r", "\n", 2, b"a\nb\n"),
+        (b"a\rb\r", "a", "a\nz", 1, b"a\rz\rb\r"),
         (b"caf\xe9 = one\n", r"caf\xe9 = one", r"caf\xe9 = two", 1, b"caf\xe9 = two\n"),
         (b"caf\xe9 = one\n", "café = one", "café = two", 1, b"caf\xe9 = two\n"),
         (b"caf\xe9 = one\n", "one", r"cr\xe8me", 1, b"caf\xe9 = cr\xe8me\n"),
@@ -56,6 +58,25 @@ async def test_a_write_that_changes_nothing_says_how_to_convert(change):
 )
 async def test_what_was_read_can_be_written_back(change, word, encoding):
     data = f"{word} = one\r\n".encode(encoding)
+    _, shown, _ = await change(data, "read_file")
+    wanted = shown.replace("one", "two")
+    written = await change(data, "write_file", content=wanted)
+    edited = await change(data, "edit_file", old_text=shown, new_text=wanted)
+    assert written[2] == edited[2] == data.replace(b"one", b"two")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"a\rb\rone\r",
+        b"a\r\nb\n\r\n\n\r\none\r\n",
+        b"a\nb\r\none\n",
+        b"10%\r50%\r100%\none\n",
+        b"x" * 9000 + b"\r\none\r\n",
+    ],
+    ids=["cr", "mostly crlf", "mostly lf", "progress bar", "long first line"],
+)
+async def test_each_line_keeps_its_ending(change, data):
     _, shown, _ = await change(data, "read_file")
     wanted = shown.replace("one", "two")
     written = await change(data, "write_file", content=wanted)

@@ -112,6 +112,13 @@ async def test_nothing_rides_on_a_prefix(tmp_path, remembered):
         assert not await user.allows(command), command
 
 
+async def test_a_quoted_substitution_that_bash_would_run_is_asked_about(tmp_path):
+    user = User(tmp_path, commands=["printf", "test"])
+    assert await user.allows("printf '[%s] costs $5' '$(x)'")
+    for command in "printf -v 'a[$(touch m)]' x", "test -v a['`touch m`']":
+        assert not await user.allows(command), command
+
+
 @pytest.mark.parametrize(
     ("command", "prefix"),
     [

@@ -60,6 +60,34 @@ async def test_braces(tmp_path):
         assert "over 100" in (await listed(tmp_path, pattern=pattern))[0]
 
 
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        ("[^a].py", ["b.py"]),
+        ("[id].*", ["app/[id].js"]),
+        ("!*.py", ["app/", "app/[id].js"]),
+        ("app/", ["app/"]),
+        ("app/*", ["app/[id].js"]),
+    ],
+)
+async def test_globs_as_other_programs_read_them(tmp_path, pattern, names):
+    fill(tmp_path, dict.fromkeys(["a.py", "b.py", "app/[id].js"], ""))
+    assert await listed(tmp_path, pattern=pattern) == names
+    assert "only wildcards" in (await listed(tmp_path, pattern="*.@(py|js)"))[0]
+
+
+@pytest.mark.parametrize("name", [".config/git/ignore", "mine"])
+async def test_the_users_own_ignore_file(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_CONFIG_HOME")
+    fill(tmp_path, {name: "*.swp", "p/.gitignore": "!b.swp", "p/a.swp": "", "p/b.swp": ""})
+    if name == "mine":
+        git(tmp_path, "config", "--global", "core.excludesFile", "~/mine")
+    assert await listed(tmp_path / "p", pattern="*.swp") == ["a.swp", "b.swp"]
+    git(tmp_path / "p", "init")
+    assert await listed(tmp_path / "p", pattern="*.swp") == ["b.swp"]
+
+
 async def test_without_the_extra(tmp_path, monkeypatch):
     for name in "pathspec", "bracex", "wcmatch":
         monkeypatch.setitem(sys.modules, name, None)
