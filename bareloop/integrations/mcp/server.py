@@ -6,18 +6,21 @@ caller's code or its exceptions, and a cancel cannot cut a shutdown short.
 
 import logging
 import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import trio
 from mcp import Client, ConnectionClosedError, SessionNotFoundError, types
 
 from bareloop import SessionError, SessionErrorKind
-from bareloop.adapters import shorten
+from bareloop.adapters import open_plain_nursery, shorten
 from bareloop.integrations.mcp.config import ServerConfig
 from bareloop.integrations.mcp.links import HttpLink, StdioLink
 from bareloop.integrations.mcp.listing import Listing
 
 CLOSE_TIMEOUT = 5.0
+_PROBE_INTERVAL = 2.0
 
 # Or the SDK prints tracebacks for faults that are reported here as errors.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
@@ -113,7 +116,7 @@ class _Connection:
         async with Client(
             self.link.open(),
             mode=mode,
-            middleware=[self.listing.screen],
+            middleware=[self.listing.screen, self._repeat_probe],
             # A result that misses its own schema is still the result of a call that ran.
             validate_tool_results=False,
         ) as client:
@@ -124,6 +127,25 @@ class _Connection:
             self.client = client
             self.settled.set()
             await self._closing.wait()
+
+    async def _repeat_probe(self, message: Any, call_next: Callable[[Any], Awaitable[Any]]) -> Any:
+        """A server that the probe has crashed may exit only once it has read another line."""
+        if message.method != "server/discover" or self._config.transport != "stdio":
+            return await call_next(message)
+
+        async def repeat() -> None:
+            await trio.sleep(_PROBE_INTERVAL)
+            while True:
+                with trio.move_on_after(_PROBE_INTERVAL):
+                    with suppress(Exception):  # Only the first one's outcome counts.
+                        await call_next(message)
+                    return
+
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(repeat)
+            answer = await call_next(message)
+            nursery.cancel_scope.cancel()
+        return answer
 
     async def call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
         assert self.client is not None

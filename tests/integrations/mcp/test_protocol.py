@@ -2,6 +2,7 @@
 
 import base64
 import json
+import sys
 
 import pytest
 
@@ -116,3 +117,22 @@ async def test_going_on_without_broken_servers(tmp_path, caplog):
     assert ("'unset' is left out" in unset, "NOT_SET_ANYWHERE" in unset) == (True, True)
     assert ("'exits' is left out" in exited, exited.endswith("no login")) == (True, True)
     assert (tools.instructions, caplog.text) == ("", "")
+
+
+HANGS = """
+import json, sys
+for request in map(json.loads, sys.stdin):
+    if request["method"] == "server/discover":
+        sys.exit(open("last", "w").write(input()))
+    about = {"name": "old", "version": "1"}
+    result = {"protocolVersion": "2025-03-26", "capabilities": {}, "serverInfo": about}
+    if "id" in request:
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
+"""
+
+
+async def test_a_crashed_server_that_waits_for_a_line_gets_one(tmp_path):
+    async with open_mcp(
+        {"old": {"command": sys.executable, "args": ["-Sc", HANGS], "cwd": tmp_path}}
+    ):
+        assert "server/discover" in (tmp_path / "last").read_text()

@@ -4,13 +4,12 @@ import sys
 from contextlib import ExitStack, contextmanager
 
 import pytest
-import trio
 
 from bareloop import Image, SessionError, ToolProgress
 from bareloop.integrations.mcp import open_mcp
 from bareloop.testing import Call
 from tests.integrations.mcp.helpers import HERE, cancel_a_call
-from tests.integrations.workspace.helpers import PNG, call, loop_for, until
+from tests.integrations.workspace.helpers import PNG, call, loop_for
 from tests.outside import TOOLS, missing, program
 
 # The SDK leaves each event stream's generators for trio to close.
@@ -123,25 +122,16 @@ async def test_what_server_everything_says_about_itself_and_its_results():
 
 
 OLD_SERVER = """
-import pathlib
 from mcp.server.fastmcp import FastMCP
 server = FastMCP("old")
 server.tool(name="ping")(lambda: "pong")
-pathlib.Path("listening").touch()
 server.run()
 """
 
 
-async def test_an_sdk_that_dies_of_the_probe(tmp_path, mock_clock):
-    async def skip_the_wait_for_an_answer():
-        await until((tmp_path / "listening").exists)
-        mock_clock.jump(10)
-
+async def test_an_sdk_that_dies_of_the_probe():
     if not (sdk := TOOLS / "mcp-1.9.3").exists():
         missing("mcp 1.9.3 is not installed; .ci/run installs it")
     entry = {"command": sys.executable, "args": ["-Sc", OLD_SERVER], "env": {"PYTHONPATH": sdk}}
-    mock_clock.rate = 1
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(skip_the_wait_for_an_answer)
-        async with open_mcp({"old": entry | {"cwd": tmp_path}}) as tools:
-            assert (await call(tools, "old__ping")).text == "pong"
+    async with open_mcp({"old": entry}) as tools:
+        assert (await call(tools, "old__ping")).text == "pong"
