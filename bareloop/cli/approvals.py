@@ -12,9 +12,13 @@ if TYPE_CHECKING:
 
 Answer = bool | Deny | Literal["always"]
 
-_YES = {"y", "yes", "yeah", "yep", "ok", "okay", "sure", "approve", "allow"}
+_YES = {"y", "yes", "yea", "yeah", "yep", "yup", "ok", "okay", "sure", "approve", "allow"}
 _ALWAYS = {"a", "always"}
-_MAYBE_YES = _YES | _ALWAYS | {"go", "do", "run", "fine", "proceed", "continue", "approved", "all"}
+_MAYBE_YES = re.compile(
+    r"(?:y+|ye+[aps]*h?|yup|ya|a|always|all|k|ok(?:ay)?|sure|(?:approv|allow|accept|confirm)\w*"
+    r"|go|do|run|fine|good|great|proceed|continue|alright|absolutely|definitely|certainly|lgtm"
+    r"|of course|why not|(?:looks|sounds|that's) (?:good|fine|ok|right))(?![\w'])"
+)
 _MANNERS = {"please", "pls", "thanks"}
 
 
@@ -22,9 +26,12 @@ def details(question: "Question") -> str:
     """The whole of a call, or of its change. Nothing is cut, hidden or able to pose as us."""
     if change := question.change:
         verb = "create" if change.old is None else "change"
-        lines = [literal(f"{question.call.name} wants to {verb} {change.path}:")]
-        diff = change.diff.removesuffix("\n").split("\n")
-        lines += ["\t".join(map(literal, line.split("\t"))) for line in diff]
+        texts = (change.old or "") + change.new
+        is_crlf = texts.count("\r\n") == texts.count("\n") > 0  # Then no line differs by it.
+        ends = " (CRLF line endings)" * is_crlf
+        lines = [literal(f"{question.call.name} wants to {verb} {change.path}{ends}:")]
+        diff = change.diff.replace("\r\n", "\n") if is_crlf else change.diff
+        lines += ["\t".join(map(literal, line.split("\t"))) for line in diff.split("\n")[:-1]]
     else:
         lines = [spell_out(question.call)]
     return "\n".join([*lines, *([literal(question.warning)] if question.warning else [])])
@@ -65,6 +72,6 @@ def read_answer(line: str) -> Answer | None:
         return "always"
     if not line.strip() or plain in ("n", "no"):
         return Deny()
-    if not plain.strip("?") or plain.split()[0].rstrip("?") in _MAYBE_YES:
+    if not plain.strip("?") or _MAYBE_YES.match(plain):
         return None
     return Deny(f"The user said: {line.strip()}")

@@ -28,8 +28,8 @@ def mentions(text: str, workspace: Path | None) -> tuple[list[Path], list[str]]:
         ]
         if file := next(filter(os.path.isfile, places), None):
             found[file] = None
-        elif re.search(r"\w[./]\w|/", name):  # Or else it is more likely someone's name.
-            missing.append(name)
+        elif re.search(r"\w[./]\w|/", name) or any(map(os.path.isdir, places[:2])):
+            missing.append(name)  # Any other is more likely someone's name.
     return list(found), missing
 
 

@@ -47,7 +47,7 @@ class Chat(Plugin):
         self._interrupts = interrupts
         self._token = trio.lowlevel.current_trio_token()
         self._editor = Editor(self, commands.Completions(), keep_history=not setup.options.no_store)
-        self._narrator = Narrator(self._editor)
+        self._narrator = Narrator(self._editor, is_watched=True)
         self._dialogue: Dialogue | None = None
         self._scope = trio.CancelScope()
         self._work = trio.CancelScope()  # Around what one line sets off.

@@ -219,7 +219,7 @@ class Dialogue(Plugin):
             "note",
             f"last turn: {_tokens(self._turn_usage)}\n"
             f"conversation: {_tokens(self._usage)}\n"
-            f"history: about {size:,} tokens, {room}",
+            f"history: about {size:,} tokens besides the system prompt and tools, {room}",
         )
 
     async def _remember(self, **more: str) -> None:

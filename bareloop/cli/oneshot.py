@@ -6,7 +6,6 @@ import importlib.util
 import json
 import os
 import sys
-import threading
 import time
 from typing import TYPE_CHECKING
 
@@ -29,13 +28,12 @@ from bareloop.cli.console import Console
 from bareloop.cli.interrupts import Interrupts
 from bareloop.cli.screen import Narrator, Screen, capture_strays
 from bareloop.cli.setup import Setup
-from bareloop.cli.text import warn
+from bareloop.cli.text import warn, warn_if_slow
 
 if TYPE_CHECKING:
     from bareloop.integrations.workspace import Question
 
 MAX_STDIN_BYTES = 32 * 1024 * 1024
-_PATIENCE = 3.0  # Seconds of silence on stdin before the user is told what we are waiting for.
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -53,16 +51,10 @@ def read_prompt(words: list[str]) -> str:
 
 
 def _read_stdin() -> bytes:
-    hint = threading.Timer(_PATIENCE, warn, ["waiting for stdin; if it has none, add </dev/null"])
-    hint.daemon = True
-    hint.start()
-    data = bytearray()
-    try:
-        while len(data) <= MAX_STDIN_BYTES and (chunk := _read(1 << 20)):
-            hint.cancel()
-            data += chunk
-    finally:
-        hint.cancel()
+    with warn_if_slow("waiting for stdin; if it has none, add </dev/null"):
+        data = bytearray(_read(1 << 20))
+    while 0 < len(data) <= MAX_STDIN_BYTES and (chunk := _read(1 << 20)):
+        data += chunk
     if len(data) > MAX_STDIN_BYTES:
         raise ConfigError(f"stdin holds over {MAX_STDIN_BYTES >> 20} MiB; send a part of it")
     return bytes(data)
@@ -123,7 +115,8 @@ async def run_once(
     loop = setup.make_loop(journal, ask=ask if attended else None)
     interrupts.on_stop = lambda: loop.cancel("interrupted")
     patience = trio.CancelScope(shield=True)
-    writer = _JsonLines(console) if as_json else Narrator(screen)
+    narrator = Narrator(screen, is_watched=screen is not console)
+    writer = _JsonLines(console) if as_json else narrator
     events: EventStream[None]
     async with console.flushing(), open_plain_nursery() as nursery:
         nursery.start_soon(explain_a_slow_stop)

@@ -18,7 +18,7 @@ from rich.text import Text
 from bareloop.cli import markdown
 from bareloop.cli.markdown import Line
 from bareloop.cli.screen import Kind
-from bareloop.cli.text import Pieces, visible
+from bareloop.cli.text import Pieces, last_lines, visible
 
 _STYLES = {
     "reasoning": "bright_black italic",
@@ -35,7 +35,6 @@ _APART = ("answer", "reasoning", "user", "question")
 _LEAD = re.compile(r"( *)(?:([-*+>]|->|<-|\d{1,4}[.)]|#{1,6}) +)?")
 _FENCE = re.compile(r"\s*(?:(?:[-*+]|\d+\.) +)?(`{3,}+(?!.*`)|~{3,}+)\s*([\w+#.-]*).*")
 _RULE = re.compile(r" {0,3}([-*_])(?: *\1){2,} *")
-_COLOURS = re.compile(r"\x1b\[[\d;]*[mK]")
 _LONGEST_SPAN = 400  # Characters that emphasis or a link may hold a row back for.
 _LONGEST_TABLE = 200  # Lines that are lined up together.
 _TAIL_ROWS = 6
@@ -120,9 +119,8 @@ class Rows:
         room = max(self.columns - 1, 2)
         source = self._source[-_TAIL_ROWS * room :]
         texts = [Text(line[:room]) for line in self._table[-_TAIL_ROWS:]]
-        for output in _COLOURS.sub("", self._progress).rstrip().split("\n")[-_TAIL_ROWS:]:
-            if output := output.rstrip("\r").rpartition("\r")[2]:  # A progress bar's last state.
-                texts.append(Text(f"   {visible(output)}"[: 2 * room], "bright_black"))
+        for output in last_lines(self._progress, _TAIL_ROWS):
+            texts.append(Text(f"   {visible(output)}"[: 2 * room], "bright_black"))
         if self._in_code and source:
             assert self._fence
             texts.append(self._fence.highlight(source, whole=False))

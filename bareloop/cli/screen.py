@@ -33,10 +33,11 @@ from bareloop import (
     TurnStarted,
 )
 from bareloop.cli.advice import advise, name_flags
-from bareloop.cli.text import describe, one_line
+from bareloop.cli.text import describe, last_lines, one_line
 
 Kind = Literal["answer", "reasoning", "user", "tool", "note", "warning", "error", "question"]
 
+_OUTPUT_LINES = 6
 _ENDINGS = {
     StopReason.MAX_TOKENS: "the reply was cut off at the token limit; --max-tokens raises it",
     StopReason.REFUSAL: "the model refused to answer",
@@ -63,16 +64,17 @@ class Screen(Protocol):
 
 
 class Narrator(Plugin):
-    """Puts a turn on a screen."""
+    """Puts a turn on a screen. If it `is_watched`, the end of a command's output stays there."""
 
     inheritable = False
 
-    def __init__(self, screen: Screen) -> None:
+    def __init__(self, screen: Screen, *, is_watched: bool = False) -> None:
         #: What the turn is doing now, in a few words.
         self.activity = ""
         #: The names of the tools at work, by call id.
         self.running: dict[str, str] = {}
         self._screen = screen
+        self._is_watched = is_watched
         self._unshown: dict[str, ToolCall] = {}
         self._replayed: dict[str, str] = {}
 
@@ -145,11 +147,20 @@ class Narrator(Plugin):
         self._screen.say("tool", self._brief(f"-> {call.name} {call.arguments}"))
 
     def _show_result(self, name: str, result: ToolResult) -> None:
-        if result.outcome is Outcome.OK:
+        if self._is_watched and name == "run_command" and "\n" in result.text.strip():
+            self._show_output(result)
+        elif result.outcome is Outcome.OK:
             self._screen.say("note", self._brief(f"<- {name}: {result.text or 'done'}"))
         else:
             text = f"<- {name} {result.outcome}: {result.text.removeprefix('Denied: ')}"
             self._screen.say("warning", one_line(text, 300))
+
+    def _show_output(self, result: ToolResult) -> None:
+        ok, lines = result.outcome is Outcome.OK, last_lines(result.text, _OUTPUT_LINES + 1)
+        head = "<- run_command:" if ok else f"<- run_command {result.outcome}:"
+        self._screen.say("note" if ok else "warning", head + " ..." * (len(lines) > _OUTPUT_LINES))
+        for line in lines[-_OUTPUT_LINES:]:
+            self._screen.say("note", f"   {one_line(line, max(self._screen.width - 4, 60))}")
 
     def _brief(self, text: str) -> str:
         return one_line(text, max(self._screen.width - 1, 60))

@@ -3,7 +3,7 @@
 import argparse
 import os
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -22,6 +22,7 @@ from bareloop import (
 from bareloop.adapters import open_plain_nursery
 from bareloop.cli import config
 from bareloop.cli.config import Layer
+from bareloop.cli.text import warn_if_slow
 from bareloop.cli.toolfile import load_tools
 
 if TYPE_CHECKING:
@@ -84,9 +85,11 @@ class Setup:
             for file in self.options.mcp or ():
                 from bareloop.integrations.mcp import open_mcp
 
-                served = await stack.enter_async_context(
-                    open_mcp(file, skip_broken=not self._script)
-                )
+                hint = warn_if_slow(f"waiting for the MCP servers of {file}")
+                with hint if os.isatty(2) else nullcontext():
+                    served = await stack.enter_async_context(
+                        open_mcp(file, skip_broken=not self._script)
+                    )
                 self._served.append(served)
                 self.problems += served.problems
             if self._workspace:

@@ -6,11 +6,15 @@ Escaping goes character by character, so it makes no difference where a sequence
 import contextlib
 import os
 import re
+import threading
+from collections.abc import Iterator
 
 from bareloop import LoopError
 
+_PATIENCE = 3.0  # Seconds before the user is told what we are waiting for.
 # C0 but for tab and newline, DEL, C1, line separators, bidi overrides and isolates, surrogates.
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_COLOURS = re.compile(r"\x1b\[[\d;]*[mK]")
 
 
 def _escape(character: str) -> str:
@@ -35,6 +39,13 @@ def one_line(text: str, limit: int) -> str:
     return line if len(line) <= limit else line[: max(limit - 3, 0)] + "..."
 
 
+def last_lines(output: str, count: int) -> list[str]:
+    """The end of a command's output, without colours, and with a progress bar's last state."""
+    lines = _COLOURS.sub("", output).split("\n")
+    lines = [line.rstrip().rpartition("\r")[2] for line in lines]
+    return list(filter(None, lines))[-count:]
+
+
 def describe(error: BaseException) -> str:
     text = "; ".join([str(error), *getattr(error, "__notes__", ())])
     if not isinstance(error, LoopError):
@@ -46,6 +57,17 @@ def warn(text: str) -> None:
     """A line on stderr, for when there is no screen yet."""
     with contextlib.suppress(OSError):
         os.write(2, f"bareloop: {literal(text)}\n".encode())
+
+
+@contextlib.contextmanager
+def warn_if_slow(text: str) -> Iterator[None]:
+    timer = threading.Timer(_PATIENCE, warn, [text])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 class Pieces:

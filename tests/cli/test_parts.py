@@ -82,12 +82,22 @@ def test_a_diff_hides_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("old", "shown"), [("a\r\n", " (CRLF line endings):\n+b"), ("a\n", "a:\n+b\\r")]
+)
+def test_crlf_is_spelled_out_only_where_lines_differ_by_it(tmp_path, old, shown):
+    change = Change(tmp_path / "a", old, "b\r\n", "+b\r\n")
+    assert details(Question(ToolCall("1", "edit_file"), change)).endswith(shown)
+
+
+@pytest.mark.parametrize(
     ("lines", "answer"),
     [
-        (["y", " Yes. ", "yes please", "OK, thanks!"], True),
+        (["y", " Yes. ", "yes please", "OK, thanks!", "yup"], True),
         (["a", "Always, please"], "always"),
         (["", "n", "No thanks"], Deny()),
         (["yes, but not in src", "go ahead", "a better way", "yes?", "?", "please"], None),
+        (["looks good", "LGTM", "of course", "yess", "approved"], None),
+        (["don't"], Deny("The user said: don't")),
         (["no, use git"], Deny("The user said: no, use git")),
     ],
 )

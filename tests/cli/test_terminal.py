@@ -111,6 +111,15 @@ def test_a_commands_output_shows_live_and_background_ones_end_with_the_chat(cli,
         os.kill(pid, 0)
 
 
+def test_the_end_of_a_commands_output_stays_on_the_screen(cli, server):
+    server.add(run(r"seq 50; printf '\033[31m%s failed\033[0m' 2; exit 1"), "Oh.")
+    chat = cli.chat("--workspace", ".", "--allow", "all")
+    chat.send("go")
+    chat.see("Oh.")
+    assert "   50\n   2 failed\n   [Ended with exit code 1.]" in chat.text
+    assert "   40" not in chat.lines
+
+
 def test_a_key_goes_only_where_it_is_sent_on_purpose(cli, server):
     server.add(Status(401), run("echo [$MINE]"), "In.")
     cli.env |= {"OPENAI_API_KEY": "dummy-openai", "MINE": "dummy-mine"}
