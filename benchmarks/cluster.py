@@ -1,4 +1,4 @@
-"""Turns on Temporal: `python -m benchmarks.cluster` prints the table in docs/temporal.md.
+"""Turns on Temporal: `python -m benchmarks.cluster` prints the table in docs/reference/temporal.md.
 
 PostgreSQL, a Temporal dev server and the workers are real processes on loopback, with their
 default settings. The client and the model, which answers at once, are in this one. Linux only.
@@ -20,7 +20,7 @@ from typing import Any
 
 import trio
 
-from bareloop import TurnCancelled, open_store
+from bareloop import TextDelta, TurnCancelled, open_store
 from bareloop.integrations.temporal import SubmittedTurn, TemporalClient, open_temporal
 from bareloop.testing import FaultServer, Say, Stall, open_fault_server
 from benchmarks.tables import number, table
@@ -46,6 +46,8 @@ class Bench:
     async def run(self) -> None:
         await self._keep(1)
         await self._one_at_a_time()
+        await self._first_request()
+        await self._deltas()
         await self._open_turns()  # Early, or they would fit in memory that other turns have freed.
         await self._throughput("one worker")
         await self._keep(2)
@@ -68,6 +70,30 @@ class Bench:
         self._report("A turn, from `submit` to `output`, with nothing else running", times[3:])
         [(size,)] = sql(self._url, "SELECT sum(octet_length(data)) FROM bareloop_records")
         self.rows.append(("Journal records for a turn", f"{size / len(times):,.0f} bytes"))
+
+    async def _first_request(self) -> None:
+        times = []
+        for _ in range(15):
+            count, start = len(self._model.requests), time.perf_counter()
+            turn = await self._temporal.submit(next(self._names), _PROMPT)
+            await self._model.wait_for_requests(count + 1)
+            times.append(time.perf_counter() - start)
+            await turn.output()
+            await trio.sleep(0.2)
+        self._report("From `submit` to the model's request", times)
+
+    async def _deltas(self) -> None:
+        """The worker's loop notes the time of each delta, on the clock that processes share."""
+        name, seen = f"timed-{next(self._names)}", list[float]()
+        self._model.add(Say(*["x"] * 100, gap=0.03))
+        turn = await self._temporal.submit(name, _PROMPT)
+        async with turn.watch() as events:
+            async for event in events:
+                if isinstance(event, TextDelta):
+                    seen += [time.monotonic()] * len(event.text)
+        made = map(float, (self._workers.folder / f"{name}.notes").read_text().split())
+        times = [there - here for here, there in zip(made, seen, strict=True)]
+        self._report("A delta, from the worker's loop to a watcher in another process", times)
 
     async def _throughput(self, workers: str) -> None:
         count = 0

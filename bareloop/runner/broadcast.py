@@ -38,7 +38,7 @@ class _Pieces:
     def take(self, event: Event) -> bool:
         last = self.last
         if type(event) is not type(last) or (
-            type(last) is ToolCallDelta and last.call_id != event.call_id  # type: ignore[attr-defined]
+            type(last) is ToolCallDelta and last.call_id != event.call_id  # type: ignore[union-attr]
         ):
             return False
         self.last = event

@@ -16,7 +16,6 @@ from bareloop.runner.job import no_longer_waits
 from bareloop.runner.orders import (
     Order,
     Resolution,
-    Terms,
     digest,
     prompt_digest,
     require_label,
@@ -148,10 +147,9 @@ class Runner:
                 raise no_longer_waits(call_id)
             return last
 
-        terms = await self._engine.terms(session_id, asked_in) if asked_in else Terms()
-        order = Order(
-            session_id=session_id, turn_id=turn_id, prompt=None, resolution=given, **terms
-        )
+        order = Order(session_id=session_id, turn_id=turn_id, prompt=None, resolution=given)
+        if asked_in:
+            order = cast(Order, order | await self._engine.terms(session_id, asked_in))
         await self._engine.enqueue(order, output_type)
         turn = self.find(session_id, turn_id, output_type=output_type)
         if isinstance(answer, ToolCall):

@@ -56,7 +56,7 @@ class Job(Plugin):
         *,
         tried: bool,
         retries: int = 0,
-        output_type: object = None,
+        output_type: Any = None,
         plugins: Sequence[Plugin] = (),
     ) -> None:
         self.control = TurnControl(turn_id)
@@ -168,7 +168,7 @@ class Job(Plugin):
         return Trace(live, turn_id)
 
     def _is_retry(self, error: BaseException | None) -> bool:
-        return isinstance(error, ApiError) and self._trace.endings <= self._retries
+        return isinstance(error, ApiError) and self._trace.failures <= self._retries
 
     def _whole(self, output: TurnOutput[Any]) -> TurnOutput[Any]:
         trace = self._trace

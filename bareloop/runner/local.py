@@ -117,19 +117,20 @@ class _Engine:
 
     async def enqueue(self, order: Order, output_type: object = None) -> str:
         session_id, turn_id = order["session_id"], order["turn_id"]
+        digest = prompt_digest(order)
         with self._line(session_id) as line:
             async with line.admitting:
                 self._check_open()
                 is_full = await self._table.count(session_id) >= self._max_waiting
                 if not is_full or "resolution" in order:
                     with trio.CancelScope(shield=True):  # So that what is stored is also begun.
-                        if await self._table.add(session_id, turn_id, order):
+                        if await self._table.add(session_id, turn_id, {**order, "digest": digest}):
                             line.fresh[turn_id] = output_type
                             self._wake(session_id)
-                            return prompt_digest(order)
+                            return digest
                 if (earlier := await self._table.get(session_id, turn_id)) is None:
                     raise line_is_full(session_id, self._max_waiting)
-                return prompt_digest(cast(Order, earlier.data))
+                return str(earlier.data["digest"])
 
     async def standing(self, session_id: str, turn_id: str) -> Literal["unknown", "open", "ended"]:
         self._check_open()
@@ -168,7 +169,7 @@ class _Engine:
                 if await self.first_in_line(session_id) == turn_id:
                     return taken or await pass_on(self.store, session_id, turn_id, cancel)
                 ending = encode_ending(None, TurnCancelled(reason))
-                await self._table.finish(session_id, turn_id, ending)
+                await self._table.finish(session_id, turn_id, ending, data=_remains(found))
                 line.fresh.pop(turn_id, None)
                 line.tell()
             return taken
@@ -280,8 +281,10 @@ class _Engine:
 
     async def _run_first(self, session_id: str, line: _Line, is_last_try: bool) -> bool:
         """Returns whether there was a turn in line."""
-        if (turn_id := await self.first_in_line(session_id)) is None:
+        if not (waiting := await self._table.waiting(session_id, limit=1)):
             return False
+        turn_id, remains = waiting[0].turn_id, _remains(waiting.pop())
+        finish = functools.partial(self._table.finish, session_id, turn_id, data=remains)
         job, ending = None, None
         try:
             async with self.store.open(session_id) as journal:
@@ -296,14 +299,14 @@ class _Engine:
                 line.tell()
                 orders = functools.partial(self._read_orders, session_id, turn_id)
                 if ending := await job.run(journal, orders):
-                    await self._table.finish(session_id, turn_id, ending)
+                    await finish(ending)
         except _Gone:
             pass
         except SessionError as error:
             if ending or error.kind == "owned" or not is_last_try:
                 ending = None
                 raise
-            await self._table.finish(session_id, turn_id, encode_ending(None, error))
+            await finish(encode_ending(None, error))
         finally:
             if job is not None:
                 if ending is not None:
@@ -318,6 +321,11 @@ class _Engine:
         if found is None or found.ending is not None:
             raise _Gone
         return found.data, found.data.get("cancel")
+
+
+def _remains(submission: Submission) -> dict[str, Any]:
+    """What is kept of a turn that has ended. Its prompt is in the journal."""
+    return {**terms_of(submission.data), "digest": submission.data["digest"]}
 
 
 class _Gone(Exception):

@@ -6,7 +6,7 @@ ignores keys that it does not know, and a new key is optional.
 
 import hashlib
 import json
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict, cast
 
 from bareloop.conversation.messages import StopReason, Usage
 from bareloop.conversation.text import shorten
@@ -64,8 +64,7 @@ class Ending(TypedDict):
 
 def terms_of(order: Any) -> Terms:
     """The terms that an order sets."""
-    terms: Any = {key: order[key] for key in Terms.__annotations__ if order.get(key) is not None}
-    return Terms(**terms)
+    return cast(Terms, {k: order[k] for k in Terms.__annotations__ if order.get(k) is not None})
 
 
 def digest(value: object) -> str:

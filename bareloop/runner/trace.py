@@ -53,8 +53,8 @@ class Trace:
         self.messages: list[Message] = []
         self.events: list[Event] = []
         self.rounds = 0
-        #: How often it has ended. It goes on after an ending only if it is tried again.
-        self.endings = 0
+        #: How often it has ended in an error, after which an engine may try it again.
+        self.failures = 0
         #: What it has spent since it was last tried again.
         self.usage = Usage()
         start, end = _span(records, turn_id)
@@ -98,8 +98,8 @@ class Trace:
                 events.append(ToolSuspended(call))
             case CallFinished(result):
                 events.append(ToolFinished(result))
-            case TurnClosed(extra_usage=extra):
-                self.endings += 1
+            case TurnClosed(error=error, extra_usage=extra):
+                self.failures += error is not None
                 self.usage += extra
             case TurnResumed() if history.ending is not None:
                 self.usage = Usage()

@@ -5,7 +5,7 @@ it again from its start. What the reader already has is then left out.
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Self
 
 import trio
@@ -18,6 +18,7 @@ from bareloop.events import (
     MessageCompleted,
     ServerToolFinished,
     ServerToolStarted,
+    TextDelta,
     ToolCallDelta,
     ToolCallStarted,
     ToolFinished,
@@ -38,12 +39,12 @@ class Watcher:
         self._place = [0, 0]
         #: The start of the broadcast, until it has caught up with what the journal has told.
         self._retold: list[Event] | None = None
-        self._stored = Counter[Hashable]()
+        self._stored = Counter[object]()
         self._ready = deque[Event]()
         self._ended = False
-        self._shown = Counter[Hashable]()
+        self._shown = Counter[object]()
         #: What was shown of the reply that is not complete yet.
-        self._open = defaultdict[Hashable, list[str]](list)
+        self._open = defaultdict[object, list[str]](list)
 
     def __aiter__(self) -> Self:
         return self
@@ -76,6 +77,9 @@ class Watcher:
                 self._retold = None
 
     def _note(self, event: Event) -> None:
+        if type(event) is TextDelta:  # The hot path.
+            self._open[TextDelta].append(event.text)
+            return
         if isinstance(event, _OfReply):
             self._open[_strand(event)].append(_text(event))
             return
@@ -117,12 +121,12 @@ class Watcher:
         return [AttemptDiscarded(None, turn_id=turn_id), *reply] if any(due.values()) else rest
 
 
-def _is_repeat(event: Event, shown: Counter[Hashable]) -> bool:
+def _is_repeat(event: Event, shown: Counter[object]) -> bool:
     shown[key := _identity(event)] -= 1
     return shown[key] >= 0 or isinstance(event, AttemptDiscarded)
 
 
-def _strand(event: Event) -> Hashable:
+def _strand(event: Event) -> object:
     if isinstance(event, ToolCallDelta | ToolCallStarted | ServerToolStarted | ServerToolFinished):
         return type(event), event.call_id
     return event.citation if isinstance(event, Cited) else type(event)
@@ -132,7 +136,7 @@ def _text(event: Event) -> str:
     return event.text if isinstance(event, Piece) else "."
 
 
-def _identity(event: Event) -> Hashable:
+def _identity(event: Event) -> object:
     """The same for an event as it happened and as the journal tells it."""
     match event:
         case MessageCompleted(message):  # The journal drops blank parts.

@@ -112,10 +112,24 @@ class Submissions:
         values = _encode(data, "a submission"), *_keys(session_id, turn_id)
         return await self._change((update, values))
 
-    async def finish(self, session_id: str, turn_id: str, ending: Mapping[str, Any]) -> bool:
-        """Give a turn its ending. False, with nothing changed, if it has one or is unknown."""
-        update = f"UPDATE bareloop_submissions SET ending = ? WHERE {_ONE} AND ending IS NULL"
-        values = _encode(ending, "an ending"), *_keys(session_id, turn_id)
+    async def finish(
+        self,
+        session_id: str,
+        turn_id: str,
+        ending: Mapping[str, Any],
+        *,
+        data: Mapping[str, Any] | None = None,
+    ) -> bool:
+        """Give a turn its ending, and perhaps less `data` to keep.
+
+        False, with nothing changed, if it has an ending or is unknown.
+        """
+        update = (
+            "UPDATE bareloop_submissions SET ending = ?, submission = coalesce(?, submission) "
+            f"WHERE {_ONE} AND ending IS NULL"
+        )
+        kept = None if data is None else _encode(data, "a submission")
+        values = _encode(ending, "an ending"), kept, *_keys(session_id, turn_id)
         return await self._change((update, values))
 
     async def forget(self, session_id: str, turn_id: str) -> bool:

@@ -1,8 +1,10 @@
 """`open_runner`: hand-overs, crashes, and stores that several runners share."""
 
 import asyncio
+import contextlib
 import gc
 import os
+import sqlite3
 import sys
 
 import pytest
@@ -161,9 +163,10 @@ async def test_a_turn_that_ended_in_an_api_error_is_not_run_again(cluster, store
     async with open_another() as runner:
         chat = chat_maker(cluster, runner, "failed")(Status(500))
         turn = await chat.submit("Hello")
+        order = (await store.submissions.get(chat.name, turn.turn_id)).data
         await watched(turn)
+    assert "Hello" not in str((await store.submissions.get(chat.name, turn.turn_id)).data)
     # As after a crash between the journal's ending and the runner's.
-    order = (await store.submissions.get(chat.name, turn.turn_id)).data
     await store.submissions.forget(chat.name, turn.turn_id)
     await store.submissions.add(chat.name, turn.turn_id, order)
     async with open_another() as runner:
@@ -234,6 +237,19 @@ async def test_an_idle_conversation_holds_nothing(chats, runner, store):
     gc.collect()
     loops = [each for each in gc.get_objects() if type(each) is BareLoop]
     assert chat.name not in [loop.session_id for loop in loops]
+
+
+async def test_a_damaged_conversation_ends_its_turn_and_harms_no_other(
+    chats, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("bareloop.runner.local._LONGEST_PAUSE", 0.01)
+    chat = chats()
+    await watched(await chat.submit("One"))
+    with contextlib.closing(sqlite3.connect(tmp_path / "agent.db")) as db, db:
+        db.execute("DELETE FROM bareloop_records WHERE position = 0")
+    with pytest.raises(SessionError, match="damaged"):
+        await (await chat.submit("Two")).output()
+    assert (await (await chats().submit("Hi")).output()).text == "Re: Hi"
 
 
 async def test_bad_arguments(store, make_loop):

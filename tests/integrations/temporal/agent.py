@@ -8,7 +8,17 @@ from pathlib import Path
 
 import trio
 
-from bareloop import BareLoop, Message, Source, Suspend, ToolContext, TurnEnded, open_client, tool
+from bareloop import (
+    BareLoop,
+    Message,
+    Source,
+    Suspend,
+    TextDelta,
+    ToolContext,
+    TurnEnded,
+    open_client,
+    tool,
+)
 
 
 def folder():
@@ -76,9 +86,11 @@ async def factory():
         async def make_loop(journal):
             name = journal.session_id
 
-            def die_before_reporting(event):
-                if isinstance(event, TurnEnded):
+            def on_event(event):
+                if "unreported" in name and isinstance(event, TurnEnded):
                     os.kill(os.getpid(), signal.SIGKILL)
+                if name.startswith("timed") and isinstance(event, TextDelta):
+                    note(name, time.monotonic())
 
             if "buggy" in name:
                 raise KeyError("no such tenant")
@@ -92,7 +104,7 @@ async def factory():
                 tools=[charge, stubborn, refund],
                 approve=approve,
                 compactor=Forgetful() if "compacted" in name else None,
-                on_event=die_before_reporting if "unreported" in name else None,
+                on_event=on_event,
             )
 
         yield make_loop

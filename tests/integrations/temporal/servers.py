@@ -75,7 +75,7 @@ class Workers:
 
     def __init__(self, folder, *, address, store, model_url, flags=()):
         self.all = []
-        self._folder = folder
+        self.folder = folder
         self._flags = flags
         self.env = environment(
             HOME=str(folder),
@@ -91,7 +91,7 @@ class Workers:
 
     def start(self, *flags, factory="tests.integrations.temporal.agent:factory", cwd=ROOT):
         command = [sys.executable, "-m", "bareloop", "worker", factory, *self._flags, *flags]
-        log = self._folder / f"worker-{len(self.all)}.log"
+        log = self.folder / f"worker-{len(self.all)}.log"
         self.all.append(Child(command, log, env=self.env, cwd=cwd))
         return self.all[-1]
 

@@ -46,6 +46,18 @@ async def test_lost_or_garbled_mail_is_made_up_for(chats, store, monkeypatch):
     await turn.cancel()
 
 
+async def test_mail_stops_when_the_watcher_leaves(chats, store, monkeypatch):
+    boxes, got, receive = [], [], store.mail.receive
+    monkeypatch.setattr(store.mail, "receive", lambda *a: boxes.append(a[0]) or receive(*a))
+    turn = await chats(Say(*["a"] * 1000, gap=0.02)).submit("Talk")
+    async with turn.watch() as events:
+        await anext(events)
+    with receive(boxes[0], lambda sender, text: got.append(text)):
+        await trio.sleep(1)
+    assert len(got) < 10  # Those that were on their way, out of 50.
+    assert await turn.cancel()
+
+
 async def test_a_waiting_turn_beats_only_to_stay_alive(cluster, chats, open_another):
     chat = chats(Say("Let me", then=Stall()))
     async with open_another(takeover_after=60) as patient:
