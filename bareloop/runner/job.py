@@ -236,7 +236,7 @@ class Job(Plugin):
 
 async def _resolve(loop: BareLoop, history: History, given: Resolution) -> None:
     call_id, answer = given["call_id"], given["answer"]
-    # After a rewind, another call may have the same id.
+    # A turn that was ahead in line may have answered the call, or rewound it.
     if call_id not in history.calls or history.messages[-1].turn_id != given["asked_in"]:
         raise no_longer_waits(call_id)
     await loop.resolve(call_id, answer if isinstance(answer, bool) else from_dict(answer))

@@ -242,7 +242,7 @@ async def test_an_idle_conversation_holds_nothing(chats, runner, store):
 async def test_a_damaged_conversation_ends_its_turn_and_harms_no_other(
     chats, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("bareloop.runner.local._LONGEST_PAUSE", 0.01)
+    monkeypatch.setattr("bareloop.runner.lines._LONGEST_PAUSE", 0.01)
     chat = chats()
     await watched(await chat.submit("One"))
     with contextlib.closing(sqlite3.connect(tmp_path / "agent.db")) as db, db:

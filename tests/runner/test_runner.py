@@ -194,19 +194,20 @@ async def test_calls_are_answered_one_by_one_and_once(chats, runner):
     assert (await first.output()).pending == output.pending
 
 
-async def test_an_answer_never_reaches_another_call_with_its_id(chats):
+async def test_a_late_answer_runs_nothing(chats):
     chat = chats(refund(1, "a"), refund(1000, "a"), "Never mind.", name="slow_to_make")
     chat.release()
     await text_of(chat.submit("Refund", turn_id="1"))
     chat.hold()
-    await chat.submit(None, rewind_to="1")
+    again = await chat.submit(None, rewind_to="1")
     stale = await chat.resolve("a", True)
     chat.release()
     with pytest.raises(ConfigError, match="does not wait"):
         await stale.output()
+    [other] = (await again.output()).pending
     await text_of(chat.submit("Forget it"))
     with pytest.raises(ConfigError, match="does not wait"):
-        await chat.resolve("a", True)
+        await chat.resolve(other.id, True)
     assert not any("refund" in note for note in chat.notes)
 
 
