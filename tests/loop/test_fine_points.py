@@ -1,21 +1,34 @@
 """Boundaries and orders that a small change to the loop would get wrong unnoticed."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from bareloop import (
     BareLoop,
+    Citation,
+    Cited,
     Compacted,
     LimitExceeded,
     Limits,
     Message,
     MessageCompleted,
+    Reply,
     SlidingWindow,
     Summarizer,
+    Suspend,
+    Text,
     TextDelta,
+    ToolCall,
+    ToolCallDelta,
+    ToolCallStarted,
+    ToolProgress,
+    TurnCancelled,
+    TurnControl,
     Usage,
 )
-from bareloop.testing import Call, Say, ScriptedClient
-from tests.loop.helpers import JsonJournal, plugin
+from bareloop.testing import Call, Say, ScriptedClient, Stall
+from tests.loop.helpers import JsonJournal, outcomes, plugin
 
 LONG = [Message(role, "word " * 200) for role in ["user", "assistant"] * 4]
 
@@ -86,3 +99,127 @@ async def test_a_reply_is_stored_with_its_usage_and_model():
     reply = BareLoop(client, journal=JsonJournal(journal.lines)).history[-1]
     assert (reply.usage, reply.model) == (Usage(3, 4), "small-1")
     assert [e.message.model for e in seen if isinstance(e, MessageCompleted)] == ["small-1"]
+
+
+class Whole:
+    """A client that emits nothing, so the loop makes the deltas."""
+
+    def __init__(self, *replies):
+        self.replies = iter(replies)
+
+    async def send(self, request, emit):
+        return Reply(Message("assistant", next(self.replies)))
+
+
+async def test_a_whole_reply_gives_the_events_of_a_streamed_one():
+    cited = [Text(text, citations=[Citation(start=1, end=2)]) for text in ("ab", "cde", "fg")]
+    client = Whole([*cited, ToolCall("same", "act"), ToolCall("same", "act")], "End")
+    output = await BareLoop(client, tools=[act]).turn("Go")
+    spans = [(e.citation.start, e.citation.end) for e in output.events if isinstance(e, Cited)]
+    assert spans == [(1, 2), (3, 4), (6, 7)]
+    first, second = (call.id for call in output.tool_calls)
+    assert first == "same" != second
+    pieces = [e for e in output.events if isinstance(e, ToolCallStarted | ToolCallDelta)]
+    assert [(e.call_id, getattr(e, "name", "")) for e in pieces] == [
+        (first, "act"),
+        (first, ""),
+        (second, "act"),
+        (second, ""),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("second", "repeats"), [('{"b": 2, "a": 1}', True), ('{"a": 1, "b": 3}', False)]
+)
+async def test_a_repeat_has_the_same_arguments_in_any_order(second, repeats):
+    async def add(a: int, b: int) -> str:
+        return "done"
+
+    client = ScriptedClient(Say(Call("add", '{"a": 1, "b": 2}')), Say(Call("add", second)), "End")
+    with pytest.raises(LimitExceeded) if repeats else nullcontext():
+        assert (
+            await BareLoop(client, tools=[add], limits=Limits(repeats=1)).turn("Go")
+        ).text == "End"
+
+
+async def test_no_retries_and_no_cap_can_be_asked_for():
+    limits = Limits(output_retries=0, result_chars=None)
+    loop = BareLoop(ScriptedClient(Say(Call("act")), "junk"), tools=[act], limits=limits)
+    with pytest.raises(LimitExceeded) as caught:
+        await loop.turn("Go", output_type=int)
+    assert caught.value.output.stop_reason == "limit"
+
+
+async def test_a_call_that_is_cut_off_is_an_error():
+    client = ScriptedClient(Say(Call("act"), stop_reason="max_tokens"), "End")
+    assert outcomes((await BareLoop(client, tools=[act]).turn("Go")).messages) == ["error"]
+
+
+async def test_a_control_reaches_its_turn_at_once_and_interrupt_waits(autojump_clock):
+    control, loop = TurnControl(), BareLoop(ScriptedClient(Stall()), journal=JsonJournal(delay=1))
+    with pytest.raises(TurnCancelled, match="interrupted"):
+        async with loop.turn_stream("Go", control=control) as events:
+            await control.interrupt()
+            assert (loop.status, events.output.stop_reason) == ("idle", "cancelled")
+
+
+async def test_a_crash_in_an_approved_call_leaves_it_interrupted():
+    journal, client = JsonJournal(), ScriptedClient(Say(Call("act")), "End")
+    loop = BareLoop(client, tools=[act], approve=lambda call: Suspend(), journal=journal)
+    await loop.resolve((await loop.turn("Go")).pending[0].id, True)
+    await loop.turn(None)
+    began = next(n for n, line in enumerate(journal.lines, 1) if "call_started" in line)
+    restarted = BareLoop(client, journal=JsonJournal(journal.lines[:began]))
+    assert (restarted.status, outcomes(restarted.history)) == ("unfinished", ["interrupted"])
+
+
+async def test_a_tool_that_is_gone_by_the_time_its_call_is_resumed():
+    client = ScriptedClient(Say(Call("act")), "End")
+    loop = BareLoop(client, tools=[act], approve=lambda call: Suspend())
+    await loop.resolve((await loop.turn("Go")).pending[0].id, True)
+    loop.tools.remove("act")
+    assert (await loop.turn(None)).tool_results[0].text.startswith("Unknown tool 'act'")
+
+
+async def test_progress_after_a_calls_result_is_dropped():
+    contexts, events = [], []
+
+    async def admit(call, context):
+        contexts.append(context)
+        contexts[0].report(f"admitting {len(contexts)}")
+        return True
+
+    client = ScriptedClient(Say(Call("act")), Say(Call("act")), "End")
+    await BareLoop(client, tools=[act], plugins=[plugin(admit=admit, event=events.append)]).turn(
+        "Go"
+    )
+    assert [event.text for event in events if isinstance(event, ToolProgress)] == ["admitting 1"]
+
+
+async def test_a_compaction_that_gains_nothing_is_not_recorded():
+    class Useless:
+        context_window = 2000
+
+        async def compact(self, messages, budget, ask):
+            return messages
+
+    output = await BareLoop(ScriptedClient("Hi"), history=LONG, compactor=Useless()).turn("Go")
+    assert not any(isinstance(event, Compacted) for event in output.events)
+
+
+async def test_a_server_that_cuts_the_prompt_is_reported_once(caplog):
+    client = ScriptedClient(default=Say("Hi", usage=Usage(100, 1)))
+    loop = BareLoop(client, history=LONG * 4)
+    for _ in range(2):
+        await loop.turn("Go")
+    assert len(caplog.records) == 1
+
+
+async def test_partial_unwraps_an_answer_that_is_no_object():
+    def answer(request):
+        [key] = request.output_schema["properties"]
+        return f'{{"{key}": [1, 2]}}'
+
+    async with BareLoop(ScriptedClient(answer)).turn_stream("Go", output_type=list[int]) as events:
+        await events.collect()
+    assert events.partial() == [1, 2]
