@@ -90,8 +90,11 @@ class Actions:
                 self.session_id, parts, turn_id=turn_id, tools=tools, rewind_to=rewind_to
             )
         except ConfigError as error:
-            logger.info("a prompt for %r was refused: %s", self.session_id, error)
-            raise Refused(409, "The chat has another message with this id. Use a new id.") from None
+            if "with another prompt" in str(error):
+                raise Refused(409, "The chat has another message with this id.") from None
+            # All else has been checked, except for the size that the runner's engine can carry.
+            logger.warning("a prompt for %r was refused: %s", self.session_id, error)
+            raise Refused(413, "This message is too large. Attach less.") from None
         except SessionError as error:
             if error.kind != "busy":
                 raise

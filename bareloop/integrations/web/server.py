@@ -53,7 +53,8 @@ def _listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except (OSError, OverflowError, TypeError) as error:
-        cause = getattr(error, "strerror", None) or error
+        cause = getattr(error, "strerror", None) or str(error)
+        cause = cause.partition(" (while")[0]
         raise ConfigError(f"cannot listen on {host} port {port}: {cause}; use another") from None
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # Hypercorn's writes cannot be cancelled.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAF_FOR_MS)

@@ -1,13 +1,17 @@
 """What becomes of a chat: reloads, endings, approvals, the line and the list."""
 
+import functools
 import random
+from contextlib import AsyncExitStack
 
+import httpx
 import pytest
 import trio
 
-from bareloop import ApiError, BareLoop, Limits, Message, Summarizer
+from bareloop import ApiError, BareLoop, Limits, Message, Summarizer, open_runner, open_store
+from bareloop.integrations.web import serve
 from bareloop.testing import Call, Cut, Say, ScriptedClient, Stall, Status
-from tests.integrations.web.site import Frames, open_site, responded, text_of, user
+from tests.integrations.web.site import Agent, Browser, Frames, open_site, responded, text_of, user
 
 
 def words(messages):
@@ -160,6 +164,23 @@ async def test_prompts_wait_in_line_and_outlive_their_requests():
         assert not await web.stop()
         assert (await web.get("api/chat/c/stream")).status_code == 204
         assert words(await web.messages()) == ["one", "Half", "two", "Next"]
+
+
+async def test_a_quiet_stream_has_heartbeats_and_breaks_off_with_its_runner(tmp_path, monkeypatch):
+    monkeypatch.setattr("bareloop.integrations.web.sse._HEARTBEAT", 0.01)
+    agent = Agent(ScriptedClient(Stall()))
+    async with open_store(tmp_path / "a.db") as store, AsyncExitStack() as stack:
+        server = await stack.enter_async_context(trio.open_nursery())
+        stack.callback(server.cancel_scope.cancel)
+        async with open_runner(store, agent.make_loop) as runner:
+            url = await server.start(functools.partial(serve, runner, port=0))
+            web = await stack.enter_async_context(Browser(url))
+            frames = await stack.enter_async_context(web.begin("hi"))
+            await frames.until("start")
+            assert ": " in [await anext(frames.lines) for _ in range(2)]
+        with pytest.raises(httpx.RemoteProtocolError):
+            await frames.rest()
+        assert (await web.offer(user("more"))).status_code == 503
 
 
 async def test_an_edit_stops_the_answer_that_it_drops():

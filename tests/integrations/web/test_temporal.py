@@ -57,6 +57,7 @@ async def test_a_chat_is_the_same_on_every_machine(cluster):
     assert [text_of(frames) for frames in told] == ["Done."] * 2
     assert len(model.requests) == 3
 
+    assert (await first.offer(user("word " * 1_000_000))).status_code == 413
     assert text_of(await first.say(prompt, trigger="regenerate-message")) == "Again."
     messages = await second.messages()
     assert [each["metadata"]["status"] for each in messages[1::2]] == ["stopped", "done"]
