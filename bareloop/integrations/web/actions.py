@@ -29,6 +29,7 @@ from bareloop.integrations.web.chat import (
     digest,
     exchanges_of,
     message_id,
+    read_queued,
     read_transcript,
 )
 from bareloop.integrations.web.content import sentence
@@ -70,6 +71,7 @@ class Actions:
         """Drop a message and all after it, and ask it again, as it was or as `prompt` has it."""
         version = version or digest(os.urandom(16).hex())
         running = await self.runner.current(self.session_id)
+        queued = await read_queued(self.runner.store, self.session_id)
         transcript = await read_transcript(self.runner.store, self.session_id)
         old = latest(exchanges_of(transcript), id) if transcript else None
         if old is None or old.turn_id == f"{id}~{version}":  # The first try may have been refused.
@@ -77,8 +79,11 @@ class Actions:
         turn = await self._submit(
             f"{id}~{version}", prompt if edit else old.prompt, tools, old.turn_id
         )
-        if running and running != turn:
-            await running.cancel("its answer was dropped")
+        # The running one goes last, so that no other begins in its place.
+        ahead = [self.runner.find(self.session_id, each.turn_id) for each in reversed(queued)]
+        for each in dict.fromkeys([*ahead, running]):
+            if each and each != turn:
+                await each.cancel("an earlier message was asked again")
         return turn
 
     async def _submit(

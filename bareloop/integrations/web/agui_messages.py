@@ -47,7 +47,7 @@ def agui_messages(exchange: Exchange, steps: int | None, *, tool_errors: bool) -
     content = _content(exchange.prompt)
     yield {"id": message_id(exchange.turn_id), "role": "user", "content": content}
     step = 0
-    for entry in exchange.entries:
+    for entry, calls in exchange.steps:
         id = step_id(exchange.turn_id, step)
         if entry.role is Role.USER:
             yield {"id": f"{id}-{digest(entry.text)}", "role": "user", "content": entry.text}
@@ -57,19 +57,18 @@ def agui_messages(exchange: Exchange, steps: int | None, *, tool_errors: bool) -
         step += 1
         if entry.reasoning:
             yield {"id": f"{id}-reasoning", "role": "reasoning", "content": entry.reasoning}
-        calls = [exchange.calls[each.id] for each in entry.tool_calls]
         written = [
             {
                 "id": each.call.id,
                 "type": "function",
                 "function": {"name": each.call.name, "arguments": each.call.arguments},
             }
-            for each in calls
+            for each in calls.values()
         ]
         yield present(
             id=id, role="assistant", content=entry.text or None, toolCalls=written or None
         )
-        for each in calls:
+        for each in calls.values():
             if each.result is not None:
                 verbatim = tool_errors or each.external
                 id, text = result_fields(exchange.turn_id, each.result, verbatim=verbatim)

@@ -62,14 +62,14 @@ async def _answer(
 ) -> Callable[[Send], Awaitable[None]]:
     chat = await read_chat(actions.runner, actions.session_id)
     exchange = next((each for each in chat.exchanges if answer_id(each.turn_id) == id), None)
-    calls = exchange.calls if exchange else {}
-    shown = {key: each for each in parts if (key := str(each.get("toolCallId"))) in calls}
-    if exchange is None or not shown:
+    shown = {str(each.get("toolCallId")): each for each in parts if "toolCallId" in each}
+    rounds = reversed(exchange.rounds if exchange else [])
+    calls = next((each for each in rounds if next(reversed(shown), None) in each), None)
+    if exchange is None or calls is None:
         raise Refused(409, _STALE)
-    reply = next(each.reply for key, each in reversed(calls.items()) if key in shown)
     answers: list[tuple[Call, Answer]] = []
-    for call in (calls[each.id] for each in reply.tool_calls if each.id in shown):
-        match shown[call.call.id]:
+    for call in calls.values():
+        match shown.get(call.call.id):
             case {"state": "approval-responded", "approval": dict(given)}:
                 if given.get("id") != call.approval_id:
                     raise Refused(409, _STALE)
@@ -86,7 +86,7 @@ async def _answer(
     if not answers:
         raise Refused(400, "The last message holds neither a prompt nor the answer to a call.")
     done = [key for key, part in shown.items() if str(part.get("state")).startswith("output-")]
-    teller.resume(exchange, reply, done)
+    teller.resume(exchange, answers[0][0].reply, done)
     return functools.partial(teller.tell_rest, await actions.answer(answers))
 
 
@@ -102,7 +102,7 @@ def ui_messages(exchanges: Iterable[Exchange], *, tool_errors: bool) -> Iterator
                 if isinstance(each, Text | Image | File)
             ],
         }
-        parts = [part for each in exchange.entries for part in _parts(each, exchange, tool_errors)]
+        parts = [part for step in exchange.steps for part in _parts(*step, tool_errors)]
         last = next(reversed(exchange.replies), None)
         if last is None or (last.tool_calls and exchange.state not in ("waiting", "running")):
             parts.append({"type": "step-start"})  # Or a page would post its results for ever.
@@ -115,14 +115,14 @@ def ui_messages(exchanges: Iterable[Exchange], *, tool_errors: bool) -> Iterator
         }
 
 
-def _parts(entry: Message, exchange: Exchange, tool_errors: bool) -> Iterator[Json]:
+def _parts(entry: Message, calls: dict[str, Call], tool_errors: bool) -> Iterator[Json]:
     if entry.role is Role.USER:
         yield steering_part(entry.text)
         return
     parts: list[Json] = [{"type": "step-start"}]
     for part in entry.parts:
         if isinstance(part, ToolCall):
-            parts.append(_tool_part(exchange.calls[part.id], tool_errors))
+            parts.append(_tool_part(calls[part.id], tool_errors))
         elif isinstance(part, Text | Reasoning) and part.text:
             kind = "text" if isinstance(part, Text) else "reasoning"
             if parts[-1]["type"] != kind:
@@ -130,9 +130,9 @@ def _parts(entry: Message, exchange: Exchange, tool_errors: bool) -> Iterator[Js
             parts[-1]["text"] += part.text
     yield from parts
     yield from enclosures(entry)
-    for call in entry.tool_calls:
-        if result := exchange.calls[call.id].result:
-            yield from files_of(result.parts)
+    for call in calls.values():
+        if call.result:
+            yield from files_of(call.result.parts)
 
 
 def _tool_part(each: Call, tool_errors: bool) -> Json:

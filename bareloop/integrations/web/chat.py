@@ -6,7 +6,7 @@ id of its message. An edited message keeps its id, so its turn adds a version: `
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from attrs import Factory, define
@@ -87,14 +87,26 @@ class Call:
 
 @define
 class Exchange:
-    """A prompt and its answer, whose `entries` are the model's replies and any steering."""
+    """A prompt and its answer, whose `entries` are the model's replies and any steering.
+
+    `rounds` has the calls of each entry. After a compaction an id may come again, and `calls` has
+    only the latest with each.
+    """
 
     turn_id: str
     prompt: Message
     entries: list[Message] = Factory(list)
-    calls: dict[str, Call] = Factory(dict)
+    rounds: list[dict[str, Call]] = Factory(list)
     state: State = "done"
     error: BaseException | None = None
+
+    @property
+    def calls(self) -> dict[str, Call]:
+        return {id: call for calls in self.rounds for id, call in calls.items()}
+
+    @property
+    def steps(self) -> Iterator[tuple[Message, dict[str, Call]]]:
+        return zip(self.entries, self.rounds, strict=True)
 
     @property
     def replies(self) -> list[Message]:
@@ -159,11 +171,11 @@ def exchanges_of(transcript: Transcript) -> list[Exchange]:
     calls: dict[str, Call] = {}
     for at, message in enumerate(transcript.messages):
         if not exchanges or (message.role is Role.USER and message.source is None):
-            exchanges.append(Exchange(message.turn_id or f"message-{at}", message, calls={}))
-            calls = exchanges[-1].calls
+            exchanges.append(Exchange(message.turn_id or f"message-{at}", message))
         elif message.role is Role.ASSISTANT or message.source is Source.STEER:
+            calls = {call.id: Call(call, message) for call in message.tool_calls}
             exchanges[-1].entries.append(message)
-            calls.update({call.id: Call(call, message) for call in message.tool_calls})
+            exchanges[-1].rounds.append(calls)
         for result in message.tool_results:
             calls[result.call_id].result = result
     for result in transcript.results:
@@ -178,12 +190,16 @@ def _fold(transcript: Transcript, records: Iterable[Record]) -> Chat:
     by_turn = {each.turn_id: each for each in chat.exchanges}
     endings: dict[str, TurnClosed | None] = {}
     calls: dict[str, Call] = {}
+    rounds: Iterator[dict[str, Call]] = iter(())
     root = ""
     for record in records:  # Those of a turn that was rewound find no exchange.
         match record:
             case MessageAdded(Message(Role.USER, source=None, turn_id=turn_id)):
-                root, calls = turn_id or "", by_turn[turn_id].calls if turn_id in by_turn else {}
+                root = turn_id or ""
+                rounds = filter(None, by_turn[root].rounds if root in by_turn else [])
                 chat.turns.add(turn_id)
+            case MessageAdded(reply) if reply.tool_calls:
+                calls = next(rounds, {})
             case TurnResumed(turn_id):
                 chat.turns.add(turn_id)
                 endings[root] = None

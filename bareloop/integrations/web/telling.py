@@ -135,13 +135,13 @@ class Teller(ABC):
                     break
 
     def _missed(self, exchange: Exchange, running: SubmittedTurn | None) -> Iterator[Event]:
-        yield from _outcomes(exchange, list(self.open))
+        yield from _outcomes([call for id, call in exchange.calls.items() if id in self.open])
         skipped = {*self.told, running.turn_id} if running else {*self.told}
-        for entry in exchange.entries:
+        for entry, calls in exchange.steps:
             if entry.turn_id not in skipped:
                 self.told.add(entry.turn_id)
                 yield from _as_events(entry)
-                yield from _outcomes(exchange, [call.id for call in entry.tool_calls])
+                yield from _outcomes(calls.values())
 
     async def _watch(self, turn: SubmittedTurn, send: Send) -> bool:
         """Returns whether the answer has ended with this turn."""
@@ -186,8 +186,8 @@ def _is_stored(reply: Message) -> bool:
     return any(not isinstance(each, Text) or each.text.strip() for each in said)
 
 
-def _outcomes(exchange: Exchange, call_ids: Iterable[str]) -> Iterator[Event]:
-    for each in (exchange.calls[call_id] for call_id in call_ids):
+def _outcomes(calls: Iterable[Call]) -> Iterator[Event]:
+    for each in calls:
         yield ToolStarted(each.call)
         if each.result is not None:
             yield ToolFinished(each.result)

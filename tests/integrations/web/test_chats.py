@@ -8,7 +8,16 @@ import httpx
 import pytest
 import trio
 
-from bareloop import ApiError, BareLoop, Limits, Message, Summarizer, open_runner, open_store
+from bareloop import (
+    ApiError,
+    BareLoop,
+    Limits,
+    Message,
+    SlidingWindow,
+    Summarizer,
+    open_runner,
+    open_store,
+)
 from bareloop.integrations.web import serve
 from bareloop.testing import Call, Cut, Say, ScriptedClient, Stall, Status
 from tests.integrations.web.site import Agent, Browser, Frames, open_site, responded, text_of, user
@@ -186,10 +195,14 @@ async def test_a_quiet_stream_has_heartbeats_and_breaks_off_with_its_runner(tmp_
 async def test_an_edit_stops_the_answer_that_it_drops():
     async with open_site() as site:
         site.model.add(Say("Half", then=Stall()), "New")
-        async with site.browser.begin(user("a", id="m")) as old:
+        async with (
+            site.browser.begin(user("a", id="m")) as old,
+            site.browser.begin("in line") as queued,
+        ):
             await old.until("text-delta")
             assert text_of(await site.browser.say(user("b", id="m"), messageId="m")) == "New"
             await old.until("abort")
+            await queued.until("abort")
         assert words(await site.browser.messages()) == ["b", "New"]
 
 
@@ -233,6 +246,22 @@ async def test_calls_are_answered_one_at_a_time_and_with_edits():
             (2, "output-denied"),
         ]
         assert site.ran == [("refund", 9)]
+
+
+async def test_a_call_id_that_comes_again_after_a_compaction_is_another_call():
+    model = ScriptedClient(context_window=2000)
+    async with open_site(model=model, loop={"compactor": SlidingWindow()}) as site:
+        adds = (Say("word " * 400, Call("add", {"a": n, "b": 0}, id=f"c{n}")) for n in range(6))
+        model.add(*adds, Call("refund", {"order": 7}, id="c0"), "Done")
+        await site.browser.say("hi")
+        assert (
+            text_of(await site.browser.say(responded((await site.browser.messages())[1]))) == "Done"
+        )
+        parts = (await site.browser.messages())[1]["parts"]
+        assert [(p["input"], p["output"]) for p in parts if p.get("toolCallId") == "c0"] == [
+            ({"a": 0, "b": 0}, "0"),
+            ({"order": 7}, "Refunded order 7"),
+        ]
 
 
 async def test_an_answer_that_does_not_belong_changes_nothing():
