@@ -62,14 +62,15 @@ async def _answer(
 ) -> Callable[[Send], Awaitable[None]]:
     chat = await read_chat(actions.runner, actions.session_id)
     exchange = next((each for each in chat.exchanges if answer_id(each.turn_id) == id), None)
-    shown = {str(each.get("toolCallId")): each for each in parts if "toolCallId" in each}
+    named = [(str(each["toolCallId"]), each) for each in parts if "toolCallId" in each]
+    shown = dict(named)
     rounds = reversed(exchange.rounds if exchange else [])
-    calls = next((each for each in rounds if next(reversed(shown), None) in each), None)
+    calls = next((each for each in rounds if named and named[-1][0] in each), None)
     if exchange is None or calls is None:
         raise Refused(409, _STALE)
     answers: list[tuple[Call, Answer]] = []
     for call in calls.values():
-        match shown.get(call.call.id):
+        match part := shown.get(call.call.id, {}):
             case {"state": "approval-responded", "approval": dict(given)}:
                 if given.get("id") != call.approval_id:
                     raise Refused(409, _STALE)
@@ -78,9 +79,9 @@ async def _answer(
             case {"state": "output-available" | "output-error"} if not call.external:
                 if call.pending:
                     raise Refused(400, "This tool runs on the server. Approve or deny its call.")
-            case {"state": "output-available"} as part:
+            case {"state": "output-available"}:
                 answers.append((call, ToolResult(call.call.id, as_text(part.get("output")))))
-            case {"state": "output-error"} as part:
+            case {"state": "output-error"}:
                 text = as_text(part.get("errorText"))
                 answers.append((call, ToolResult(call.call.id, text, Outcome.ERROR)))
     if not answers:

@@ -22,6 +22,7 @@ _API_ERRORS = {
     "rate_limit": "The model's provider is getting too many requests. Try again in a moment.",
     "server": "The model's provider has a problem. Try again in a moment.",
     "network": "The connection to the model failed. Try again in a moment.",
+    "malformed": "The model gave no usable answer. Try again, or reword the message.",
     "timeout": "The model took too long to answer. Try again.",
 }
 

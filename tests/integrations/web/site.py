@@ -26,7 +26,6 @@ from bareloop import (
     tool,
 )
 from bareloop.adapters import open_plain_nursery
-from bareloop.integrations.bridge import open_sync_bridge
 from bareloop.integrations.web import create_app, serve
 from bareloop.testing import ScriptedClient
 
@@ -112,15 +111,6 @@ async def open_site(*, prefix="", model=None, loop=None, max_waiting=100, **opti
             async with Browser(site.url) as site.browser:
                 yield site
             nursery.cancel_scope.cancel()
-
-
-@contextlib.contextmanager
-def site_in_thread(**options):
-    """`open_site` for sync tests. `site.bridge.run` awaits anything on its thread."""
-    with open_sync_bridge() as bridge:
-        site = bridge.enter(open_site(**options))
-        site.bridge = bridge
-        yield site
 
 
 def user(text, *more, id=None):
