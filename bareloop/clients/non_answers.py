@@ -1,5 +1,6 @@
 """Replies that end as if all were well, though they neither answer nor call."""
 
+import contextlib
 import re
 from collections.abc import Collection
 from typing import Any
@@ -19,7 +20,9 @@ _MARKUP = re.compile(
     r"""
       <(?:\w{1,10}:)?(?:tool_?calls?|function_?calls?)>\s*+(?:[{\[<]|[\w.-]++\s*+[<({]|\Z)
     | <(?:function|tool_call)=["']?\w
-    | <[|\uff5c](?:DSML[|\uff5c]\w|python_tag|tool[_▁]calls?[_▁|>]|START_ACTION|action_start)
+    | <parameter=\w+>
+    | <\s?[|\uff5c]{1,2}\s?(?:DSML[\s|\uff5c]{1,3}\w|python_tag)
+    | <[|\uff5c](?:tool[_▁]calls?[_▁|>]|START_ACTION|action_start)
     | <start_function_call> | \[TOOL_(?:CALLS?|REQUEST)\]\s*+(?:[{\[]|[\w.-]++[{\[])
     | functools\[\s*+\{ | ✿FUNCTION✿
     | (?:<\|channel\|>\w{1,12}\s|assistant\w{0,12}\s|^)to=functions\.\w
@@ -38,7 +41,20 @@ _EXAMPLE = re.compile(
 _INTENT = re.compile(r"\b(let me|let's|I'll|I will|I need to|I'm going to)\b(?! (show|give))", re.I)
 _FENCED = re.compile(r"```(\w*)\n(.*)```", re.S)
 _CODE_BEGINS = re.compile(r"^(```|[{\[<])", re.M)
-_PLAIN = re.compile(r"\[?([\w-]+)(?:\((?:\w+=.*|\{.*|)\)\]?|\s?\{.*\})|<([\w-]+)>.*</\2>", re.S)
+_PLAIN = re.compile(
+    r"""
+      \[?(?:(?:call(?:ing|ed)?\s)?(?:tool|function)(?:\scall)?:?\s)?(?:functions\.)?
+      ([\w-]++)(?:\((?:\w+=.*|[{"'].*|)\)|\s?\{.*\})\]?
+    | <([\w-]++)(?:\s[^<>]*/>|(?:\s[^<>]*+)?>.*</\2>)
+    | (?:Thought:[^\n]*+\s++)?Action:\s*+([\w-]++)\s++Action\sInput:.*
+    """,
+    re.I | re.S | re.X,
+)
+# What a template leaves behind when the model has said nothing.
+_LEFTOVERS = re.compile(
+    r"(?:[\s\u200b-\u200d\ufeff]|<[|\uff5c][\w▁]+[|\uff5c]>|</(?:s|tool_call)>|<end_of_turn>)*+"
+)
+_SEAM = re.compile(r"\}\s*+[;,]?\s*+\{")
 _NAMES = ("name", "tool", "function", "tool_name")
 _ARGUMENTS = {"arguments", "parameters", "args", "input"}
 
@@ -55,8 +71,9 @@ def non_answer(reply: Reply, request: Request) -> ApiError | None:
     if len(text := message.text) > _LONGEST or any(isinstance(p, Image) for p in message.parts):
         return None
     answer = without_reasoning(text).strip()
-    if not answer:
-        what = "only reasoning" if text.strip() or message.reasoning.strip() else "nothing"
+    if _LEFTOVERS.fullmatch(answer):
+        thought = answer != text.strip() or message.reasoning.strip()
+        what = "only reasoning" if thought else "nothing"
         return ApiError(
             f"the model replied with {what}, and neither answered nor called a tool; "
             "try again, reword the prompt, or use another model",
@@ -122,14 +139,15 @@ def _introduces_example(lead: str) -> bool:
 def _is_plain_call(text: str, tools: Collection[str]) -> bool:
     """As in `read(path="a")`, `read{"path": "a"}` or `<read><path>a</path></read>`."""
     call = _PLAIN.fullmatch(text)
-    return call is not None and (call[1] or call[2]) in tools
+    return call is not None and (call[1] or call[2] or call[3]) in tools
 
 
 def _json(text: str) -> Any:
-    try:
-        return parse_json(text)
-    except ValueError:
-        return None
+    """Its value. Objects that follow one another are taken as an array."""
+    for each in (text, f"[{_SEAM.sub('},{', text)}]" if text.startswith("{") else ""):
+        with contextlib.suppress(ValueError):
+            return parse_json(each)
+    return None
 
 
 def _is_json_call(call: Any, tools: Collection[str]) -> bool:

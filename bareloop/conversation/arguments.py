@@ -13,10 +13,13 @@ _FENCED = re.compile(r"(`{1,4}+)(?:json5?|python|js|javascript)?(.*)\1", re.I | 
 # A string that is cut short matches too, so that nothing in it is taken for syntax.
 _LOOSE = re.compile(
     r""""(?:[^"\\]|\\.)*+"?|'(?P<single>(?:[^'\\]|\\.)*+)(?P<closed>')?"""
-    r"|,(?=\s*+[}\]])|\b(?P<word>[A-Za-z_]\w*+)(?P<colon>\s*+:)?",
+    r"|(?P<space>\\[nrt]|\xa0)|,(?=\s*+[}\]])|\b(?P<word>[A-Za-z_]\w*+)(?P<colon>\s*+:)?",
     re.S,
 )
 _IN_STRING = re.compile(r'\\.|["\x00-\x1f]', re.S)
+# A backslash that may begin an escape in some language, unlike those in `\d+\.py` or `C:\Users`.
+_ESCAPE = re.compile(r"\\(?:[abefnrtuvx]|U\d|N\{|[^A-Za-z.()[\]{}+*?|^])")
+_END_OF_CALL = re.compile(r"(?<=\})\s{0,9}(?:<\|\w+\|>|</(?:tool_call|function)>)\Z")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _MAX_WRAPPINGS = 5
 MAX_REPAIR_CHARS = 1_000_000  # Respelling is slow, and holds up every other task.
@@ -45,14 +48,14 @@ def arguments_problem(text: str) -> str | None:
 def repair_arguments(text: str) -> str:
     """The JSON object that is the one lossless reading of `text`, or else `text` itself.
 
-    Nothing is ever completed or dropped, so arguments that were cut short stay invalid.
+    Nothing is ever completed, and no value dropped, so arguments that were cut short stay invalid.
     """
     if len(text) > MAX_REPAIR_CHARS or arguments_problem(text) is None:
         return text
-    inner = text
+    inner = text if _ESCAPE.search(text) else text.replace("\\", "\\\\")
     with contextlib.suppress(ValueError):
         for _ in range(_MAX_WRAPPINGS):
-            inner = inner.strip().removeprefix("\ufeff")
+            inner = _once(_END_OF_CALL.sub("", inner.strip().removeprefix("\ufeff")))
             if fenced := _FENCED.fullmatch(inner):
                 inner = fenced[2].strip()
             if re.match(r'\{(?:\s|\\n)*+\\"', inner):  # Encoded twice, less the outer quotes.
@@ -69,6 +72,12 @@ def repair_arguments(text: str) -> str:
                     parse_arguments(inner)
                     return inner
     return text
+
+
+def _once(text: str) -> str:
+    """An object that is written several times over, once."""
+    first = text[: (text + text).find(text, 1)]
+    return first if first.startswith("{") and first.endswith("}") else text
 
 
 def read_json(text: str) -> Any:
@@ -88,6 +97,8 @@ def standard_json(text: str) -> str:
 def _respell(token: re.Match[str]) -> str:
     if word := token["word"]:
         return f'"{word}":' if token["colon"] else _PYTHON_WORDS.get(word, word)
+    if token["space"]:
+        return " "
     if token["closed"]:
         return f'"{_IN_STRING.sub(_escape, token["single"])}"'
     if token[0].startswith('"'):

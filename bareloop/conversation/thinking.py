@@ -18,7 +18,8 @@ _TAG = re.compile(rf"{_OPEN}|{_CLOSE}", re.I)
 _TOKEN = re.compile(rf"(?P<open>{_OPEN})|(?P<close>{_CLOSE})|{_QUOTED}", re.I | re.S)
 _END = re.compile(rf"(?<![`\"'])(?:{_CLOSE})|(?:{_CLOSE})(?![`\"'])", re.I)
 _MID_SENTENCE = re.compile(r"(?:[\w,:;] |[(\"'`*])\Z")
-_DRAFT = re.compile(r"\s{0,9}(?:\{\s{0,9}\"|```)")
+_DRAFT = re.compile(r"\s{0,9}(?:\{\s{0,9}\"|```)|(?<=>)(?! [a-z])[^<{]*+\{[^<]*+</")
+_BLANK = re.compile(r"\s*+")
 _SENTENCE_GOES_ON = re.compile(r" [a-z]|[.,;)\"'`*]")
 
 
@@ -33,18 +34,20 @@ def without_reasoning(text: str) -> str:
         return text
     kept: list[str] = []
     start = at = 0
-    opened = False
+    opened = talked_of = False
     while token := _TOKEN.search(text, at):
         at = token.end()
         in_sentence = _MID_SENTENCE.search(text, max(token.start() - 2, start), token.start())
         mentioned = in_sentence and _SENTENCE_GOES_ON.match(text, at)
         if token["open"]:
             opened = True
-            if not in_sentence or _DRAFT.match(text, at):
+            talked_of = bool(in_sentence) and not _DRAFT.match(text, at)
+            if not talked_of:
                 kept.append(text[start : token.start()])
                 start = at = _end_of_block(text, token)
-        elif token["close"] and not (opened or mentioned):
-            start = at
+        elif token["close"] and not (talked_of or mentioned):
+            # After a block, it shows that the block went on, unless it ends the whole text.
+            start = start if opened and _BLANK.fullmatch(text, at) else at
     return ("".join(kept) + text[start:]).strip() if start else text
 
 

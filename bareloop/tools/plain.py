@@ -7,13 +7,13 @@ import inspect
 import json
 import math
 import types
-from collections import UserString, abc
+from collections import abc
 from typing import Annotated, Any, get_args, get_origin
 
 import attrs
 
 from bareloop.conversation.messages import File, Image, Text
-from bareloop.tools import hints, models
+from bareloop.tools import hints, models, objects
 from bareloop.tools.hints import NO_DEFAULT, Namespace
 from bareloop.tools.scalars import scalar_for
 
@@ -77,9 +77,11 @@ class Writer:
             return self.write(scalar.write(value))
         if hints.is_record(cls):
             return self._pairs(self._fields(value))
-        if isinstance(value, type) or inspect.isawaitable(value):
-            raise _no_json(value)
-        if (simpler := _simplify(value)) is not value:
+        if inspect.isawaitable(value):
+            raise objects.no_json(value)
+        if isinstance(value, type) or inspect.isroutine(value):
+            return self.write(getattr(value, "__qualname__", cls.__name__))
+        if (simpler := objects.simplify(value)) is not value:
             return self.write(simpler)
         if isinstance(value, abc.Mapping):
             return self._pairs(getattr(value, "multi_items", value.items)())
@@ -88,9 +90,9 @@ class Writer:
             return sorted(items) if {type(x) for x in items} in ({str}, {int}) else items
         if isinstance(value, _AT_HAND):
             return [self.write(item) for item in value]
-        if isinstance(value, abc.Iterable | abc.AsyncIterable) or _is_sequence(value):
+        if isinstance(value, abc.Iterable | abc.AsyncIterable) or objects.is_sequence(value):
             return self.later(value)
-        return self.write(_content(value))
+        return self.write(objects.content(value))
 
     def _pairs(self, pairs: abc.Iterable[tuple[Any, Any]]) -> object:
         written = [[self.write(key), self.write(value)] for key, value in pairs]
@@ -223,76 +225,3 @@ def _layout(cls: Any, with_pydantic: bool) -> list[tuple[str, str, Any, object]]
             hint, default = hint if needs_hint(hint) else Any, NO_DEFAULT
         layout.append((name, key, hint, default))
     return layout
-
-
-def _simplify(value: Any) -> object:
-    """The data of a table, an array or a row, which iterating over it would not give whole."""
-    cls = type(value)
-    if isinstance(value, BaseException):
-        return f"{cls.__name__}: {value}"
-    if isinstance(value, UserString):
-        return value.data
-    if cls.__module__ == "xml.etree.ElementTree" and hasattr(value, "tag"):
-        from xml.etree.ElementTree import tostring
-
-        return tostring(value, encoding="unicode")
-    if cls.__name__ in ("NAType", "NaTType"):  # What pandas has for a missing value.
-        return None
-    if hasattr(cls, "iloc") and hasattr(cls, "columns"):  # pandas.
-        return value.to_dict("split")
-    if hasattr(cls, "iloc"):
-        return {"name": value.name, "index": value.index, "data": value.tolist()}
-    if (dtype := getattr(value, "dtype", None)) is not None:  # numpy.
-        if names := getattr(dtype, "names", None):
-            return {name: value[name] for name in names}
-        if getattr(dtype, "kind", "") in ("M", "m") and hasattr(cls, "astype"):
-            return value.astype(str).tolist()  # Otherwise, bare counts of nanoseconds.
-    for method in ("_asdict", "to_dicts", "to_pylist", "tolist"):
-        if hasattr(cls, method):
-            simpler = getattr(value, method)()
-            return str(value) if type(simpler) is cls else simpler
-    if isinstance(value, tuple) and hasattr(cls, "n_fields"):  # Such as os.stat_result.
-        return _attributes(value)
-    is_row = hasattr(cls, "keys") and hasattr(cls, "__getitem__")
-    if is_row and not isinstance(value, abc.Mapping):
-        if hasattr(cls, "as_string"):  # An email, whose keys are only its headers.
-            return value.as_string()
-        keys = list(value.keys())
-        if len(set(keys)) == len(keys):
-            return {key: value[key] for key in keys}
-        return list(value.items() if hasattr(cls, "items") else zip(keys, value, strict=True))
-    return value
-
-
-def _is_sequence(value: Any) -> bool:
-    """Whether it has a length, and can be iterated over by its `__getitem__`."""
-    try:
-        iter(value)
-    except TypeError:
-        return False
-    return isinstance(value, abc.Sized)
-
-
-def _content(value: object) -> object:
-    """The text that a class gives itself, or the public attributes if it gives none."""
-    cls: Any = type(value)
-    if cls.__str__ is not object.__str__:
-        return str(value)
-    is_namespace = isinstance(value, types.SimpleNamespace) or cls.__name__ == "Namespace"
-    public = _attributes(value) if is_namespace or cls.__repr__ is object.__repr__ else {}
-    if public or is_namespace:
-        return public
-    # A repr may be there to hide a secret, so the attributes are not taken in its place.
-    if (text := repr(value)).startswith("<") or "..." in text:
-        raise _no_json(value)
-    return text
-
-
-def _attributes(value: object) -> dict[str, object]:
-    slots = [name for name, _ in inspect.getmembers(type(value), inspect.ismemberdescriptor)]
-    names = [*getattr(value, "__dict__", ()), *slots]
-    return {n: getattr(value, n) for n in names if not n.startswith("_") and hasattr(value, n)}
-
-
-def _no_json(value: object) -> ValueError:
-    return ValueError(f"the tool ran, but a value of type {type(value).__name__} has no JSON form")

@@ -10,6 +10,7 @@ import trio
 
 from bareloop.conversation.messages import Content, File, Image, Text, ToolResult
 from bareloop.support import aside
+from bareloop.tools.objects import no_json
 from bareloop.tools.plain import Declared, Writer, as_plain
 
 #: How much is read from iterators when results have no limit.
@@ -22,6 +23,8 @@ _CUT = "[... cut: there are more items than fit in a result]"
 async def as_result(call_id: str, value: object, max_chars: int | None) -> ToolResult:
     """There is a checkpoint only if the value holds an iterator, so a cancel loses no other."""
     bare = value.value if isinstance(value, Declared) else value
+    if inspect.isroutine(bare):  # Its call was forgotten.
+        raise no_json(bare)
     if isinstance(bare, ToolResult):
         return ToolResult(call_id, await _as_parts(bare.parts, max_chars), bare.outcome)
     if isinstance(bare, list | tuple) and any(isinstance(item, Content) for item in bare):

@@ -65,7 +65,7 @@ def of_raw_function(function: Callable[..., Any], local_names: Mapping[str, Any]
         parameters = _parameters(function)
     except ConfigError:  # A builtin.
         return Signature()
-    contexts = [each for each in parameters if _is_context(namespace.glance(each.annotation))]
+    contexts = [each for each in parameters if _asks_for_context(each.annotation, namespace)]
     positional = ["arguments"]
     for each in contexts:
         if each.kind is not each.KEYWORD_ONLY and each is parameters[0]:
@@ -160,4 +160,10 @@ def _docstring(function: Any) -> str:
 
 
 def _is_context(hint: Any) -> bool:
-    return ToolContext in hints.members(hint)
+    return any(ToolContext in getattr(each, "__mro__", ()) for each in hints.members(hint))
+
+
+def _asks_for_context(annotation: Any, namespace: Namespace) -> bool:
+    hint = namespace.glance(annotation)
+    # A module that is imported only for type checkers may hand the class on.
+    return _is_context(hint) or (hint is Any and str(annotation).endswith(".ToolContext"))

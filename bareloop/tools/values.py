@@ -87,6 +87,11 @@ def _was_rounded(text: str, number: float) -> bool:
         return True
 
 
+def _is_exact(data: object) -> bool:
+    """Whether this is a number as it was written, of which a float keeps 15 digits."""
+    return type(data) is int or (type(data) is float and float(f"{data:.15g}") == data)
+
+
 def either(loads: Sequence[Load]) -> Load:
     """The first that fits as it is. Failing that, the loose reading, if there is only one."""
 
@@ -146,6 +151,10 @@ def number(cls: type) -> Load:
     def load(data: Any, reading: Reading) -> Any:
         if type(data) not in (int, float) or (whole and data % 1 != 0):
             raise unexpected("an integer" if whole else "a number", data)
+        if whole and type(data) is float and abs(data) >= 2**53:
+            if not _is_exact(data):
+                raise unexpected("an integer, without a point or an exponent", data)
+            data = decimal.Decimal(repr(data))
         return construct(cls, int(data) if whole else data)
 
     return load
@@ -155,9 +164,7 @@ def text(cls: type, scalar: Scalar) -> Load:
     is_numeric = cls.__name__ in ("Decimal", "Fraction", "complex")
 
     def load(data: Any, reading: Reading) -> Any:
-        # A float keeps 15 digits of what was written.
-        is_exact = type(data) is int or (type(data) is float and float(f"{data:.15g}") == data)
-        if is_numeric and reading.loose and is_exact:
+        if is_numeric and reading.loose and _is_exact(data):
             data = repr(data)
         if not isinstance(data, str):
             raise unexpected("a string", data)
@@ -213,7 +220,8 @@ def mapping(make: Callable[[Any], object], keys: Load, values: Load) -> Load:
     def load(data: object, reading: Reading) -> object:
         if not isinstance(data, dict):
             raise unexpected("an object", data)
-        items = {keys(k, reading): at(f".{k[:80]}", values, v, reading) for k, v in data.items()}
+        quoted = reading._replace(loose=True)  # JSON has no other way to write a number as a key.
+        items = {keys(k, quoted): at(f".{k[:80]}", values, v, reading) for k, v in data.items()}
         if len(items) < len(data):
             raise Mismatch("two of its keys mean the same")
         return make(items)

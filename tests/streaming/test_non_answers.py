@@ -50,6 +50,12 @@ async def read_file(path: str) -> str:
         'read_file{"path": "a"}',
         "Let me look.\n<read_file>\n<path>a</path>\n</read_file>",
         f"<tools>{CALL}</tools>",
+        f"{CALL}\n{CALL}",
+        '<||DSML||tool_calls> <||DSML||invoke name="read_file">',
+        '<read_file path="a"/>',
+        'Thought: I need it.\nAction: read_file\nAction Input: {"path": "a"}',
+        '[Calling tool: read_file({"path": "a"})]',
+        "<name>read_file\n<parameter=path>\na\n</parameter>\n</function>",
         f"```json\n[{CALL}]\n```",
         '{"type": "function", "name": "read_file", "parameters": {"path": "a"}}',
         f'{{"tool_calls": [{{"type": "function", "function": {CALL}}}]}}',
@@ -101,6 +107,7 @@ async def test_without_tools_markup_is_only_text(autojump_clock):
 
 
 BLANKS = [Say(), Say(" \n"), Say(reasoning="Hm."), Say("<think>Hm.</think>\n"), Say("<think>Hm")]
+BLANKS += [Say("\u200b"), Say("<|im_end|>"), Say("</tool_call>\n")]
 
 
 @pytest.mark.parametrize("blank", BLANKS)

@@ -97,3 +97,10 @@ def test_the_verdict_is_that_of_jsonschema(schema, values):
         else:
             with pytest.raises(ValueError, match=r"^x"):
                 bound(raw(schema), x=value)
+
+
+async def test_a_context_is_found_through_a_module_that_only_type_checkers_import():
+    def run(arguments, context: "app.ToolContext"):  # noqa: F821
+        return context.round
+
+    assert (await call(Tool.from_schema("run", "", {}, run), {})).text == "1"

@@ -8,10 +8,12 @@ import itertools
 import json
 import re
 import sqlite3
+import subprocess
 import threading
 import time
 import types
 
+import httpx
 import numpy
 import pytest
 import trio
@@ -26,6 +28,21 @@ TIME_FIELDS = [name for name in dir(time.struct_time) if name.startswith("tm_")]
 class Plain:
     def __init__(self):
         self.a, self._private = 1, 2
+
+
+def shown_as(text):
+    order = type("Order", (), {"__repr__": lambda self: text})()
+    order.id, order.name = 7, "ann"
+    return order
+
+
+class Account:
+    def __init__(self):
+        self._balance, self._pin = 3, 1234
+
+    @property
+    def balance(self):
+        return self._balance
 
 
 async def trickle():
@@ -61,6 +78,15 @@ def row():
         (lambda: time.gmtime(0), {n: getattr(time.gmtime(0), n) for n in TIME_FIELDS}),
         (Plain, {"a": 1}),
         (row, {"a": 1}),
+        (Account, {"balance": 3}),
+        (lambda: [shown_as("<Order id=7 name='ann'>")], [{"id": 7, "name": "ann"}]),
+        (lambda: shown_as("Order(7, note='wait...')"), "Order(7, note='wait...')"),
+        (lambda: {"type": int, "key": len}, {"type": "int", "key": "len"}),
+        (lambda: re.match("a(b)", "abc"), {"match": "ab", "span": [0, 2], "groups": ["b"]}),
+        (
+            lambda: subprocess.CompletedProcess("make", 0, b"Building..."),
+            {"args": "make", "returncode": 0, "stdout": "Building...", "stderr": None},
+        ),
     ],
 )
 async def test_all_the_data_arrives(make, data):
@@ -70,7 +96,15 @@ async def test_all_the_data_arrives(make, data):
 async def test_what_has_no_json_form_is_an_error_that_says_the_tool_ran():
     circle = []
     circle.append(circle)
-    for value in (object(), [len], re.match(".*", "a" * 99), threading.Lock(), circle):
+    assert "the tool ran" in (await result_of(httpx.Response(200, text="hi"))).text
+    for value in (
+        object(),
+        len,
+        [shown_as("<Order 7>")],
+        shown_as("Order(...)"),
+        threading.Lock(),
+        circle,
+    ):
         result = await result_of(value)
         assert result.outcome == "error" and "the tool ran" in result.text
 

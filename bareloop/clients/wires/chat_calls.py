@@ -77,7 +77,8 @@ class ChatCalls:
         if other_id:
             if written.pieces and not written.is_whole() and name in ("", block.name):
                 # A new id on each piece, unless this one starts afresh.
-                goes_on = not _begins(arguments) or written.is_start_of(str(arguments))
+                grown = written.is_start_of(str(arguments)) and [arguments] != written.pieces
+                goes_on = grown or not _begins(arguments)
                 return not (arguments and goes_on) and (bool(name) or index is None)
             if not written.pieces and call_id.startswith(block.given_id) and not arguments:
                 return False

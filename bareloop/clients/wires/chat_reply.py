@@ -66,7 +66,7 @@ class ChatDecoder(Decoder):
         if not choices and is_error(event):
             raise error_in_reply(event)
         for choice in choices:
-            if len(choices) > 1 and choice.get("index") not in (0, "0", None):
+            if choice is None or (len(choices) > 1 and choice.get("index") not in (0, "0", None)):
                 continue
             if not self._has_choice:
                 self._has_choice = True

@@ -34,8 +34,11 @@ def mapping(value: object) -> Json:
 
 
 def objects(value: object) -> list[Json]:
-    if value is None or (isinstance(value, list) and all(isinstance(x, dict) for x in value)):
-        return value or []
+    """A field that should be an array of objects, less any nulls."""
+    if value is None or (
+        isinstance(value, list) and all(isinstance(x, dict | None) for x in value)
+    ):
+        return any_objects(value)
     raise TypeError("expected an array of objects")
 
 

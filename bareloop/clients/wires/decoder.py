@@ -60,6 +60,8 @@ class Decoder(ABC):
             elif data.strip():
                 raise _malformed(exc, data) from None
             return deltas
+        if event is None:  # Some gateways keep the line open with `data: null`.
+            return deltas
         try:
             if event.get("error"):
                 raise error_in_reply(event)

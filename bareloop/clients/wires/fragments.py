@@ -10,7 +10,7 @@ from typing import Any
 
 from bareloop.conversation.text import JsonOutline, parse_json, valid_unicode
 
-_PLACEHOLDERS = ("", "{}", "null")
+_PLACEHOLDERS = ("", "{}", "null", '""')
 _SEAM = re.compile(r"(?<=\})(?=\s?\{)")
 _MAX_SEAMS = 1000
 _MAX_ACCOUNTS = 4
@@ -63,7 +63,8 @@ class Arguments:
 
     def add(self, piece: str) -> None:
         if self.pieces and not self._doubtful and piece.lstrip()[:1] in ("{", "n"):
-            self._doubtful = self.is_whole() or self.is_start_of(piece) or self.pieces == ["null"]
+            after_nothing = self.pieces in (["null"], ['""'])
+            self._doubtful = after_nothing or self.is_whole() or self.is_start_of(piece)
         self.pieces.append(piece)
 
     def add_plain(self, piece: str) -> bool:
@@ -160,7 +161,7 @@ def _last_version(pieces: list[str]) -> str | None:
     versions = [_Joined()]
     for piece in pieces:
         current = versions[-1]
-        if piece.strip() == "null" and (not current.pieces or current.is_whole()):
+        if piece.strip() in ("null", '""') and (not current.pieces or current.is_whole()):
             continue
         if piece.lstrip()[:1] == "{" and current.is_whole():
             versions.append(_Joined(piece))

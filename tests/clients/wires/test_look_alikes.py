@@ -54,6 +54,7 @@ PIECES = {
     "a placeholder first": (["{}", A], A),
     "a placeholder in pieces": (["{", "}", A[:4], A[4:]], A),
     "null first": (["null", A], A),
+    "an empty string first": (['""', A], A),
     "a placeholder last": ([A[:4], A[4:], "{}"], A),
     "snapshots": (['{"pa', '{"path": "', A], A),
     "snapshots from a brace": (["{", '{"path":', A, A], A),
@@ -277,3 +278,15 @@ def with_asides(wire, odd):
 async def test_an_odd_shape_beside_the_answer_fails_no_reply(wire):
     for odd in ("x", 7, True, [], ["x"], [{"text": 1}], {"a": [1]}, float("-inf")):
         assert (await read(wire, with_asides(wire, odd))).message.text == "Hi"
+
+
+async def test_calls_that_begin_alike_are_told_apart_by_their_ids():
+    starts = [piece(None, id, "read_file", A[:5]) for id in "cd"]
+    ends = [piece(None, "c", None, A[5:]), piece(None, "d", None, B[5:])]
+    assert calls(await read("openai-chat", chat(*starts, *ends))) == reads(A, B)
+
+
+async def test_a_null_where_an_object_might_be_says_nothing():
+    padded = {"tool_calls": [None, *piece(0, "c", "read_file", A)["tool_calls"]]}
+    body = sse("null", {"choices": [None]}) + chat(padded)
+    assert calls(await read("openai-chat", body)) == reads(A)
