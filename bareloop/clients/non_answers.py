@@ -18,6 +18,7 @@ _SEARCHED = 30_000  # For markup, at the two ends of the answer.
 # How open models begin a call. A server without the matching parser leaves it in the text.
 _MARKUP = re.compile(
     r"""
+    (?=[<\[✿fat])(?:  # The first characters, to pass over all others quickly.
       <(?:\w{1,10}:)?(?:tool_?calls?|function_?calls?)>\s*+(?:[{\[<]|[\w.-]++\s*+[<({]|\Z)
     | <(?:function|tool_call)=["']?\w
     | <parameter=\w+>
@@ -28,6 +29,7 @@ _MARKUP = re.compile(
     | (?:<\|channel\|>\w{1,12}\s|assistant\w{0,12}\s|^)to=functions\.\w
     # These are ordinary XML too, unless a tool's name follows.
     | (?P<ordinary><(?:tools?|tool_use)>|<(?:\w{1,10}:)?(?:function|invoke|tool_call)\sname=)
+    )
     """,
     re.I | re.X,
 )
@@ -114,6 +116,8 @@ def _ends_in_call(text: str, tools: Collection[str]) -> bool:
 
 def _has_markup(text: str, tools: Collection[str]) -> bool:
     """Whether there is a call in markup that is neither quoted nor given as an example."""
+    if not any(mark in text for mark in "<[=✿"):  # Most answers are spared the search.
+        return False
     prose = _QUOTED.sub("…", shorten(text, _SEARCHED))
     if not (call := _MARKUP.search(prose)):
         return False

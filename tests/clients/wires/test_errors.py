@@ -65,6 +65,7 @@ def said(message, **fields):
         (400, said("Range of input length should be [1, 30720]"), "context_overflow"),
         (400, said("Length 9 exceeds the maximum allowed input length of 8"), "context_overflow"),
         (400, said("Context Window exceeded for given call."), "context_overflow"),
+        (400, said("exceed max allowed size for many-image requests"), "context_overflow"),
         (422, {"error": "`inputs` tokens + `max_new_tokens` must be <= 8193"}, "context_overflow"),
         (400, said("Provider error", metadata={"raw": "prompt is too long"}), "context_overflow"),
     ],
