@@ -33,6 +33,8 @@ _SECRET_NAME = re.compile(
 )
 URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
 
+_sessions: set[int] = set()  # Of the children that have not been ended yet.
+
 
 def is_secret_name(name: str) -> bool:
     """Whether a variable or option of this name probably holds a secret."""
@@ -165,6 +167,7 @@ class Child:
 
     @trio.lowlevel.enable_ki_protection
     async def _supervise(self) -> None:
+        _sessions.add(self.pid)
         with trio.CancelScope(shield=True):
             async with open_plain_nursery() as nursery:
                 nursery.start_soon(self._logged.drain, self._log.add)
@@ -174,6 +177,7 @@ class Child:
                         self._stdout.end()
                 # Now, not when the block ends: by then the group's id may be someone else's.
                 await self._end_group()
+                _sessions.discard(self.pid)
                 self._stdout.end()
                 self._logged.end()
         self._gone.set()
@@ -223,6 +227,13 @@ async def open_child(
     )
     async with Child(process, log, talk=talk).supervised() as child:
         yield child
+
+
+def kill_children() -> None:
+    """Kill all that `open_child` still runs, from any thread, before an exit without cleanup."""
+    for session in _sessions.copy():
+        for group in {session, *_running_groups(session)}:
+            _signal_group(group, signal.SIGKILL)
 
 
 def describe_exit(code: int) -> str:

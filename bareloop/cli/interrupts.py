@@ -12,6 +12,7 @@ import trio
 
 from bareloop import LoopError
 from bareloop.adapters import open_plain_nursery
+from bareloop.adapters.processes import kill_children
 
 T = TypeVar("T")
 
@@ -107,6 +108,7 @@ class Interrupts:
 
     def _exit(self) -> NoReturn:
         try:
+            kill_children()
             self.on_exit()
         finally:
             os._exit(self._status or INTERRUPTED)

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from bareloop.testing import Call, Cut, Say, Stall, Status
-from tests.cli.terminal import CTRL_D, ESC
+from tests.cli.terminal import CTRL_C, CTRL_D, ESC, wait_for
+from tests.integrations.workspace.helpers import runs
 
 
 def run(command, **more):
@@ -109,6 +110,17 @@ def test_a_commands_output_shows_live_and_background_ones_end_with_the_chat(cli,
     assert chat.exit_status() == 0
     with pytest.raises(ProcessLookupError):
         os.kill(pid, 0)
+
+
+@pytest.mark.parametrize("tool", ["stuck", "hog"])
+def test_leaving_a_stuck_tool_behind_ends_background_commands(cli, server, tool):
+    server.add(run("trap '' TERM; echo $$ > pid; exec sleep 100", background=True), Call(tool))
+    chat = cli.chat("--workspace", ".", "--allow", "all", "--tools", "tools.py")
+    chat.send("go")
+    chat.until((cli.folder / "began").exists)
+    chat.type(CTRL_C * 2)
+    assert chat.exit_status() == 130
+    wait_for(lambda: not runs(int((cli.folder / "pid").read_text())))
 
 
 def test_the_end_of_a_commands_output_stays_on_the_screen(cli, server):
