@@ -39,6 +39,8 @@ nav:
       - Compaction: compaction.md
       - The journal: journal.md
       - PostgreSQL: postgres.md
+      - Runners: runner.md
+      - The web app: web.md
       - Temporal: temporal.md
       - Tracing: tracing.md
       - Going to production: production.md
@@ -49,6 +51,7 @@ nav:
       - bareloop: api/bareloop.md
       - testing: api/testing.md
       - adapters: api/adapters.md
+      - adapters.engines: api/engines.md
       - adapters.processes: api/processes.md
       - integrations.acp: api/acp.md
       - integrations.bridge: api/bridge.md
@@ -65,6 +68,8 @@ nav:
       - Connections: reference/connections.md
       - The local model: reference/local.md
       - Stores: reference/stores.md
+      - The web app: reference/web.md
+      - Temporal: reference/temporal.md
       - Workspace: reference/workspace.md
       - MCP: reference/mcp.md
       - ACP: reference/acp.md

@@ -89,9 +89,11 @@ def find(module: str, name: str) -> Definition | None:
 
 
 def public_modules() -> list[str]:
-    paths = (ROOT / "bareloop" / "integrations").glob("[a-z]*")
-    found = sorted(each.stem for each in paths if each.suffix or (each / "__init__.py").exists())
-    names = ["adapters", "adapters.processes", "testing", *(f"integrations.{n}" for n in found)]
+    def inside(package: str) -> list[str]:
+        paths = sorted((ROOT / "bareloop" / package).glob("[a-z]*"))
+        return [f"{package}.{p.stem}" for p in paths if p.suffix or (p / "__init__.py").exists()]
+
+    names = ["testing", "adapters", *inside("adapters"), *inside("integrations")]
     return ["bareloop", *(f"bareloop.{name}" for name in names)]
 
 

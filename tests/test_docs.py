@@ -18,6 +18,7 @@ import sys
 import attrs
 import httpx
 import pytest
+import trio
 from fastapi.testclient import TestClient
 
 import bareloop
@@ -154,6 +155,19 @@ def test_the_readme_example_on_the_embedded_model(run, capsys):
 def test_the_fastapi_example_answers(run):
     with TestClient(run(blocks(DOCS / "asyncio.md")[0][1])["app"]) as http:
         assert http.post("/chats/ann", params={"prompt": "Hello"}).json() == "A short answer."
+
+
+def test_the_web_guide_makes_a_loop_and_mounts_the_page(run):
+    shop, mounted, _ = (run(code) for _, code in blocks(DOCS / "web.md"))
+
+    async def ask():
+        async with shop["factory"]() as make_loop:
+            return await make_loop(None).turn("Hello")
+
+    assert trio.run(ask).text == "A short answer."
+    local = {"base_url": "http://localhost", "client": ("127.0.0.1", 1)}
+    with TestClient(mounted["app"], **local) as http:
+        assert "<html" in http.get("/chat/").text
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
