@@ -18,7 +18,6 @@ from tests.integrations.acp.editor import Editor
 from tests.integrations.acp.schema import check_tap, tapped
 from tests.integrations.workspace.helpers import fill, pids_in, runs, until
 from tests.outside import ROOT
-from tests.test_docs import RUNNER
 
 NOISE = """
 import atexit
@@ -179,11 +178,14 @@ def test_the_official_sdk_as_the_editor(cli, server):
     check_tap(cli.folder, "agent")
 
 
-def test_the_examples_talk_to_each_other(cli):
+def test_the_examples_talk_to_each_other(cli, server):
     page = (ROOT / "docs/acp.md").read_text("utf-8")
     agent, client = re.findall(r"```python\n(.*?)```", page, re.S)
-    (cli.folder / "served.py").write_text(agent)
-    (cli.folder / "my_agent.py").write_text("import sys; sys.argv.append('served.py')" + RUNNER)
+    server.add("A short answer.")
+    loopback = f'open_client("openai-chat:test", base_url="{server.base_url()}")'
+    agent, replaced = re.subn(r"open_client\([^)]*\)", loopback, agent)
+    assert replaced == 1
+    (cli.folder / "my_agent.py").write_text(agent)
     command = [sys.executable, "-W", "error", "-c", client]
     env = cli.env | {"ANTHROPIC_API_KEY": "dummy"}
     done = subprocess.run(command, cwd=cli.folder, env=env, capture_output=True, timeout=120)
