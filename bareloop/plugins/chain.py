@@ -52,6 +52,7 @@ class Chain:
         commit: Callable[..., Awaitable[None]],
     ) -> None:
         self._turn = turn
+        self._settings = settings
         self._meter = Meter(settings.limits, turn, digest)
         self._compaction = Compaction(lambda: settings.compactor, window, turn, commit)
         self._wrappers = hooks(plugins, "wrap")[::-1]
@@ -66,6 +67,9 @@ class Chain:
 
     def _hooks(self, name: str) -> list[Any]:
         return [self.wrap(hook) for hook in hooks(self.plugins, name)]
+
+    def is_guarded(self) -> bool:
+        return len(self.admits) > 1 or self._settings.approve is not None
 
     def wrap(self, function: Any) -> Any:
         for wrap in self._wrappers:

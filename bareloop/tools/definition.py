@@ -1,5 +1,6 @@
 """`Tool` and `@tool`."""
 
+import contextlib
 import inspect
 import json
 import sys
@@ -20,6 +21,8 @@ from typing import (
 
 from attrs import evolve, field, frozen
 
+from bareloop.conversation.arguments import parse_arguments
+from bareloop.conversation.messages import ToolCall
 from bareloop.conversation.rules import TOOL_NAME
 from bareloop.errors import ConfigError
 from bareloop.protocols import ToolSpec
@@ -28,7 +31,7 @@ from bareloop.tools import signatures
 from bareloop.tools.conform import Schema, conforming
 from bareloop.tools.context import ToolContext
 from bareloop.tools.signatures import Signature
-from bareloop.tools.values import read
+from bareloop.tools.values import read, same_json
 
 # A tool is generic in its whole function, so that a list of different tools is still one of tools.
 if TYPE_CHECKING:  # With a default, so that a plain `Tool` is a whole annotation.
@@ -171,6 +174,14 @@ class Tool(Generic[F_co]):
         else:
             values = {"arguments": read(conforming(self.spec.parameters), arguments)}
         return self._signature.fill(self.function or _run_elsewhere, values, context)
+
+    def as_read(self, call: ToolCall) -> ToolCall:
+        """A valid call, with quoted values such as "3" spelled as the tool will get them."""
+        given = parse_arguments(call.arguments)
+        with contextlib.suppress(ValueError):  # A validator may take more than its schema says.
+            if not same_json(plain := read(conforming(self.spec.parameters), given), given):
+                return evolve(call, arguments=json.dumps(plain, ensure_ascii=False))
+        return call
 
 
 class _Decorator(typing.Protocol):

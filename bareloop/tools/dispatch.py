@@ -49,6 +49,8 @@ class Hooks(Protocol):
 
     def wrap(self, function: Tool) -> Tool: ...
 
+    def is_guarded(self) -> bool: ...
+
 
 @frozen(kw_only=True)
 class Dispatch:
@@ -140,12 +142,15 @@ class Dispatch:
         try:
             function = await aside(_bind, tool, context, large=is_large([call]))
             waits = tool.function is None
+            if waits or self.hooks.is_guarded():  # A policy must judge what the tool will get.
+                context.call = await aside(tool.as_read, call, large=is_large([call]))
+            unedited = context.call
             # A Suspend does not end the asking, or a call could wait its way past a later guard.
             for admit in () if resolved else self.hooks.admits:
                 await self.turn.proceed()
                 answer = await call_user(admit, context.call, context)
                 if isinstance(answer, ToolCall):
-                    context.call = edited(call, answer)
+                    context.call = edited(context.call, answer)
                     function = _bind(tool, context)
                 elif isinstance(answer, Suspend):
                     waits = True
@@ -157,6 +162,7 @@ class Dispatch:
             return (
                 context.call if self.may_suspend and not resolved else result_of(call, _CANNOT_WAIT)
             )
+        context.call = call if context.call is unedited else context.call
         return Execution(tool, function, context, self.result_chars)
 
     @trio.lowlevel.enable_ki_protection

@@ -490,3 +490,14 @@ async def test_a_control_whose_turn_never_began_can_be_used_again():
         await loop.turn(" ", control=control)
     assert not control.steer("early")
     assert (await loop.turn("Go", control=control)).text == "Hi"
+
+
+async def test_a_policy_sees_quoted_values_as_the_tool_gets_them():
+    asked = []
+
+    async def approve(call):
+        asked.append(call.arguments)
+        return True
+
+    output = await calling(Call("double", {"n": "21"}), approve=approve).turn("Go")
+    assert (asked, results(output.messages)) == (['{"n": 21}'], [("ok", "42")])
