@@ -4,7 +4,7 @@
 // loaded again whenever one ends, however it ends.
 
 import * as api from "./api.js";
-import { apply } from "./chunks.js";
+import { apply, isLive } from "./chunks.js";
 import * as tabs from "./tabs.js";
 
 const GLIMPSE_MS = 400; // How long a tab that may not hold a stream reads one.
@@ -12,7 +12,7 @@ const POLL_MS = 1000;
 const MAX_BACKOFF_MS = 4000;
 
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
-const running = (message) => message?.metadata?.status === "running";
+const running = (message) => message.metadata?.status === "running";
 const blankAnswer = (id) => ({ id, role: "assistant", metadata: { status: "running" }, parts: [] });
 
 export class Chat {
@@ -35,7 +35,7 @@ export class Chat {
   }
 
   get busy() {
-    return running(this.messages?.at(-1));
+    return this.messages?.some(isLive) ?? false;
   }
 
   close() {
@@ -165,9 +165,8 @@ export class Chat {
     const stored = await api.messages(this.id, signal);
     signal.throwIfAborted();
     // The stored answer lacks the step that is streaming: show ours until the replay replaces it.
-    const [ours, theirs] = [this.messages?.at(-1), stored.at(-1)];
-    if (stream && running(ours) && running(theirs) && ours.id === theirs.id) stored[stored.length - 1] = ours;
-    this.messages = stored;
+    const ours = stream && this.messages?.find(running);
+    this.messages = stored.map((theirs) => (running(theirs) && theirs.id === ours?.id ? ours : theirs));
     this.trouble = "";
     this.#on.change();
   }

@@ -2,6 +2,7 @@
 //
 // A streamed text has `pieces` in place of `text`, so that a view can take only what is new.
 
+export const isLive = (message) => ["running", "queued"].includes(message.metadata?.status);
 export const isTool = (part) => part.type.startsWith("tool-");
 export const textOf = (part) => part.pieces?.join("") ?? part.text;
 export const plainText = (message) =>

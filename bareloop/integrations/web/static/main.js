@@ -28,8 +28,13 @@ const transcript = new Transcript({
     const last = answer.id === chat.messages.at(-1).id;
     if (last || confirm("Regenerate this answer? All that follows it will be dropped.")) ask(chat.regenerate(answer));
   },
-  decide: (answer, call, decision) => chat.decide(answer, call, decision),
+  decide: (answer, call, decision) => chat.decide(answer, call, decision).catch(rethrowIfRefused),
 });
+
+/** The status line says when the server is out of reach, and takes it back when it is not. */
+function rethrowIfRefused(error) {
+  if (error.status !== 0) throw error;
+}
 
 /** Says whether an action worked, and shows why if it did not. */
 async function attempt(action) {

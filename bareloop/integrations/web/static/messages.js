@@ -1,11 +1,12 @@
 // Views of the user's messages and of the answers. `show(message)` brings one up to date.
 
 import { fileItem } from "./attachments.js";
-import { plainText } from "./chunks.js";
+import { isLive, plainText } from "./chunks.js";
 import { button, copyButton, h, link, setChildren, setText, submitOnEnter } from "./dom.js";
 import { viewOf } from "./parts.js";
 
 export const MARKS = {
+  queued: "Waiting for the answer before it.",
   stopped: "Stopped.",
   cut: "Cut off: the answer reached a limit.",
   filtered: "The model declined to answer, or a content filter stopped it.",
@@ -81,14 +82,14 @@ export class AnswerView {
   show(message) {
     this.message = message;
     const { status, error } = message.metadata ?? {};
-    const running = status === "running";
+    const running = isLive(message);
     this.node.dataset.status = status;
     this.node.ariaBusy = running;
     this.#showParts(message.parts, running);
     this.#showSources(message.parts.filter((part) => part.type.startsWith("source-")));
 
     const failed = status === "error";
-    const ending = running ? message.notice : failed ? (error ?? "The answer failed.") : MARKS[status];
+    const ending = failed ? (error ?? "The answer failed.") : (MARKS[status] ?? (running ? message.notice : ""));
     setText(this.#ending, ending ?? "");
     this.#ending.className = running ? "note working" : failed ? "error" : "mark";
     this.#ending.hidden = !running && !ending;

@@ -1,0 +1,115 @@
+"""The page as a person uses it: by the names and roles that a screen reader would give."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from urllib.parse import urlsplit
+
+import pytest
+
+from bareloop.integrations.bridge import open_sync_bridge
+from tests.outside import missing, program
+
+try:
+    from playwright.sync_api import expect, sync_playwright
+except ImportError:
+    expect = sync_playwright = None
+
+PATIENCE_MS = 8_000
+FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+@contextmanager
+def launch():
+    chromium = program("chromium")
+    if sync_playwright is None:
+        missing("playwright is not installed; it is in the test extra")
+    expect.set_options(timeout=PATIENCE_MS)
+    with (
+        sync_playwright() as playwright,
+        closing(playwright.chromium.launch(executable_path=chromium, args=FLAGS)) as browser,
+    ):
+        yield browser
+
+
+@contextmanager
+def entered(manager):
+    """Hold a trio context manager. The bridge will not block this thread, which has a loop."""
+    with ThreadPoolExecutor(1) as thread:
+        bridge = thread.submit(lambda: open_sync_bridge().__enter__()).result()
+        try:
+            yield thread.submit(bridge.enter, manager).result()
+        finally:
+            thread.submit(bridge.close).result()
+
+
+def heard(site):
+    """The texts in the model's last request."""
+    return [message.text for message in site.model.requests[-1].messages]
+
+
+class Profile:
+    """Tabs that share their connections. A script's error or a blocked load fails the test."""
+
+    def __init__(self, browser, **options):
+        self.context = browser.new_context(**options)
+        self.context.set_default_timeout(PATIENCE_MS)
+        self.faults = []
+        self.hosts = set()
+        self.context.on("weberror", lambda event: self.faults.append(event.error.stack))
+        self.context.on("console", self._note_violation)
+        self.context.on("request", lambda each: self.hosts.add(urlsplit(each.url).hostname))
+
+    def _note_violation(self, message):
+        if "Content Security Policy" in message.text:
+            self.faults.append(message.text)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.context.close()
+        if self.faults or self.hosts - {"127.0.0.1", None}:
+            pytest.fail(f"the page had the faults {self.faults}, and asked {self.hosts}")
+
+    def open(self, url):
+        page = self.context.new_page()
+        page.goto(url)
+        return Tab(page)
+
+
+class Tab:
+    def __init__(self, page):
+        self.page = page
+        self.box = page.get_by_role("textbox", name="Message", exact=True)
+        self.prompts = page.get_by_role("article", name="You").locator(".bubble")
+        self.answers = page.get_by_role("article", name="Assistant")
+        self.answer = self.answers.last
+        self.texts = self.answers.locator(".text:not(.reasoning *)")
+        self.chats = page.get_by_role("navigation", name="Chats").get_by_role("link")
+        self.problem = page.locator("footer").get_by_role("alert")
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name, exact=True)
+
+    def call(self, name):
+        return self.page.get_by_role("group", name=f"Tool call: {name}")
+
+    def send(self, text):
+        expect(self.button("Send")).to_be_visible()
+        self.box.fill(text)
+        self.box.press("Enter")
+
+    def ask(self, text, status="done"):
+        """Send, and wait until the answer has ended so."""
+        self.send(text)
+        expect(self.box).to_have_value("")
+        self.wait_for(status)
+
+    def wait_for(self, status):
+        expect(self.answer).to_have_attribute("data-status", status)
+
+    def reloaded(self):
+        """For checks that must hold both as streamed and as stored."""
+        yield
+        self.page.reload()
+        yield

@@ -1,0 +1,130 @@
+"""Reloads, many tabs, and a server that dies."""
+
+import random
+import signal
+from urllib.parse import urlsplit
+
+import pytest
+
+from bareloop.testing import Call, Say, Stall, fault_server_in_thread
+from tests.integrations.web.process import FACTORY, open_serve
+from tests.integrations.web.test_page.tab import entered, expect
+
+# Keeps every state of the answer that was ever on screen, through reloads.
+RECORD = """new MutationObserver(() => {
+    const texts = [...document.querySelectorAll(".text")].map((it) => it.textContent);
+    sessionStorage.seen = `${sessionStorage.seen ?? ""}\\n${texts.join(" ")}`;
+}).observe(document, {childList: true, subtree: true, characterData: true})"""
+HIDE = """(hidden) => {
+    Object.defineProperty(document, "hidden", {value: hidden, configurable: true});
+    document.dispatchEvent(new Event("visibilitychange"));
+}"""
+
+
+def on_stream(request):
+    return request.url.endswith("/stream")
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_reloads_at_random_instants_show_each_word_once(site, tab, gate, seed):
+    rng = random.Random(seed)
+    words = [f"w{number}" for number in range(90)]
+    steps = [[f"{word} " for word in words[at : at + 30]] for at in (0, 30, 60)]
+    add = Call("add", {"a": 1, "b": 2})
+    site.model.add(Say(*steps[0], add, gap=0.01), Say(*steps[1], add, gap=0.01))
+    site.model.add(Say(*steps[2], gap=0.01))
+    tab.page.add_init_script(RECORD)
+    tab.send("Count")
+    expect(tab.prompts).to_have_count(1)
+    while gate.allowed < len(words):
+        # The page reloads when one word shows, while the words after it are on their way.
+        cue = words[min(gate.allowed + rng.randrange(4), len(words) - 1)]
+        gate.allow(rng.randint(4, 25))
+        if rng.random() < 0.7:
+            expect(tab.answer).to_contain_text(cue)
+        tab.page.reload(wait_until=rng.choice(["commit", "load"]))
+    tab.wait_for("done")
+    assert " ".join(tab.texts.all_inner_texts()).split() == words
+    expect(tab.call("add")).to_have_count(2)
+    seen = [state.split() for state in tab.page.evaluate("sessionStorage.seen").splitlines()]
+    assert len({len(state) for state in seen}) > 3
+    assert all(state == words[: len(state)] for state in seen)
+    assert len(site.model.requests) == 3
+
+
+def test_stop_works_with_more_than_six_tabs_streaming(site, profile, gate):
+    site.model.add(*[Say("One", " two", then=Stall())] * 7)
+    tabs = [profile.open(site.url) for _ in range(7)]
+    for tab in tabs:
+        tab.send("Go")
+        tab.wait_for("running")
+    gate.allow(14)
+    for tab in tabs:  # Those without a stream of their own keep up too.
+        expect(tab.texts).to_have_text(["One two"])
+    for tab in [tabs[0], tabs[-1]]:
+        tab.button("Stop").click()
+        tab.wait_for("stopped")
+    tabs[1].wait_for("running")
+
+
+def test_another_tab_follows_a_turn_lets_go_while_hidden_and_can_stop_it(site, profile, tab, gate):
+    site.model.add(Say("One", " two", then=Stall()))
+    other = profile.open(tab.page.url)
+    expect(other.page.get_by_text("What is on your mind?")).to_be_visible()
+    tab.send("Go")
+    gate.allow(1)
+    expect(other.texts).to_have_text(["One"])
+    with other.page.expect_event("requestfailed", on_stream):
+        other.page.evaluate(HIDE, True)
+    gate.allow(1)
+    other.page.evaluate(HIDE, False)
+    expect(other.texts).to_have_text(["One two"])
+    other.button("Stop").click()
+    tab.wait_for("stopped")
+
+
+def test_the_page_outlives_a_server_killed_in_mid_reply_and_while_a_call_waits(profile, tmp_path):
+    script = [
+        "Hello",
+        Say("Lost words", then=Stall()),
+        Say("Found words", Call("refund", {"order": 7})),
+        "Refunded",
+    ]
+
+    def serve(url="//127.0.0.1:0"):
+        options = ["--store", "chats.db", "--port", str(urlsplit(url).port)]
+        return entered(open_serve(FACTORY, *options, home=tmp_path, MODEL_URL=model.base_url()))
+
+    with fault_server_in_thread(*script) as model:
+        with serve() as server:
+            tab = profile.open(server.url)
+            tab.ask("Hi")
+            tab.send("Refund it")
+            expect(tab.texts).to_have_text(["Hello", "Lost words"])
+            server.process.send_signal(signal.SIGKILL)
+            expect(tab.page.get_by_role("status")).to_contain_text("cannot be reached")
+
+        with serve(server.url) as server:
+            tab.wait_for("waiting")
+            expect(tab.texts).to_have_text(["Hello", "Found words"])
+            expect(tab.page.get_by_role("status")).to_be_empty()
+            tab.page.get_by_role("textbox", name="order").fill("8")
+            server.process.send_signal(signal.SIGKILL)
+        tab.button("Approve").click()
+        expect(tab.page.get_by_role("status")).to_contain_text("cannot be reached")
+
+        with serve(server.url):
+            expect(tab.page.get_by_role("status")).to_be_empty()
+            expect(tab.page.locator(".error:visible")).to_have_count(0)
+            tab.button("Approve").click()
+            for _ in tab.reloaded():
+                tab.wait_for("done")
+                expect(tab.page.locator(".bubble, .text")).to_have_text(
+                    ["Hi", "Hello", "Refund it", "Found words", "Refunded"]
+                )
+
+    # What the page shows is what the model has.
+    *said, results = model.requests[-1].messages
+    assert [message.text for message in said] == ["Hi", "Hello", "Refund it", "Found words"]
+    assert "Refunded order 8" in results.tool_results[0].text
+    assert len(model.requests) == len(script)
