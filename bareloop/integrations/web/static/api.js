@@ -35,7 +35,7 @@ async function request(path, options) {
 }
 
 const of = (id) => `/${encodeURIComponent(id)}`;
-const json = async (response) => parseJson(await response.text().catch(unreachable));
+const json = (response) => response.text().then(parseJson).catch(unreachable);
 const POST = { method: "POST", headers: { "content-type": "application/json" } };
 
 export const list = (after) => request(after ? `?${new URLSearchParams({ after })}` : "").then(json);
@@ -63,6 +63,8 @@ class Stream {
   #reader;
 
   constructor(response) {
+    // A proxy may answer with its login page, and the message has then not been taken.
+    if (!response.headers.get("content-type")?.startsWith("text/event-stream")) unreachable();
     this.#reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   }
 

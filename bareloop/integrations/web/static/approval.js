@@ -16,13 +16,14 @@ export function approvalForm(name, input, decide) {
   const fields = Object.entries(input).map(([key, value]) => field(key, value));
   let read = () => Object.fromEntries(fields.map((each) => [each.name, each.read()]));
   let sending = false;
-  const list = h("div", {}, fields.map(({ node }) => node));
-  const reason = h("input", { type: "text", "aria-label": "Reason for denying", placeholder: "Reason for denying (optional)" });
+  const list = h("div", { class: "fields" }, fields.map(({ node }) => node));
+  const reason = h("input", { type: "text", "aria-label": "Reason for denying", placeholder: "Why not? (optional)" });
   const problem = h("p", { class: "error", role: "alert" });
 
   const guarded = (action) => async (event) => {
     event.preventDefault();
-    if (sending) return;
+    // The second click of a double click may land on the next call's button.
+    if (sending || event.detail > 1) return;
     sending = true;
     problem.textContent = "";
     try {

@@ -139,7 +139,8 @@ function refresh(id) {
 }
 
 const stop = () => chat.busy && attempt(chat.stop());
-byId("stop").addEventListener("click", stop);
+// Stop takes the place of Send, so a double click on Send would press it.
+byId("stop").addEventListener("click", (event) => event.detail < 2 && stop());
 byId("new").addEventListener("click", () => (location.hash = api.newId()));
 addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && stop());
 addEventListener("hashchange", open);

@@ -1,4 +1,4 @@
-"""One headless Chromium for all the page's tests, and a fresh profile for each."""
+"""One headless Chromium for all the page's tests."""
 
 import pytest
 import trio
@@ -15,10 +15,16 @@ def browser():
         yield browser
 
 
-@pytest.fixture
-def profile(browser):
+@pytest.fixture(scope="package")
+def shared_profile(browser):
     with Profile(browser) as profile:
         yield profile
+
+
+@pytest.fixture
+def profile(shared_profile):
+    yield shared_profile
+    shared_profile.reset()
 
 
 @pytest.fixture

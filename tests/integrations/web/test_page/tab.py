@@ -4,8 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
-import pytest
-
 from bareloop.integrations.bridge import open_sync_bridge
 from tests.outside import missing, program
 
@@ -15,7 +13,12 @@ except ImportError:
     expect = sync_playwright = None
 
 PATIENCE_MS = 8_000
-FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+FLAGS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-quic",
+    "--disable-gpu",
+]
 
 
 @contextmanager
@@ -48,16 +51,20 @@ def heard(site):
 
 
 class Profile:
-    """Tabs that share their connections. A script's error or a blocked load fails the test."""
+    """Tabs that share their connections. A script's error or an outside load fails the test."""
 
     def __init__(self, browser, **options):
-        self.context = browser.new_context(**options)
+        self.context = browser.new_context(reduced_motion="reduce", **options)
         self.context.set_default_timeout(PATIENCE_MS)
         self.faults = []
-        self.hosts = set()
+        self._spare = []
         self.context.on("weberror", lambda event: self.faults.append(event.error.stack))
         self.context.on("console", self._note_violation)
-        self.context.on("request", lambda each: self.hosts.add(urlsplit(each.url).hostname))
+        self.context.on("request", self._note_stranger)
+
+    def _note_stranger(self, request):
+        if urlsplit(request.url).hostname not in ("127.0.0.1", None):
+            self.faults.append(f"it asked for {request.url}")
 
     def _note_violation(self, message):
         if "Content Security Policy" in message.text:
@@ -68,11 +75,24 @@ class Profile:
 
     def __exit__(self, *error):
         self.context.close()
-        if self.faults or self.hosts - {"127.0.0.1", None}:
-            pytest.fail(f"the page had the faults {self.faults}, and asked {self.hosts}")
+        self.check()
+
+    def check(self):
+        faults, self.faults = self.faults, []
+        assert not faults
+
+    def reset(self):
+        """Keep one blank tab for the next test, since a new one takes a process to start."""
+        for page in self.context.pages[1:]:
+            page.close()
+        self._spare = self.context.pages
+        for page in self._spare:
+            page.unroute_all()
+            page.goto("about:blank")
+        self.check()
 
     def open(self, url):
-        page = self.context.new_page()
+        page = self._spare.pop() if self._spare else self.context.new_page()
         page.goto(url)
         return Tab(page)
 

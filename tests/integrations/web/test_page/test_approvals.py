@@ -85,7 +85,8 @@ def test_characters_that_hide_text_are_spelled_out(tab):
     shown = tab.page.evaluate(
         """async (input) => {
             const {approvalForm} = await import("./static/approval.js");
-            return [...approvalForm("run", input).querySelectorAll("textarea")].map((it) => it.value);
+            const boxes = approvalForm("run", input).querySelectorAll("textarea");
+            return [...boxes].map((box) => box.value);
         }""",
         {"plain": "é\n\tb", "hidden": "ls \u202e\r\U000e0041"},
     )

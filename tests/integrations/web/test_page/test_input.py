@@ -21,8 +21,11 @@ def choose(tab, name, data):
     chooser.value.set_files({"name": name, "mimeType": "text/plain", "buffer": data})
 
 
-def test_copied_code_is_pasted_with_its_line_breaks(site, tab):
-    code = "def f():\n\n    return 1"
+@pytest.mark.parametrize("secure", [True, False])
+def test_copied_code_is_pasted_with_its_line_breaks(site, tab, secure):
+    code = f"def f():\n\n    return {secure}"
+    if not secure:  # As on plain HTTP, anywhere but on localhost.
+        tab.page.evaluate("delete Navigator.prototype.clipboard")
     site.model.add(f"```python\n{code}\n```", "Seen")
     tab.ask("Write it")
     tab.button("Copy code").click()

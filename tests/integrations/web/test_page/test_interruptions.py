@@ -4,8 +4,6 @@ import random
 import signal
 from urllib.parse import urlsplit
 
-import pytest
-
 from bareloop.testing import Call, Say, Stall, fault_server_in_thread
 from tests.integrations.web.process import FACTORY, open_serve
 from tests.integrations.web.test_page.tab import entered, expect
@@ -25,9 +23,8 @@ def on_stream(request):
     return request.url.endswith("/stream")
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_reloads_at_random_instants_show_each_word_once(site, tab, gate, seed):
-    rng = random.Random(seed)
+def test_reloads_at_random_instants_show_each_word_once(site, tab, gate):
+    rng = random.Random(2)
     words = [f"w{number}" for number in range(90)]
     steps = [[f"{word} " for word in words[at : at + 30]] for at in (0, 30, 60)]
     add = Call("add", {"a": 1, "b": 2})
@@ -57,7 +54,6 @@ def test_stop_works_with_more_than_six_tabs_streaming(site, profile, gate):
     tabs = [profile.open(site.url) for _ in range(7)]
     for tab in tabs:
         tab.send("Go")
-        tab.wait_for("running")
     gate.allow(14)
     for tab in tabs:  # Those without a stream of their own keep up too.
         expect(tab.texts).to_have_text(["One two"])

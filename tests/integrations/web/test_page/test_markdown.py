@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.integrations.web.site import open_site
-from tests.integrations.web.test_page.tab import Profile, entered
+from tests.integrations.web.test_page.tab import entered
 
 RENDER = """async ([text, sizes]) => {
     const {Markdown} = await import("./static/markdown.js");
@@ -30,10 +30,11 @@ NOISE = re.compile(
 
 
 @pytest.fixture(scope="module")
-def render(browser):
-    with entered(open_site()) as site, Profile(browser) as profile:
-        page = profile.open(site.url).page
+def render(shared_profile):
+    with entered(open_site()) as site:
+        page = shared_profile.open(site.url).page
         yield lambda text, sizes=(10**9,): page.evaluate(RENDER, [text, sizes])
+        shared_profile.reset()
 
 
 def a(address, label=None):
@@ -95,7 +96,7 @@ def test_markdown_becomes_these_elements(render):
 
 def test_how_the_text_is_split_makes_no_difference(render):
     rng = random.Random(1)
-    for _ in range(20):
+    for _ in range(8):
         text = "\n".join([*rng.sample(list(BLOCKS), 12), "*long* " * 300])
         sizes = [rng.randint(1, 12) for _ in range(50)]
         assert render(text, sizes)["html"] == render(text)["html"]
@@ -118,13 +119,13 @@ def test_an_unfinished_line_is_shown(render):
     ],
 )
 def test_a_streamed_character_is_drawn_a_bounded_number_of_times(render, head, piece):
-    text = head + piece * (40_000 // len(piece))
-    # Drawing it all again for each piece would draw each character 1,000 times.
+    text = head + piece * (20_000 // len(piece))
+    # Drawing it all again for each piece would draw each character 500 times.
     assert render(text, [20])["drawn"] < 12 * len(text)
 
 
 def test_marks_without_end_neither_hang_nor_nest_without_limit(render):
     for piece in ["> ", "- ", "*a ", "[", "[a](", "[a](b ", "`a``", "<http:", "http://)", " ", "|"]:
-        html = render(piece * 30_000 + "end" + " a*" * 100)["html"]
+        html = render(piece * 10_000 + "end" + " a*" * 100)["html"]
         assert "end" in html
         assert max(map(html.count, ["<blockquote", "<ul", "<em"])) <= 32

@@ -2,7 +2,12 @@
 
 from bareloop import Citation, Cited, Message, Reply, Role, StopReason, Text, TextDelta, Usage
 from bareloop.testing import Call, Reset, Say, Stall, Status
+from tests.integrations.web.site import user
 from tests.integrations.web.test_page.tab import expect, heard
+
+POST = """(body) => fetch("api/chat", {
+    method: "POST", headers: {"content-type": "application/json"}, body: JSON.stringify(body)
+})"""
 
 
 def test_a_reload_keeps_the_conversation_and_the_draft(site, tab):
@@ -83,14 +88,39 @@ def test_an_error_is_said_once_without_a_proxys_html_and_can_be_retried(site, ta
 
 def test_a_prompt_that_a_proxy_refuses_stays_in_the_box(site, tab):
     site.model.add("Fine")
-    refusal = {"status": 502, "content_type": "text/html", "body": "<h1>Bad Gateway</h1>"}
+    refusal = {"status": 502, "content_type": "text/html", "body": "<h1>Proxy</h1>"}
     tab.page.route("**/api/chat", lambda route: route.fulfill(**refusal))
     tab.send("Go")
     expect(tab.problem).to_have_text("The server answered with status 502.")
+    refusal["status"] = 200  # Its login page.
+    with tab.page.expect_request("**/messages"):
+        tab.box.press("Enter")
+    expect(tab.problem).to_have_text("The server cannot be reached.")
     tab.page.unroute_all()
     tab.box.press("Enter")
     expect(tab.texts).to_have_text(["Fine"])
     expect(tab.problem).to_be_hidden()
+
+
+def test_a_prompt_whose_turn_cannot_begin_comes_back(site, tab):
+    site.loop_options["no_such_option"] = 1
+    tab.send("Go")
+    expect(tab.problem).to_contain_text("The server's log")
+    expect(tab.box).to_have_value("Go")
+    expect(tab.page.locator(".error:visible")).to_have_count(1)
+
+
+def test_a_prompt_in_line_is_shown_and_then_answered(site, tab):
+    site.model.add(Say("A", then=Stall()), "B")
+    tab.send("One")
+    expect(tab.texts).to_have_text(["A"])
+    body = {"id": tab.page.url.partition("#")[2], "messages": [user("Two")]}
+    tab.page.evaluate(POST, body)
+    tab.page.reload()
+    tab.wait_for("queued")
+    expect(tab.texts).to_have_text(["A"])
+    tab.button("Stop").click()
+    expect(tab.texts).to_have_text(["A", "B"])
 
 
 def test_a_context_overflow_does_not_end_the_chat(site, tab):
