@@ -44,6 +44,7 @@ def test_reloads_at_random_instants_show_each_word_once(site, tab, gate):
     assert " ".join(tab.texts.all_inner_texts()).split() == words
     expect(tab.call("add")).to_have_count(2)
     seen = [state.split() for state in tab.page.evaluate("sessionStorage.seen").splitlines()]
+    tab.page.close()  # Or the next test would inherit the script.
     assert len({len(state) for state in seen}) > 3
     assert all(state == words[: len(state)] for state in seen)
     assert len(site.model.requests) == 3

@@ -42,7 +42,8 @@ def test_stopped_cut_filtered_and_empty_answers_are_marked(site, tab):
         Say("So far", then=Stall()),
         Say("Half", stop_reason="max_tokens"),
         Say("Rude", stop_reason="content_filter"),
-        Say(" "),
+        Call("add", {"a": 1, "b": 2}),
+        Say(),
     )
     tab.ask("One")
     tab.send("Two")
