@@ -18,7 +18,9 @@ export function newId() {
 /** Like JSON.parse, but a 64-bit id among a tool's arguments keeps all of its digits. */
 export function parseJson(text) {
   const rounded = (value) => typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER;
-  return JSON.parse(text, (_, value, context) => (context && rounded(value) ? JSON.rawJSON(context.source) : value));
+  return JSON.parse(text, (_, value, context) =>
+    context && rounded(value) ? JSON.rawJSON(context.source) : value,
+  );
 }
 
 function unreachable() {
@@ -26,7 +28,9 @@ function unreachable() {
 }
 
 async function request(path, options) {
-  const response = await fetch(`api/chat${path}`, { cache: "no-store", ...options }).catch(unreachable);
+  const response = await fetch(`api/chat${path}`, { cache: "no-store", ...options }).catch(
+    unreachable,
+  );
   if (response.ok) return response;
   // Anything but a short plain text is a proxy's error page.
   const plain = response.headers.get("content-type")?.startsWith("text/plain");
@@ -38,7 +42,8 @@ const of = (id) => `/${encodeURIComponent(id)}`;
 const json = (response) => response.text().then(parseJson).catch(unreachable);
 const POST = { method: "POST", headers: { "content-type": "application/json" } };
 
-export const list = (after) => request(after ? `?${new URLSearchParams({ after })}` : "").then(json);
+export const list = (after) =>
+  request(after ? `?${new URLSearchParams({ after })}` : "").then(json);
 export const messages = (id, signal) => request(`${of(id)}/messages`, { signal }).then(json);
 export const remove = (id) => request(of(id), { method: "DELETE" });
 export const stop = (id) => request(`${of(id)}/stop`, POST);
@@ -71,7 +76,7 @@ class Stream {
   close = () => void this.#reader.cancel().catch(() => {});
 
   async *[Symbol.asyncIterator]() {
-    for (let rest = ""; ; ) {
+    for (let rest = ""; ;) {
       const timer = setTimeout(this.close, SILENCE_MS);
       const { value } = await this.#reader.read().catch(() => ({}));
       clearTimeout(timer);

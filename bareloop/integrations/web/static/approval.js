@@ -8,7 +8,9 @@ const UNSEEN = /[^\P{C}\n\t]|[\u2028\u2029\p{Default_Ignorable_Code_Point}]/gu;
 
 export function toJson(value, indent) {
   const escape = (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
-  return JSON.stringify(value, null, indent).replace(UNSEEN, (found) => found.split("").map(escape).join(""));
+  return JSON.stringify(value, null, indent).replace(UNSEEN, (found) =>
+    found.split("").map(escape).join(""),
+  );
 }
 
 /** `decide(decision)` rejects if the server refuses it; the call then still waits. */
@@ -16,8 +18,16 @@ export function approvalForm(name, input, decide) {
   const fields = Object.entries(input).map(([key, value]) => field(key, value));
   let read = () => Object.fromEntries(fields.map((each) => [each.name, each.read()]));
   let sending = false;
-  const list = h("div", { class: "fields" }, fields.map(({ node }) => node));
-  const reason = h("input", { type: "text", "aria-label": "Reason for denying", placeholder: "Why not? (optional)" });
+  const list = h(
+    "div",
+    { class: "fields" },
+    fields.map(({ node }) => node),
+  );
+  const reason = h("input", {
+    type: "text",
+    "aria-label": "Reason for denying",
+    placeholder: "Why not? (optional)",
+  });
   const problem = h("p", { class: "error", role: "alert" });
 
   const guarded = (action) => async (event) => {
@@ -35,7 +45,10 @@ export function approvalForm(name, input, decide) {
   };
   const approve = guarded(() => {
     const edited = read();
-    return decide({ approved: true, editedInput: toJson(edited) === toJson(input) ? undefined : edited });
+    return decide({
+      approved: true,
+      editedInput: toJson(edited) === toJson(input) ? undefined : edited,
+    });
   });
   const deny = guarded(() => decide({ approved: false, reason: reason.value.trim() || undefined }));
   // As one object, arguments can also be added and removed.

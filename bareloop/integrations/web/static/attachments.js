@@ -13,7 +13,8 @@ export function readFile(file) {
     if (!file.size) return refuse("it is empty");
     const reader = new FileReader();
     const mediaType = file.type || "text/plain";
-    reader.onload = () => resolve({ type: "file", mediaType, filename: file.name, url: reader.result });
+    reader.onload = () =>
+      resolve({ type: "file", mediaType, filename: file.name, url: reader.result });
     reader.onerror = () => refuse("it is a folder, or cannot be read");
     reader.readAsDataURL(file);
   });
@@ -24,5 +25,11 @@ export function fileItem({ url, filename, mediaType }, remove) {
   const name = filename || (mediaType.startsWith("image") ? "Image" : "File");
   const picture = PICTURE.test(url) && h("img", { src: url, alt: remove ? "" : name });
   const label = (remove || !picture) && (link(url, name) ?? h("span", {}, name));
-  return h("li", {}, picture, label, remove && button("×", remove, { class: "quiet", "aria-label": `Remove ${name}` }));
+  return h(
+    "li",
+    {},
+    picture,
+    label,
+    remove && button("×", remove, { class: "quiet", "aria-label": `Remove ${name}` }),
+  );
 }

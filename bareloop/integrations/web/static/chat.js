@@ -69,10 +69,20 @@ export class Chat {
 
   /** `decision` has `approved`, and may have a `reason` or an `editedInput`. */
   decide({ id }, { type, toolCallId, approval }, decision) {
-    const part = { type, toolCallId, state: "approval-responded", approval: { id: approval.id, ...decision } };
+    const part = {
+      type,
+      toolCallId,
+      state: "approval-responded",
+      approval: { id: approval.id, ...decision },
+    };
     const messages = [{ id, role: "assistant", parts: [part] }];
     return this.#act(async () => {
-      const stream = await api.submit({ id: this.id, trigger: "submit-message", messageId: id, messages });
+      const stream = await api.submit({
+        id: this.id,
+        trigger: "submit-message",
+        messageId: id,
+        messages,
+      });
       const answer = this.messages.find((message) => message.id === id) ?? blankAnswer(id);
       const call = answer.parts.findLast((each) => each.toolCallId === toolCallId);
       if (call?.state === "approval-requested") call.state = "input-available";
@@ -166,7 +176,9 @@ export class Chat {
     signal.throwIfAborted();
     // The stored answer lacks the step that is streaming: show ours until the replay replaces it.
     const ours = stream && this.messages?.find(running);
-    this.messages = stored.map((theirs) => (running(theirs) && theirs.id === ours?.id ? ours : theirs));
+    this.messages = stored.map((theirs) =>
+      running(theirs) && theirs.id === ours?.id ? ours : theirs,
+    );
     this.trouble = "";
     this.#on.change();
   }
@@ -203,6 +215,7 @@ export class Chat {
   /** A turn that fails before it begins leaves nothing in the journal. */
   #checkKept({ prompt, answer }) {
     const { error } = answer.metadata;
-    if (prompt && error && !this.messages.some(({ id }) => id === prompt.id)) this.#on.unsent(prompt, error);
+    if (prompt && error && !this.messages.some(({ id }) => id === prompt.id))
+      this.#on.unsent(prompt, error);
   }
 }

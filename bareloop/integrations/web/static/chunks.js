@@ -6,15 +6,24 @@ export const isLive = (message) => ["running", "queued"].includes(message.metada
 export const isTool = (part) => part.type.startsWith("tool-");
 export const textOf = (part) => part.pieces?.join("") ?? part.text;
 export const plainText = (message) =>
-  message.parts.filter((part) => part.type === "text").map(textOf).join("\n\n");
+  message.parts
+    .filter((part) => part.type === "text")
+    .map(textOf)
+    .join("\n\n");
 
 export function apply(message, chunk) {
   const { parts } = message;
   const call = (id = chunk.toolCallId) => parts.findLast((part) => part.toolCallId === id);
   const change = (fields) => Object.assign(call() ?? {}, fields);
-  const begin = () => parts.push({ type: `tool-${chunk.toolName}`, toolCallId: chunk.toolCallId, state: "input-streaming" });
+  const begin = () =>
+    parts.push({
+      type: `tool-${chunk.toolName}`,
+      toolCallId: chunk.toolCallId,
+      state: "input-streaming",
+    });
   const [kind] = chunk.type.split("-");
-  const writing = () => parts.findLast((part) => part.type === kind && part.id === chunk.id) ?? { pieces: [] };
+  const writing = () =>
+    parts.findLast((part) => part.type === kind && part.id === chunk.id) ?? { pieces: [] };
 
   if (/delta|output|finish|abort|error/.test(chunk.type)) message.notice = "";
   switch (chunk.type) {
@@ -57,7 +66,11 @@ export function apply(message, chunk) {
     case "tool-output-available":
     case "tool-output-error":
     case "tool-output-denied":
-      change({ state: chunk.type.slice("tool-".length), output: chunk.output, errorText: chunk.errorText });
+      change({
+        state: chunk.type.slice("tool-".length),
+        output: chunk.output,
+        errorText: chunk.errorText,
+      });
       break;
     case "data-progress":
       (call(chunk.data.toolCallId) ?? {}).progress = chunk.data.text;

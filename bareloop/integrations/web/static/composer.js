@@ -72,7 +72,11 @@ export class Composer {
       drafts((storage) => storage.removeItem(key));
       // Whatever was added while the message was on its way is the next draft.
       const rest = this.#field.value.replace(text, "");
-      if (key === this.#key) this.#fill(rest, this.#files.filter((file) => !files.includes(file)));
+      if (key === this.#key)
+        this.#fill(
+          rest,
+          this.#files.filter((file) => !files.includes(file)),
+        );
     }
     this.#sending = false;
   }

@@ -5,9 +5,27 @@ import { h, link } from "./dom.js";
 // Marks that wait for their partner. Any more stay text, which bounds both time and nesting.
 const MAX_OPEN = 32;
 
-const TOKEN = /\\[!-/:-@[-`{-~]|`+|\*+|_+|~~+|!?\[|\]|<br ?\/?>|<(?:https?|mailto):[^\s<>]+>|&#?\w{2,8};|\bhttps?:\/\/[^\s<>`*[\]"\u3000-\u303f\uff00-\uffef]+/giu;
+const TOKENS = [
+  /\\[!-/:-@[-`{-~]/, // An escaped mark.
+  /`+|\*+|_+|~~+|!?\[|\]/,
+  /&#?\w{2,8};|<br ?\/?>/,
+  /<(?:https?|mailto):[^\s<>]+>/,
+  /\bhttps?:\/\/[^\s<>`*[\]"\u3000-\u303f\uff00-\uffef]+/, // CJK punctuation ends it too.
+];
+const TOKEN = new RegExp(TOKENS.map(({ source }) => source).join("|"), "gi");
+// What follows a link's label: (address) or (<address>), perhaps with a "title".
 const TARGET = /\( *(?:<([^<>\n]*)>|((?:[^\s()]|\([^\s()]*\))*))(?: +"[^"\n]{0,500}")? *\)/y;
-const ENTITIES = { "&amp;": "&", "&lt;": "<", "&gt;": ">", "&quot;": '"', "&apos;": "'", "&nbsp;": "\xa0", "&mdash;": "—", "&ndash;": "–", "&copy;": "©" };
+const ENTITIES = {
+  "&amp;": "&",
+  "&lt;": "<",
+  "&gt;": ">",
+  "&quot;": '"',
+  "&apos;": "'",
+  "&nbsp;": "\xa0",
+  "&mdash;": "—",
+  "&ndash;": "–",
+  "&copy;": "©",
+};
 const WORD = /[\p{L}\p{N}]/u;
 const PUNCTUATION = /[!-/:-@[-`{-~]/;
 
@@ -38,7 +56,8 @@ export function inline(text, { cell = false } = {}) {
     const before = text[at - token.length - 1] ?? " ";
     const after = text[at] ?? " ";
     const hugs = (inner, outer) =>
-      inner.trim() && !(WORD.test(outer) && (mark === "_" || (token.length < 2 && PUNCTUATION.test(inner))));
+      inner.trim() &&
+      !(WORD.test(outer) && (mark === "_" || (token.length < 2 && PUNCTUATION.test(inner))));
     if (token.length > 3 || (/\d/.test(before) && /\d/.test(after))) return out.push(token); // 2*3*4
     let left = token.length;
     while (left && hugs(before, after)) {
@@ -79,7 +98,8 @@ export function inline(text, { cell = false } = {}) {
   function bareLink(token) {
     let end = token.length;
     let unmatched = token.split(")").length - token.split("(").length;
-    while (".,;:!?'_~".includes(token[end - 1]) || (token[end - 1] === ")" && unmatched-- > 0)) end--;
+    while (".,;:!?'_~".includes(token[end - 1]) || (token[end - 1] === ")" && unmatched-- > 0))
+      end--;
     const address = token.slice(0, end);
     out.push(link(address, address) ?? address);
     at -= token.length - end;
@@ -109,7 +129,8 @@ export function inline(text, { cell = false } = {}) {
 function wrap(tag, items) {
   const joined = [];
   for (const item of items) {
-    if (typeof item === "string" && typeof joined.at(-1) === "string") joined.push(joined.pop() + item);
+    if (typeof item === "string" && typeof joined.at(-1) === "string")
+      joined.push(joined.pop() + item);
     else joined.push(item);
   }
   return h(tag, {}, joined);
@@ -123,7 +144,7 @@ function tickFinder(text) {
   return (length, from) => {
     if (!(last.get(length) >= from)) return -1;
     runs.lastIndex = from;
-    for (let run; (run = runs.exec(text)); ) if (run[0].length === length) return run.index;
+    for (let run; (run = runs.exec(text));) if (run[0].length === length) return run.index;
     return -1;
   };
 }

@@ -26,7 +26,8 @@ const transcript = new Transcript({
   edit: (prompt) => ask(chat.edit(prompt)),
   regenerate(answer) {
     const last = answer.id === chat.messages.at(-1).id;
-    if (last || confirm("Regenerate this answer? All that follows it will be dropped.")) ask(chat.regenerate(answer));
+    if (last || confirm("Regenerate this answer? All that follows it will be dropped."))
+      ask(chat.regenerate(answer));
   },
   decide: (answer, call, decision) => chat.decide(answer, call, decision).catch(rethrowIfRefused),
 });
@@ -91,7 +92,8 @@ function draw() {
 function sayEnding(answer) {
   if (!answer?.metadata) return;
   const { status, error } = answer.metadata;
-  const ending = status === "waiting" ? "A tool call needs your approval." : (error ?? MARKS[status] ?? "");
+  const ending =
+    status === "waiting" ? "A tool call needs your approval." : (error ?? MARKS[status] ?? "");
   announce(`${plainText(answer).slice(-2000)} ${ending}`.trim());
 }
 

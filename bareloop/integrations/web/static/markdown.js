@@ -87,7 +87,10 @@ export class Markdown {
       this.#openCode(match[3], { fence: match[2], indent: match[1].length });
     } else if ((match = HEADING.exec(line))) {
       this.#closeLeaf();
-      const title = line.slice(match[0].length).trimEnd().replace(/ #{1,6}$/, "");
+      const title = line
+        .slice(match[0].length)
+        .trimEnd()
+        .replace(/ #{1,6}$/, "");
       this.#add(h(`h${match[1].length}`, {}, inline(title)));
     } else if (isRule(line)) {
       this.#closeLeaf();
@@ -129,7 +132,8 @@ export class Markdown {
       let list = this.#parent.lastChild;
       if (list?.localName !== tag) list = this.#add(h(tag, { start: number }));
       const task = TASK.exec(line);
-      const box = task && h("input", { type: "checkbox", disabled: true, checked: task[1] !== " " });
+      const box =
+        task && h("input", { type: "checkbox", disabled: true, checked: task[1] !== " " });
       if (task) line = line.slice(task[0].length);
       // Models indent by two under "1. ", which is less than CommonMark asks for.
       const node = this.#add(h("li", { class: task && "task" }, box), list);
@@ -155,7 +159,12 @@ export class Markdown {
   #openCode(language, more) {
     this.#closeLeaf();
     const code = h("code");
-    const bar = h("div", { class: "bar" }, h("span", {}, language), copyButton("Copy code", () => code.textContent));
+    const bar = h(
+      "div",
+      { class: "bar" },
+      h("span", {}, language),
+      copyButton("Copy code", () => code.textContent),
+    );
     this.#add(h("div", { class: "code" }, bar, h("pre", { tabindex: 0 }, code)));
     this.#leaf = { code, gap: "", ...more };
   }
@@ -163,7 +172,8 @@ export class Markdown {
   #code(line) {
     const { fence, indent } = this.#leaf;
     const bare = line.trim();
-    const closes = bare.startsWith(fence) && !bare.replaceAll(fence[0], "") && indentOf(line) < indent + 4;
+    const closes =
+      bare.startsWith(fence) && !bare.replaceAll(fence[0], "") && indentOf(line) < indent + 4;
     if (closes) this.#leaf = null;
     else this.#codeLine(dedent(line, indent));
   }
@@ -185,7 +195,9 @@ export class Markdown {
     const dashes = cells(line);
     if (!dashes.every((cell) => /^:?-+:?$/.test(cell))) return false;
     if (!dashes.length || dashes.length !== cells(lines.at(-1)).length) return false;
-    const aligns = dashes.map((cell) => cell.endsWith(":") && (cell[0] === ":" ? "center" : "right"));
+    const aligns = dashes.map(
+      (cell) => cell.endsWith(":") && (cell[0] === ":" ? "center" : "right"),
+    );
     const head = h("thead", {}, row("th", lines.pop(), aligns));
     (lines.length ? node.lastChild : node).remove();
     this.#closeLeaf();
@@ -206,7 +218,8 @@ function indentOf(line) {
 
 function dedent(line, columns) {
   let at = 0;
-  while (columns > 0 && (line[at] === " " || line[at] === "\t")) columns -= line[at++] === " " ? 1 : 4;
+  while (columns > 0 && (line[at] === " " || line[at] === "\t"))
+    columns -= line[at++] === " " ? 1 : 4;
   return line.slice(at);
 }
 

@@ -18,8 +18,19 @@ export class PromptView {
   #files = h("ul", { class: "files", "aria-label": "Attachments" });
   #bubble = h("div", { class: "bubble", dir: "auto" });
   #edit = button("Edit", () => this.#openEditor(), { class: "quiet" });
-  #actions = h("div", { class: "actions" }, copyButton("Copy message", () => plainText(this.message)), this.#edit);
-  node = h("article", { class: "message user", "aria-label": "You" }, this.#files, this.#bubble, this.#actions);
+  #actions = h(
+    "div",
+    { class: "actions" },
+    copyButton("Copy message", () => plainText(this.message)),
+    this.#edit,
+  );
+  node = h(
+    "article",
+    { class: "message user", "aria-label": "You" },
+    this.#files,
+    this.#bubble,
+    this.#actions,
+  );
   #on;
 
   constructor(on) {
@@ -47,16 +58,34 @@ export class PromptView {
     };
     const onsubmit = async (event) => {
       event.preventDefault();
-      const parts = [...this.#fileParts, ...(box.value.trim() ? [{ type: "text", text: box.value }] : [])];
+      const parts = [
+        ...this.#fileParts,
+        ...(box.value.trim() ? [{ type: "text", text: box.value }] : []),
+      ];
       if (!parts.length || send.disabled) return;
       send.disabled = true;
       if (await this.#on.edit({ id: this.message.id, role: "user", parts })) close();
       send.disabled = false;
     };
-    const box = h("textarea", { "aria-label": "Edit your message", dir: "auto", onkeydown: submitOnEnter });
+    const box = h("textarea", {
+      "aria-label": "Edit your message",
+      dir: "auto",
+      onkeydown: submitOnEnter,
+    });
     const send = h("button", { class: "primary" }, "Send again");
-    const row = h("div", { class: "row" }, h("span", { class: "note" }, "This replaces all that follows."), button("Cancel", cancel), send);
-    const form = h("form", { onsubmit, onkeydown: (event) => event.key === "Escape" && cancel(event) }, box, row);
+    const row = h(
+      "div",
+      { class: "row" },
+      h("span", { class: "note" }, "This replaces all that follows."),
+      button("Cancel", cancel),
+      send,
+    );
+    const form = h(
+      "form",
+      { onsubmit, onkeydown: (event) => event.key === "Escape" && cancel(event) },
+      box,
+      row,
+    );
     box.value = plainText(this.message);
     setChildren(this.node, [this.#files, form]);
     box.focus();
@@ -72,7 +101,14 @@ export class AnswerView {
   #copy = copyButton("Copy answer", () => plainText(this.message));
   #again = button("", () => this.#on.regenerate(this.message), { class: "quiet" });
   #actions = h("div", { class: "actions" }, this.#copy, this.#again);
-  node = h("article", { class: "message assistant", "aria-label": "Assistant" }, this.#body, this.#sources, this.#ending, this.#actions);
+  node = h(
+    "article",
+    { class: "message assistant", "aria-label": "Assistant" },
+    this.#body,
+    this.#sources,
+    this.#ending,
+    this.#actions,
+  );
   #on;
 
   constructor(on) {
@@ -89,7 +125,9 @@ export class AnswerView {
     this.#showSources(message.parts.filter((part) => part.type.startsWith("source-")));
 
     const failed = status === "error";
-    const ending = failed ? (error ?? "The answer failed.") : (MARKS[status] ?? (running ? message.notice : ""));
+    const ending = failed
+      ? (error ?? "The answer failed.")
+      : (MARKS[status] ?? (running ? message.notice : ""));
     setText(this.#ending, ending ?? "");
     this.#ending.className = running ? "note working" : failed ? "error" : "mark";
     this.#ending.hidden = !running && !ending;
@@ -102,13 +140,18 @@ export class AnswerView {
     const views = new Map();
     for (const part of parts) {
       const key = `${views.size} ${part.type} ${part.toolCallId}`;
-      const view = this.#views.get(key) ?? viewOf(part, (call, decision) => this.#on.decide(this.message, call, decision));
+      const view =
+        this.#views.get(key) ??
+        viewOf(part, (call, decision) => this.#on.decide(this.message, call, decision));
       if (!view) continue;
       view.show(part, running);
       views.set(key, view);
     }
     this.#views = views;
-    setChildren(this.#body, Array.from(views.values(), (view) => view.node));
+    setChildren(
+      this.#body,
+      Array.from(views.values(), (view) => view.node),
+    );
   }
 
   #showSources(parts) {
@@ -118,9 +161,17 @@ export class AnswerView {
     this.#cited = cited;
     const item = ({ url = "", title }) => {
       const anchor = link(url, title || url);
-      return h("li", {}, anchor ?? (title || url), title && anchor?.hostname && ` · ${anchor.hostname}`);
+      return h(
+        "li",
+        {},
+        anchor ?? (title || url),
+        title && anchor?.hostname && ` · ${anchor.hostname}`,
+      );
     };
     this.#sources.hidden = !sources.length;
-    this.#sources.replaceChildren("Sources", h("ol", { "aria-label": "Sources" }, sources.map(item)));
+    this.#sources.replaceChildren(
+      "Sources",
+      h("ol", { "aria-label": "Sources" }, sources.map(item)),
+    );
   }
 }

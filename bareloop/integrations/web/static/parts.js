@@ -22,7 +22,8 @@ export function viewOf(part, decide) {
   if (part.type === "reasoning") return new ReasoningView();
   if (isTool(part)) return new ToolView(part.type.slice("tool-".length), decide);
   if (part.type === "file") return fixed(h("ul", { class: "files" }, fileItem(part)));
-  if (part.type === "data-steering") return fixed(h("div", { class: "bubble", dir: "auto" }, part.data.text));
+  if (part.type === "data-steering")
+    return fixed(h("div", { class: "bubble", dir: "auto" }, part.data.text));
   return null;
 }
 
@@ -35,7 +36,8 @@ class TextView {
   #ended = false;
 
   show(part, running) {
-    const fresh = part === this.#part ? (part.pieces?.slice(this.#taken).join("") ?? "") : this.#adopt(part);
+    const fresh =
+      part === this.#part ? (part.pieces?.slice(this.#taken).join("") ?? "") : this.#adopt(part);
     this.#part = part;
     this.#taken = part.pieces?.length;
     this.#shown += fresh;
@@ -47,7 +49,10 @@ class TextView {
   /** A part that was loaded or replayed keeps the nodes, if it only goes on from them. */
   #adopt(part) {
     const text = textOf(part);
-    if (!this.#markdown || !(this.#ended ? text === this.#shown && !part.open : text.startsWith(this.#shown))) {
+    if (
+      !this.#markdown ||
+      !(this.#ended ? text === this.#shown && !part.open : text.startsWith(this.#shown))
+    ) {
       this.#markdown = new Markdown();
       this.#shown = "";
       this.node.replaceChildren(this.#markdown.node);
@@ -82,7 +87,12 @@ class ToolView {
     this.#decide = decide;
     const summary = h("summary", {}, h("span", { class: "name" }, name), this.#gist, this.#state);
     const details = h("details", {}, summary, this.#details);
-    this.node = h("div", { class: "tool", role: "group", "aria-label": `Tool call: ${name}` }, details, this.#progress);
+    this.node = h(
+      "div",
+      { class: "tool", role: "group", "aria-label": `Tool call: ${name}` },
+      details,
+      this.#progress,
+    );
   }
 
   show(part, running) {
@@ -97,13 +107,21 @@ class ToolView {
     if (facts.every((fact, index) => fact === this.#drawn[index])) return;
     this.#drawn = facts;
     const entry = (term, value) =>
-      value === undefined ? [] : [h("dt", {}, term), h("dd", {}, typeof value === "string" ? value : toJson(value, 2))];
-    this.#details.replaceChildren(...entry("Arguments", input), ...entry("Result", output), ...entry("Error", errorText));
+      value === undefined
+        ? []
+        : [h("dt", {}, term), h("dd", {}, typeof value === "string" ? value : toJson(value, 2))];
+    this.#details.replaceChildren(
+      ...entry("Arguments", input),
+      ...entry("Result", output),
+      ...entry("Error", errorText),
+    );
     const asks = state === "approval-requested";
     setText(this.#gist, asks ? "" : gist(input));
     if (asks) {
       // The form outlives a reload of the messages, and so does what was typed into it.
-      this.#form ??= this.node.appendChild(approvalForm(this.#name, input, (decision) => this.#decide(part, decision)));
+      this.#form ??= this.node.appendChild(
+        approvalForm(this.#name, input, (decision) => this.#decide(part, decision)),
+      );
     } else {
       this.#form?.remove();
       this.#form = null;
@@ -113,5 +131,8 @@ class ToolView {
 
 function gist(input) {
   const entries = input && typeof input === "object" ? Object.entries(input) : [];
-  return entries.map(([key, value]) => `${key}: ${toJson(value)}`).join(", ").slice(0, 200);
+  return entries
+    .map(([key, value]) => `${key}: ${toJson(value)}`)
+    .join(", ")
+    .slice(0, 200);
 }

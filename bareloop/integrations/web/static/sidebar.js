@@ -21,7 +21,10 @@ export class Sidebar {
     });
     byId("menu").addEventListener("click", () => this.#slide(true));
     byId("shade").addEventListener("click", () => this.#slide(false));
-    byId("sidebar").addEventListener("click", ({ target }) => target.closest("a, #new") && this.#slide(false));
+    byId("sidebar").addEventListener(
+      "click",
+      ({ target }) => target.closest("a, #new") && this.#slide(false),
+    );
     byId("sidebar").addEventListener("keydown", (event) => {
       if (event.key !== "Escape" || !byId("main").inert) return;
       event.stopPropagation();
@@ -68,7 +71,12 @@ export class Sidebar {
     if (known?.firstChild.textContent === title) return known;
     const remove = () => confirm(`Delete “${title}”? This cannot be undone.`) && this.#remove(id);
     const anchor = h("a", { href: `#${encodeURIComponent(id)}`, title, dir: "auto" }, title);
-    return h("li", {}, anchor, button("Delete", remove, { class: "quiet", "aria-label": `Delete ${title}` }));
+    return h(
+      "li",
+      {},
+      anchor,
+      button("Delete", remove, { class: "quiet", "aria-label": `Delete ${title}` }),
+    );
   }
 
   #slide(open) {

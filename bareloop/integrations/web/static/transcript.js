@@ -29,12 +29,16 @@ export class Transcript {
     const views = new Map();
     for (const message of messages) {
       const key = `${message.role} ${message.id}`;
-      const view = this.#views.get(key) ?? new (message.role === "user" ? PromptView : AnswerView)(this.#on);
+      const view =
+        this.#views.get(key) ?? new (message.role === "user" ? PromptView : AnswerView)(this.#on);
       if (view.message !== message || changed.has(message)) view.show(message);
       views.set(key, view);
     }
     this.#views = views;
-    setChildren(byId("messages"), Array.from(views.values(), (view) => view.node));
+    setChildren(
+      byId("messages"),
+      Array.from(views.values(), (view) => view.node),
+    );
     this.#keepPlace();
   }
 

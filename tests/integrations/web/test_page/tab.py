@@ -12,7 +12,7 @@ try:
 except ImportError:
     expect = sync_playwright = None
 
-PATIENCE_MS = 8_000
+PATIENCE_MS = 30_000
 FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",

@@ -37,12 +37,12 @@ def test_tools_show_their_progress_and_their_failure(site, tab):
 
 
 def test_stopped_cut_filtered_and_empty_answers_are_marked(site, tab):
+    site.loop_options["stream_handler"] = None  # It would ask again for the empty one.
     site.model.add(
         "Whole",
         Say("So far", then=Stall()),
         Say("Half", stop_reason="max_tokens"),
         Say("Rude", stop_reason="content_filter"),
-        Call("add", {"a": 1, "b": 2}),
         Say(),
     )
     tab.ask("One")
