@@ -7,11 +7,13 @@ whose `$ python` commands must print what they show. A comment on the line befor
 """
 
 import contextlib
+import functools
 import importlib
 import inspect
 import re
 import runpy
 import shlex
+import signal
 import subprocess
 import sys
 
@@ -22,6 +24,7 @@ import trio
 from fastapi.testclient import TestClient
 
 import bareloop
+from bareloop.integrations import web
 from bareloop.testing import Say, open_fault_server
 from docs import generate
 from tests.integrations.local.model import model_folder
@@ -158,7 +161,7 @@ def test_the_fastapi_example_answers(run):
 
 
 def test_the_web_guide_makes_a_loop_and_mounts_the_page(run):
-    shop, mounted, _ = (run(code) for _, code in blocks(DOCS / "web.md"))
+    shop, mounted = (run(code) for _, code in blocks(DOCS / "web.md")[:2])
 
     async def ask():
         async with shop["factory"]() as make_loop:
@@ -168,6 +171,21 @@ def test_the_web_guide_makes_a_loop_and_mounts_the_page(run):
     local = {"base_url": "http://localhost", "client": ("127.0.0.1", 1)}
     with TestClient(mounted["app"], **local) as http:
         assert "<html" in http.get("/chat/").text
+
+
+async def test_the_web_guide_serves_until_a_signal(run, monkeypatch, capsys):
+    real = web.serve
+
+    async def serve(runner, task_status):
+        async with trio.open_nursery() as nursery:
+            task_status.started(await nursery.start(functools.partial(real, runner, port=0)))
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(web, "serve", serve)
+    example = run(blocks(DOCS / "web.md")[2][1])
+    async with bareloop.open_store("chats.db") as store, bareloop.open_runner(store, id) as runner:
+        await example["serve_until_stopped"](runner)
+    assert capsys.readouterr().out.startswith("http://127.0.0.1:")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
