@@ -27,7 +27,10 @@ export function link(address, children) {
 
 /** Say something through a screen reader. */
 export function announce(text) {
-  byId("spoken")?.replaceChildren(text);
+  if (document.ariaNotify) return document.ariaNotify(text);
+  // Once read out, it must go, or a search of the page would find the words twice.
+  const said = byId("spoken").appendChild(h("p", {}, text));
+  setTimeout(() => said.remove(), 3000);
 }
 
 export function copyButton(label, getText) {

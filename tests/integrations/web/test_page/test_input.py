@@ -89,16 +89,19 @@ def test_the_keyboard_alone_sends_approves_and_stops(site, tab):
     site.model.add(Call("refund", {"order": 7}), Say("Refunded", then=Stall()))
     keyboard = tab.page.keyboard
     expect(tab.box).to_be_focused()
+    tab.page.evaluate("() => { document.ariaNotify = (text) => window.spoken = text }")
     keyboard.type("Refund it\n")
-    expect(tab.page.locator("[aria-live]")).to_have_text("A tool call needs your approval.")
+    tab.wait_for("waiting")
+    assert tab.page.evaluate("spoken") == "A tool call needs your approval."
     for _ in range(4):
         keyboard.press("Shift+Tab")
     expect(tab.button("Approve")).to_be_focused()
     keyboard.press("Enter")
     expect(tab.texts).to_have_text(["Refunded"])
     expect(tab.box).to_be_focused()
+    tab.page.evaluate("document.ariaNotify = null")  # As in an older browser.
     keyboard.press("Escape")
-    tab.wait_for("stopped")
+    expect(tab.page.locator("[aria-live]")).to_have_text("Refunded Stopped.")
 
 
 @pytest.fixture

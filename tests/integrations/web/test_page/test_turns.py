@@ -13,7 +13,6 @@ POST = """(body) => fetch("api/chat", {
 def test_a_reload_keeps_the_conversation_and_the_draft(site, tab):
     site.model.add(Say(Call("add", {"a": 2, "b": 3}), reasoning="Add them."), "It is **5**.")
     tab.ask("2 + 3?")
-    expect(tab.page.locator("[aria-live]")).to_have_text("It is **5**.")
     tab.box.fill("And")
     for _ in tab.reloaded():
         expect(tab.prompts).to_have_text(["2 + 3?"])
@@ -79,7 +78,8 @@ def test_an_error_is_said_once_without_a_proxys_html_and_can_be_retried(site, ta
     for _ in tab.reloaded():
         error = tab.page.locator(".error:visible")
         expect(error).to_have_count(1)
-        assert tab.page.locator("main").inner_text().count(error.inner_text()) == 1
+        expect(tab.page.locator("[aria-live]")).to_be_empty()
+        assert tab.page.locator("body").inner_text().count(error.inner_text()) == 1
         assert "<" not in error.inner_text()
     tab.button("Retry").click()
     expect(tab.texts).to_have_text(["Fine"])
