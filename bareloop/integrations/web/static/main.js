@@ -11,10 +11,12 @@ import * as tabs from "./tabs.js";
 import { Transcript } from "./transcript.js";
 
 const FRAME_MS = 30;
+const RELIST_MS = 700;
 const REPLAY_MS = 150; // Time for a replay to pass what is on screen, so that it does not flicker.
 
 let chat;
 let timer = null;
+let listTimer;
 let wasBusy = false;
 let wasTroubled = false;
 const changed = new Set();
@@ -66,6 +68,13 @@ async function remove(id) {
   byId("new").focus();
 }
 
+/** A new chat is listed only once its turn has begun, which no event tells. */
+async function listChats() {
+  await sidebar.load();
+  clearTimeout(listTimer);
+  if (chat.busy && !sidebar.has(chat.id)) listTimer = setTimeout(listChats, RELIST_MS);
+}
+
 function drawIn(ms) {
   clearTimeout(timer);
   timer = setTimeout(draw, ms);
@@ -84,7 +93,7 @@ function draw() {
   setText(byId("connection"), chat.trouble);
   if (focused !== document.body && !focused.checkVisibility()) focusPrompt();
   if (wasBusy && !chat.busy) sayEnding(chat.messages.at(-1));
-  if (wasBusy !== chat.busy || (wasTroubled && !chat.trouble)) sidebar.load();
+  if (wasBusy !== chat.busy || (wasTroubled && !chat.trouble)) listChats();
   [wasBusy, wasTroubled] = [chat.busy, Boolean(chat.trouble)];
 }
 
@@ -119,7 +128,7 @@ function open() {
       if (timer === null) drawIn(FRAME_MS);
     },
     replay: () => drawIn(REPLAY_MS),
-    turn: () => sidebar.load(),
+    turn: listChats,
     unsent(prompt, why) {
       composer.restore(prompt);
       problem(why);

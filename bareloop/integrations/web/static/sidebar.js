@@ -33,6 +33,10 @@ export class Sidebar {
     matchMedia("(max-width: 48rem)").addEventListener("change", () => this.#slide(false));
   }
 
+  has(id) {
+    return this.#items.has(id);
+  }
+
   select(id) {
     this.#current = id;
     let title;

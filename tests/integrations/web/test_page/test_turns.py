@@ -153,7 +153,15 @@ def test_edit_and_regenerate_replace_what_follows(site, tab):
 
 
 def test_chats_are_listed_opened_and_deleted(site, tab):
+    lists = [{"chats": [], "next": None}] * 3
+
+    def too_early(route):
+        is_list = lists and route.request.method == "GET"
+        return route.fulfill(json=lists.pop()) if is_list else route.continue_()
+
     site.model.add(Say("A", then=Stall()), "B")
+    # The first lists are read before the turn has begun.
+    tab.page.route("**/api/chat", too_early)
     tab.send("First")
     expect(tab.chats).to_have_text(["First"])
     tab.button("New chat").click()
