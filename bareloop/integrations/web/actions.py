@@ -1,6 +1,7 @@
 """What a browser can do to a chat, in whichever protocol it asks."""
 
 import contextlib
+import itertools
 import json
 import os
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from bareloop import (
     ApiError,
     ConfigError,
     Deny,
+    File,
+    Image,
     LoopError,
     Message,
     Runner,
@@ -29,7 +32,6 @@ from bareloop.integrations.web.chat import (
     digest,
     exchanges_of,
     message_id,
-    read_queued,
     read_transcript,
 )
 from bareloop.integrations.web.content import sentence
@@ -38,26 +40,24 @@ from bareloop.integrations.web.wording import Refused, logger
 Answer = bool | Deny | ToolCall | ToolResult
 
 _DELETE_WITHIN = 15
+_PATIENCE = 2  # How long a request waits for a turn to begin or stop, before it goes on without.
 
 
 @frozen
 class Actions:
+    """`lock` is this chat's. Where a prompt goes depends on those that came just before it."""
+
     runner: Runner
     session_id: str
+    lock: trio.Lock
     allow_edits: bool = True
 
     async def ask(
         self, id: str, prompt: Message, tools: Sequence[ToolSpec], version: str | None = None
     ) -> SubmittedTurn:
         """Add a prompt. A message that the chat already has gives the turn that it has."""
-        transcript = await read_transcript(self.runner.store, self.session_id)
-        exchanges = exchanges_of(transcript) if transcript else []
-        if known := latest(exchanges, id):
-            return await self._submit(known.turn_id, prompt, tools, None)
-        drop = None
-        if transcript and _did_not_fit(transcript, exchanges):
-            drop = None if await self.runner.current(self.session_id) else exchanges[-1].turn_id
-        return await self._submit(f"{id}~{version}" if version else id, prompt, tools, drop)
+        async with self.lock:
+            return await self._add(id, prompt, tools, version)
 
     async def ask_again(
         self,
@@ -70,21 +70,60 @@ class Actions:
     ) -> SubmittedTurn:
         """Drop a message and all after it, and ask it again, as it was or as `prompt` has it."""
         version = version or digest(os.urandom(16).hex())
-        running = await self.runner.current(self.session_id)
-        queued = await read_queued(self.runner.store, self.session_id)
+        async with self.lock:
+            line = await self._line()
+            old = await self._stored(id)
+            known = old.turn_id if old else _first_of(line, id)
+            if known is None or known == f"{id}~{version}":  # The first try may have been refused.
+                return await self._add(id, prompt, tools, version)
+            if old is None:  # It is in line, and the turns ahead of it are to stay.
+                await self._cancel(line[line.index(known) :])
+                await _wait_for_end(self.runner.find(self.session_id, known))
+                if (old := await self._stored(id)) is None:
+                    return await self._add(id, prompt, tools, version)
+            turn_id = await self._unspent(id, version)
+            turn = await self._submit(turn_id, prompt if edit else old.prompt, tools, old.turn_id)
+            await self._cancel([each for each in line if each != turn_id])
+            with trio.move_on_after(_PATIENCE):  # Until it begins, the journal has what it drops.
+                async with turn.watch() as events:
+                    await anext(events)
+            return turn
+
+    async def _add(
+        self, id: str, prompt: Message, tools: Sequence[ToolSpec], version: str | None
+    ) -> SubmittedTurn:
+        # In this order, since a turn moves from the line to the journal meanwhile.
+        turn_id, line = await self._unspent(id, version), await self._line()
         transcript = await read_transcript(self.runner.store, self.session_id)
-        old = latest(exchanges_of(transcript), id) if transcript else None
-        if old is None or old.turn_id == f"{id}~{version}":  # The first try may have been refused.
-            return await self.ask(id, prompt, tools, version)
-        turn = await self._submit(
-            f"{id}~{version}", prompt if edit else old.prompt, tools, old.turn_id
-        )
-        # The running one goes last, so that no other begins in its place.
-        ahead = [self.runner.find(self.session_id, each.turn_id) for each in reversed(queued)]
-        for each in dict.fromkeys([*ahead, running]):
-            if each and each != turn:
-                await each.cancel("an earlier message was asked again")
-        return turn
+        exchanges = exchanges_of(transcript) if transcript else []
+        old = latest(exchanges, id)
+        if known := old.turn_id if old else _first_of(line, id):
+            return await self._submit(known, prompt, tools, None)
+        drop = _obstacle(transcript, exchanges) if transcript and not line else None
+        return await self._submit(turn_id, prompt, tools, drop)
+
+    async def _unspent(self, id: str, version: str | None) -> str:
+        """A runner remembers the id of a turn that was dropped, and would only tell that again."""
+        turn_id, kept = f"{id}~{version}" if version else id, self.runner.store.submissions
+        while (found := await kept.get(self.session_id, turn_id)) and found.ending is not None:
+            turn_id = f"{id}~{digest(turn_id)}"
+        return turn_id
+
+    async def _line(self) -> list[str]:
+        """The turns that have not ended, in order. Of Temporal's, only the first is known."""
+        if (first := await self.runner.current(self.session_id)) is None:
+            return []
+        waiting = await self.runner.store.submissions.waiting(self.session_id)
+        return list(dict.fromkeys(each.turn_id for each in (first, *waiting)))
+
+    async def _stored(self, id: str) -> Exchange | None:
+        transcript = await read_transcript(self.runner.store, self.session_id)
+        return latest(exchanges_of(transcript), id) if transcript else None
+
+    async def _cancel(self, line: Sequence[str]) -> None:
+        for turn_id in reversed(line):  # The first goes last, so that no other begins in its place.
+            turn = self.runner.find(self.session_id, turn_id)
+            await turn.cancel("an earlier message was asked again")
 
     async def _submit(
         self, turn_id: str, prompt: Message, tools: Sequence[ToolSpec], rewind_to: str | None
@@ -138,6 +177,7 @@ class Actions:
     async def stop(self) -> bool:
         if turn := await self.runner.current(self.session_id):
             await turn.cancel("the user pressed Stop")
+            await _wait_for_end(turn)  # So that a page which now loads the chat sees it stopped.
         return turn is not None
 
     async def delete(self) -> None:
@@ -145,8 +185,7 @@ class Actions:
             while True:
                 if turn := await self.runner.current(self.session_id):
                     await turn.cancel("the chat was deleted")
-                    with contextlib.suppress(LoopError):
-                        await turn.output()
+                    await _wait_for_end(turn)
                     continue
                 try:
                     await self.runner.store.delete(self.session_id)
@@ -163,8 +202,24 @@ def latest(exchanges: Sequence[Exchange], id: str) -> Exchange | None:
     return next((each for each in reversed(exchanges) if message_id(each.turn_id) == id), None)
 
 
-def _did_not_fit(transcript: Transcript, exchanges: Sequence[Exchange]) -> bool:
-    """Whether the last prompt overflowed unanswered. Every later request would then do the same."""
-    error = transcript.ending and transcript.ending.error
-    overflowed = isinstance(error, ApiError) and error.kind == "context_overflow"
-    return overflowed and not exchanges[-1].entries
+def _first_of(line: Sequence[str], id: str) -> str | None:
+    return next((each for each in line if message_id(each) == id), None)
+
+
+async def _wait_for_end(turn: SubmittedTurn) -> None:
+    with trio.move_on_after(_PATIENCE), contextlib.suppress(LoopError):
+        await turn.output()
+
+
+def _obstacle(transcript: Transcript, exchanges: Sequence[Exchange]) -> str | None:
+    """The turn of an unanswered prompt for which the model would refuse every later request."""
+    unanswered = list(itertools.takewhile(lambda each: not each.entries, reversed(exchanges)))
+    with_files = [
+        each for each in unanswered if any(isinstance(p, Image | File) for p in each.prompt.parts)
+    ]
+    match transcript.ending and transcript.ending.error:
+        case ApiError(kind="context_overflow" | "bad_request") if with_files:
+            return with_files[0].turn_id
+        case ApiError(kind="context_overflow") if unanswered:
+            return max(unanswered, key=lambda each: len(each.prompt.text)).turn_id
+    return None

@@ -57,7 +57,8 @@ async def act(
         return teller.refuse_resume
 
     if asked and not (old and (answers or (old is chat.running and _repeats(last, old.prompt)))):
-        prompt, version = read_prompt(last.get("content")), digest(teller.run_id)
+        prompt = read_prompt(last.get("content"))
+        version = digest(teller.run_id, prompt.text)  # A run that is posted twice is one turn.
         # A new prompt closes whatever waits, so only a yes needs a turn of its own.
         if any(each.get("status") == "resolved" for each in resume):
             await actions.answer(answers)

@@ -1,10 +1,13 @@
 """What each route does."""
 
+import contextlib
 import inspect
 import json
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from weakref import WeakValueDictionary
 
+import trio
 from attrs import define, field
 from starlette.requests import Request
 from starlette.responses import Response
@@ -52,6 +55,7 @@ class Routes:
     _max_body: int
     _max_watchers: int
     _watchers: int = field(default=0, init=False)
+    _locks: WeakValueDictionary[str, trio.Lock] = field(factory=WeakValueDictionary, init=False)
     _files: dict[str, tuple[bytes, str]] = field(factory=_read_files, init=False)
 
     async def file(self, request: Request) -> Response:
@@ -104,7 +108,8 @@ class Routes:
 
     async def _actions(self, request: Request, id: object) -> Actions:
         await self._require(request, session_id := checked_id(id, "A chat's id"))
-        return Actions(self._runner, session_id, self._allow_edits)
+        lock = self._locks.setdefault(session_id, trio.Lock())
+        return Actions(self._runner, session_id, lock, self._allow_edits)
 
     async def _require(self, request: Request, session_id: str | None) -> None:
         if not await self._allows(request, session_id):
@@ -117,15 +122,7 @@ class Routes:
         media_type = request.headers.get("content-type", "").partition(";")[0]
         if media_type.strip().lower() != "application/json":
             raise Refused(415, "Send the body as JSON, with content-type: application/json.")
-        data, size = bytearray(), 0
-        async for chunk in request.stream():
-            # A browser that is cut off while it sends shows no answer, so a little more is read.
-            if (size := size + len(chunk)) <= self._max_body:
-                data += chunk
-            elif size > 2 * self._max_body:
-                break
-        if size > self._max_body:
-            raise Refused(413, f"The request is larger than the limit of {self._max_body:,} bytes.")
+        data = await _read(request, self._max_body)
         try:
             body = parse_json(data.decode("utf-8-sig"))
         except ValueError as error:
@@ -154,6 +151,24 @@ class Routes:
 
     def _release(self) -> None:
         self._watchers -= 1
+
+
+async def _read(request: Request, limit: int) -> bytearray:
+    """A browser that is cut off while it sends shows no answer, so twice the limit is read."""
+    refusal = Refused(413, f"The request is larger than the limit of {limit:,} bytes.")
+    with contextlib.suppress(ValueError):
+        if int(request.headers.get("content-length", "")) > 2 * limit:
+            raise refusal
+    data, size = bytearray(), 0
+    async with contextlib.aclosing(request.stream()) as chunks:
+        async for chunk in chunks:
+            if (size := size + len(chunk)) <= limit:
+                data += chunk
+            elif size > 2 * limit:
+                break
+    if size > limit:
+        raise refusal
+    return data
 
 
 @on_asyncio

@@ -44,8 +44,8 @@ def explain(error: BaseException | None) -> str:
             return f"The agent reached its limit on {limit.replace('_', ' ')} for one message."
         case ConfigError():
             return (
-                "The agent could not take this message. If it has attachments, "
-                f"the model may not read that kind. {_SEE_LOG}"
+                "The agent could not take this message. The model may not read its attachments, "
+                f"or a tool of the page may have a name that is taken. {_SEE_LOG}"
             )
         case SessionError():
             return "The chat is not available just now. Try again in a moment."

@@ -201,3 +201,15 @@ async def test_a_wrong_option_is_named(options):
     async with open_site() as site:
         with pytest.raises(ConfigError, match=next(iter(options)).rstrip("s")):
             create_app(site.runner, **options)
+
+
+async def test_a_body_that_is_said_to_be_huge_is_not_waited_for():
+    async with open_site() as site:
+        stream = await trio.open_tcp_stream("127.0.0.1", site.browser.base_url.port)
+        async with stream:
+            await stream.send_all(
+                b"POST /api/chat HTTP/1.1\r\nhost: localhost\r\n"
+                b"content-type: application/json\r\ncontent-length: 9999999999\r\n\r\n{"
+            )
+            with trio.fail_after(10):
+                assert (await stream.receive_some()).startswith(b"HTTP/1.1 413")
