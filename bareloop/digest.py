@@ -32,15 +32,15 @@ class Digest:
         self.last_reply = ""
 
     def add_piece(self, piece: _Piece) -> None:
-        run, kind = self._run, type(piece)
+        run, kind, text = self._run, type(piece), piece.text
         if type(run) is not kind or (
             kind is ToolCallDelta and run.call_id != piece.call_id  # type: ignore[union-attr]
         ):
             self._end_run()
             self._run = piece
-        self._pieces.append(piece.text)
+        self._pieces.append(text)
         if kind is TextDelta:
-            self._live_text.append(piece.text)
+            self._live_text.append(text)
 
     def add(self, event: Event) -> None:
         self._end_run()

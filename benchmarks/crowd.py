@@ -7,6 +7,7 @@ import trio
 
 from bareloop import ApiError, BareLoop, StreamHandler, TurnCancelled
 from benchmarks.bench import Bench, Figures, start_in_waves
+from benchmarks.gauges import Collector
 from benchmarks.hostile import HOSTILE
 from benchmarks.orders import Order, Reader, expect, words
 from benchmarks.subjects.bareloop import connect
@@ -54,10 +55,14 @@ async def crowd(bench: Bench) -> Figures:
         expect("the text so far", text[: reader.characters], "".join(words(reader.deltas)))
 
     async def bystander(name: str) -> None:
-        while True:
-            start = time.process_time()
-            await trio.sleep(0.001)
-            figures[name] = max(figures.get(name, 0), (time.process_time() - start) * 1e3)
+        with Collector() as collector:
+            while True:
+                start, collected = time.process_time(), collector.seconds
+                await trio.sleep(0.001)
+                wait = time.process_time() - start
+                own = wait - (collector.seconds - collected)
+                for figure, seconds in (name, wait), (f"{name} less gc", own):
+                    figures[figure] = max(figures.get(figure, 0), seconds * 1e3)
 
     figures: Figures = {}
     async with (

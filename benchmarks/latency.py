@@ -1,12 +1,14 @@
 """Workloads for how soon things happen, for the subjects that run on trio."""
 
+import gc
 import time
+from contextlib import AsyncExitStack
 from statistics import median, quantiles
 
 import trio
 
 from benchmarks.bench import Agent, Bench, Figures, start_in_waves
-from benchmarks.gauges import open_files
+from benchmarks.gauges import Collector, open_files
 from benchmarks.orders import Order, Reader, expect, words
 
 _STALLED = Order(then="hold")
@@ -60,21 +62,22 @@ async def cancel_all(bench: Bench) -> Figures:
         texts[reader] = await agent.turn(_STALLED.prompt, reader)
 
     texts: dict[Reader, str] = {}
-    async with bench.open() as agent:
+    async with bench.open() as agent, AsyncExitStack() as stack:
         files = open_files()
         async with trio.open_nursery() as nursery:
             readers = await start_in_waves(
                 bench.sizes.streams, _STALLED.deltas, lambda r: nursery.start_soon(stall, r)
             )
+            gc.collect()  # Or the cancel may pay for a collection that the setting up made due.
             bench.ready()
-            start = time.process_time()
+            collector, start = stack.enter_context(Collector()), time.process_time()
             for reader in readers:
                 reader.cancel()
         spent = time.process_time() - start
         expect("sockets left open", max(open_files() - files, 0), 0)
     for reader in readers:
         reader.check(_STALLED.deltas, texts[reader])
-    return {"ms": spent * 1e3}
+    return {"ms": spent * 1e3, "ms in the collector": collector.seconds * 1e3}
 
 
 async def fairness(bench: Bench) -> Figures:

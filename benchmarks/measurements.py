@@ -33,7 +33,7 @@ MEASUREMENTS = {
     "memory": Measurement("throughput", _PAIR, 1, "memory per open stream"),
     "memory_tenfold": Measurement("throughput", _ONE, 1, "the same, at ten times the streams"),
     "cancel": Measurement("latency", _ONE, 3, "from cancel() to settled"),
-    "cancel_all": Measurement("latency", _PAIR, 5, "cancelling many turns at once"),
+    "cancel_all": Measurement("latency", (*_PAIR, "release"), 5, "cancelling many turns at once"),
     "fairness": Measurement("latency", _ONE, 3, "how long a burst holds up other tasks"),
     "crowd": Measurement("crowd", _ONE, 3, "how long a hostile conversation holds up the others"),
     "imports": Measurement("imports", _ONE, 9, "import time"),

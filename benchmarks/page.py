@@ -78,7 +78,11 @@ def write(docs: Path, samples: Samples, sizes: Sizes) -> None:
         for wire, name in [("openai-chat", "bareloop"), *((w, f"bareloop+{w}") for w in WIRES)]
     ]
     crowd = [
-        [each.about.format(each.size * sizes.hostility // 100), get("crowd", name)]
+        [
+            each.about.format(each.size * sizes.hostility // 100),
+            get("crowd", name),
+            get("crowd", f"{name} less gc"),
+        ]
         for name, each in HOSTILE.items()
     ]
     soak = [
@@ -98,7 +102,14 @@ def write(docs: Path, samples: Samples, sizes: Sizes) -> None:
         "machine": _machine(),
         "paths": table(["", *heads, "ms elapsed in it"], paths),
         "targets": tables.targets(samples, sizes),
-        "crowd": table(["The hostile conversation gets", "Longest wait, ms of CPU"], crowd),
+        "crowd": table(
+            [
+                "The hostile conversation gets",
+                "Longest wait, ms of CPU",
+                "Without the garbage collector",
+            ],
+            crowd,
+        ),
         "wires": table(["Wire", heads[0], *cache], wires),
         "soak": f"{sizes.soak:,} turns, with {', '.join(counts)} and {last}:\n\n"
         + table(["", "Second tenth", "Last tenth"], soak),

@@ -76,8 +76,8 @@ class Chain:
             function = wrap(function)
         return function
 
-    async def ask(self, request: Request, send: Send, client: ApiClient) -> Reply:
-        return await Asking([*self._own_models, *self._models], send, client)(request)
+    def ask(self, request: Request, send: Send, client: ApiClient) -> Awaitable[Reply]:
+        return Asking([*self._own_models, *self._models], send, client)(request)
 
     async def compact(self, request: Request, send: Send, client: ApiClient) -> None:
         await self._compaction.halve(request, Asking(self._models, send, client))

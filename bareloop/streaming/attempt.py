@@ -49,7 +49,8 @@ class Attempt:
         self._clock_step = chunk_timeout * _CLOCK_STEP
         self._timeout = timeout
         self._moved_at = -math.inf
-        self._end = trio.current_time() + timeout
+        self._now = trio.lowlevel.current_clock().current_time
+        self._end = self._now() + timeout
         self._scope = trio.CancelScope(relative_deadline=min(first_event_timeout, timeout))
         self._emitted = 0
         self._usage = Usage(complete=False)
@@ -99,7 +100,7 @@ class Attempt:
             if self._fresh_id and type(delta) is not Progress:
                 self.shown = True
                 turn.publish(delta)  # type: ignore[arg-type]
-            if (now := trio.current_time()) - self._moved_at >= self._clock_step:
+            if (now := self._now()) - self._moved_at >= self._clock_step:
                 self._moved_at = now
                 self._scope.deadline = min(now + self._chunk_timeout, self._end)
 

@@ -45,13 +45,16 @@ async def on_caller_loop(function: Callable[..., Awaitable[Any]], /, *args: Any,
                 await ended.wait()
 
     try:
-        async with open_plain_nursery() as nursery:
-            match args:
-                case (*first, Request() | ToolContext() as subject, inner) if callable(inner):
+        match args:
+            case (*first, Request() | ToolContext() as subject, inner) if callable(inner):
+                async with open_plain_nursery() as nursery:
                     args = (*first, subject, _WayBack(inner, nursery))  # A hook's `ask` or `run`.
-            call_soon(loop, begin)  # This carries our context along.
-            await wait()
-            nursery.cancel_scope.cancel()
+                    call_soon(loop, begin)
+                    await wait()
+                    nursery.cancel_scope.cancel()
+            case _:
+                call_soon(loop, begin)  # This carries our context along.
+                await wait()
     except trio.Cancelled:
         # One pass later, so that a hook first gets the result of a tool that has just finished.
         call_soon(loop, lambda: loop.call_soon(task.cancel))

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
 from bareloop import Plugin, Tool
 from bareloop.integrations.bridge.hops import on_caller_loop
@@ -64,7 +64,18 @@ def _placed(wrapper: Callable[..., Any], function: F) -> F:
 class Placement(Plugin):
     """What bareloop defines, the wrappers above included, is awaited on trio. The rest is not."""
 
+    # Each call asks for its tool again.
+    _tools: dict[str, tuple[Tool, Any]] = field(factory=dict, init=False, eq=False, repr=False)
+
     def wrap(self, function: F) -> F:
+        if not isinstance(function, Tool):
+            return self._placed(function)
+        if (known := self._tools.get(function.name)) is None or known[0] is not function:
+            known = self._tools[function.name] = function, self._placed(function)
+        return cast(F, known[1])
+
+    @staticmethod
+    def _placed(function: F) -> F:
         inner: object = function.function if isinstance(function, Tool) else function
         while isinstance(inner, functools.partial):
             inner = inner.func
