@@ -70,7 +70,7 @@ async def _converse(bench: Bench, wire: str, *plugins: Plugin) -> tuple[list[Rec
         """Look up the record with this number."""
         if not n % _STEER_EVERY:
             expect("steering", loop.steer(f"Look at record {n + 1} as well."), True)
-        return f"Record {n}: {RESULT}"
+        return f"Record {n}: {RESULT[:512]}"
 
     async with open_fault_server(default=step) as server, server.client(wire) as client:
         loop = BareLoop(

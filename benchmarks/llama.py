@@ -62,8 +62,7 @@ async def open_llama_server(context: int) -> AsyncIterator[str]:
         _write_model(model := Path(folder, "blank.gguf"), context)
         command = [program("llama-server"), "--model", str(model)]
         command += ["--jinja", "--chat-template-file", str(_TEMPLATE)]
-        command += f"--host 127.0.0.1 --port {port} --ctx-size {context} --parallel 1".split()
-        command += ["--threads", "1", "--flash-attn", "off"]
+        command += f"--host 127.0.0.1 --port {port} --ctx-size {context} --parallel 1 -t 1".split()
         quiet = subprocess.DEVNULL
         process = await trio.lowlevel.open_process(command, stdout=quiet, stderr=quiet)
         try:

@@ -19,7 +19,7 @@ class Sizes(NamedTuple):
     crowd: int = 100
     hostility: int = 100
     #: The context window, in tokens, of the conversation whose cached share is measured.
-    window: int = 32_768
+    window: int = 16_384
     soak: int = 3_000
 
 
@@ -37,6 +37,6 @@ SMOKE = Sizes(
     cancels=5,
     crowd=3,
     hostility=1,
-    window=3_000,
+    window=2_000,
     soak=150,
 )

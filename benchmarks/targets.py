@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from operator import truediv
 from statistics import median
 from typing import NamedTuple
 
@@ -32,7 +31,11 @@ class Target(NamedTuple):
 def ratio(samples: Samples, measurement: str, figure: str, subject: str, other: str) -> float:
     """Each sample is set against the other subject's from the same pass."""
     subjects = samples[measurement]
-    return median(map(truediv, subjects[subject][figure], subjects[other][figure]))
+    return _paired(subjects[subject][figure], subjects[other][figure])
+
+
+def _paired(values: list[float], bases: list[float]) -> float:
+    return median(value / base for value, base in zip(values, bases, strict=True))
 
 
 def _targets(samples: Samples, sizes: Sizes) -> Iterator[Target]:
@@ -45,7 +48,7 @@ def _targets(samples: Samples, sizes: Sizes) -> Iterator[Target]:
     def within(measurement: str, figure: str, base: str) -> Measure:
         def measure() -> float:
             figures = samples[measurement]["bareloop"]
-            return median(map(truediv, figures[figure], figures[base]))
+            return _paired(figures[figure], figures[base])
 
         return measure
 

@@ -78,7 +78,8 @@ class Steps:
     def _examine(self, reply: Message, reason: StopReason, usage: Usage | None) -> _Examined:
         """The reply as the reader gets it, why it ended, and its records. This changes nothing."""
         message, reason = self._log.history.identify(reply), true_reason(reply, reason)
-        turn_id, model = self.turn.id, message.model or (self._draft.attempt and self._draft.model)
+        asked = self._draft.model if self._draft.attempt else None  # Or else a plugin answered.
+        turn_id, model = self.turn.id, message.model or asked
         message = evolve(message, turn_id=turn_id, stop_reason=reason, usage=usage, model=model)
         calls, stored = message.tool_calls, storable(message)
         refusals = self._dispatch().refusals(calls, reason, self._tool_choice) if calls else []
