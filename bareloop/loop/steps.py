@@ -77,13 +77,12 @@ class Steps:
 
     def _examine(self, reply: Message, reason: StopReason, usage: Usage | None) -> _Examined:
         """The reply as the reader gets it, why it ended, and its records. This changes nothing."""
-        message, reason = self._log.history.identify(reply), true_reason(reply, reason)
-        asked = self._draft.model if self._draft.attempt else None  # Or else a plugin answered.
-        turn_id, model = self.turn.id, message.model or asked
-        message = evolve(message, turn_id=turn_id, stop_reason=reason, usage=usage, model=model)
-        calls, stored = message.tool_calls, storable(message)
+        reply, reason = self._log.history.identify(reply), true_reason(reply, reason)
+        model = reply.model or (self._draft.model if self._draft.attempt else None)
+        reply = evolve(reply, turn_id=self.turn.id, stop_reason=reason, usage=usage, model=model)
+        calls, stored = reply.tool_calls, storable(reply)
         refusals = self._dispatch().refusals(calls, reason, self._tool_choice) if calls else []
-        return message, reason, [MessageAdded(stored), *refusals] if stored else []
+        return reply, reason, [MessageAdded(stored), *refusals] if stored else []
 
     async def _review(self, reason: StopReason) -> None:
         output = functools.partial(self.turn.output_so_far, reason)
