@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import pytest
+import trio
 
 from bareloop import (
     BareLoop,
@@ -22,10 +23,13 @@ from bareloop import (
     ToolCall,
     ToolCallDelta,
     ToolCallStarted,
+    ToolContext,
     ToolProgress,
+    Turn,
     TurnCancelled,
     TurnControl,
     Usage,
+    tool,
 )
 from bareloop.testing import Call, Say, ScriptedClient, Stall
 from tests.loop.helpers import JsonJournal, outcomes, plugin
@@ -223,3 +227,61 @@ async def test_partial_unwraps_an_answer_that_is_no_object():
     async with BareLoop(ScriptedClient(answer)).turn_stream("Go", output_type=list[int]) as events:
         await events.collect()
     assert events.partial() == [1, 2]
+
+
+async def test_tools_take_room_in_the_window():
+    for description, compacts in [("Acts.", False), ("word " * 2000, True)]:
+        tools, compactor = [tool(act, description=description)], SlidingWindow(context_window=4000)
+        loop = BareLoop(ScriptedClient("Hi"), history=LONG, tools=tools, compactor=compactor)
+        assert any(isinstance(e, Compacted) for e in (await loop.turn("Go")).events) is compacts
+
+
+@pytest.mark.parametrize("choice", ["required", "act"])
+async def test_a_forced_call_holds_for_the_first_round_only(choice):
+    client = ScriptedClient(Say(Call("act")), "End")
+    await BareLoop(client, tools=[act]).turn("Go", tool_choice=choice)
+    assert [getattr(r.tool_choice, "name", r.tool_choice) for r in client.requests] == [
+        choice,
+        "auto",
+    ]
+
+
+async def test_settling_is_shielded_from_an_outer_cancel(autojump_clock):
+    settled = []
+
+    async def settle(reason):
+        await trio.sleep(1)
+        settled.append(reason)
+
+    with trio.move_on_after(1):
+        await Turn().run(trio.sleep_forever, settle)
+    assert settled == ["cancelled"]
+
+
+async def test_a_handler_waits_for_its_delay_and_makes_one_attempt_at_a_time(autojump_clock):
+    class Eager:
+        async def run(self, round):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(round.attempt)
+                await trio.sleep(0.5)
+                with pytest.raises(RuntimeError, match="one attempt at a time"):
+                    await round.attempt()
+            before = round.elapsed
+            reply = await round.attempt(delay=0.25)
+            assert round.elapsed - before == pytest.approx(0.25)
+            return reply
+
+    client = ScriptedClient(Say("Sl", "ow", gap=1), "Hi")
+    assert (await BareLoop(client, stream_handler=Eager()).turn("Go")).text == "Hi"
+
+
+async def test_a_flood_of_progress_is_bounded_and_is_not_in_the_output():
+    async def flood(context: ToolContext) -> None:
+        for _ in range(12_000):
+            context.report("more")
+
+    loop = BareLoop(ScriptedClient(Say(Call("flood")), "End"), tools=[flood])
+    async with loop.turn_stream("Go") as events:
+        count = sum([isinstance(event, ToolProgress) async for event in events])
+    assert 9_000 < count <= 10_000
+    assert not any(isinstance(event, ToolProgress) for event in events.output.events)
