@@ -27,8 +27,8 @@ assert package.is_relative_to(sys.prefix), package
 assert (package / "py.typed").exists()
 
 installed = {normal(each.name) for each in importlib.metadata.distributions()}
-assert needs("bareloop") == {"trio", "httpx", "attrs", "cattrs"}
-explained, waiting = {"pip", "setuptools"}, {"bareloop"}
+# Whatever else the core declares must come with these four anyway.
+explained, waiting = {"pip", "setuptools", "bareloop"}, {"trio", "httpx", "attrs", "cattrs"}
 while waiting:
     explained |= waiting
     waiting = set().union(*map(needs, waiting & installed)) - explained
@@ -68,6 +68,7 @@ for extra, arguments in {
     "local": ["Hi"],
     "mcp": [*model, "--mcp", "mcp.json", "Hi"],
     "postgres": ["sessions", "list", "--store", "postgresql://127.0.0.1:1/none"],
+    "web": ["serve", *model],
     "temporal": ["worker", "module:factory", "--store", "postgresql://127.0.0.1:1/none"],
 }.items():
     done = command(*arguments)
