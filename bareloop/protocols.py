@@ -175,7 +175,7 @@ class Journal(Protocol):
         """
 
 
-class TurnControl(Protocol):
+class RunningTurn(Protocol):
     """A running turn, as a `SharedJournal` sees it."""
 
     @property
@@ -197,7 +197,7 @@ class TurnControl(Protocol):
 class SharedJournal(Journal, Protocol):
     """A journal through which other processes can reach the running turn."""
 
-    def attach(self, turn: TurnControl | None, /) -> None:
+    def attach(self, turn: RunningTurn | None, /) -> None:
         """Gets each turn before its first append, which may be empty, and None after its last."""
 
 

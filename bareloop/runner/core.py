@@ -1,5 +1,6 @@
 """`Runner`: the calls that are the same on every engine."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterable
@@ -13,14 +14,9 @@ from bareloop.events import TurnEnded, TurnStarted
 from bareloop.protocols import ToolSpec
 from bareloop.runner.engine import Engine
 from bareloop.runner.job import no_longer_waits
-from bareloop.runner.orders import (
-    Order,
-    Resolution,
-    digest,
-    prompt_digest,
-    require_label,
-)
+from bareloop.runner.orders import Order, Resolution, prompt_digest, require_label
 from bareloop.runner.turns import SubmittedTurn
+from bareloop.runner.waiting import answer_stem
 from bareloop.serial import to_dict
 from bareloop.stores.store import Store
 from bareloop.support import require_number
@@ -63,7 +59,8 @@ class Runner:
         To repeat a `turn_id` adds nothing and gives the same turn, even one that was rewound. With
         another prompt, it is a `ConfigError`. A full line is a `SessionError` of the kind `busy`.
 
-        `prompt`, `timeout`, `output_type` and `tool_choice` are as in `BareLoop.turn`. The timeout
+        `prompt`, `timeout`, `output_type` and `tool_choice` are as in `BareLoop.turn`. A prompt of
+        None goes on with a conversation that is `unfinished`, as after an `ApiError`. The timeout
         leaves out the wait in line, and starts afresh when a turn is resumed. `tools` are run by
         you: a call to one suspends the turn until it is resolved with a `ToolResult`.
 
@@ -75,8 +72,9 @@ class Runner:
         require_number("timeout", timeout, optional=True)
         turn_id = os.urandom(12).hex() if turn_id is None else turn_id
         turn = self.find(session_id, turn_id, output_type=output_type)
-        again = prompt is None and rewind_to is not None
-        message = None if again else to_dict(user_message(cast(Prompt, prompt), turn_id))
+        if prompt is None and rewind_to is None:
+            await self._require_unfinished(session_id, turn_id)
+        message = None if prompt is None else to_dict(user_message(prompt, turn_id))
         order = Order(session_id=session_id, turn_id=turn_id, prompt=message, timeout=timeout)
         if timeout == float("inf"):  # Which JSON lacks.
             order["timeout"] = None
@@ -128,12 +126,12 @@ class Runner:
 
         A call that does not wait, and was never answered here, is a `ConfigError`. So are edited
         arguments that do not fit, for whose check this waits until the turn begins. After that
-        error, or a cancel before the turn began, the call can be answered again.
+        error, the call can be answered again.
         """
         require_label("session_id", session_id)
         call, asked_in, is_pending = await self._find_call(session_id, call_id)
         given = Resolution(call_id=call_id, asked_in=asked_in, answer=_encode_answer(call, answer))
-        stem, last = f"answer-{digest([asked_in, call_id])[:24]}", None
+        stem, last = answer_stem(asked_in, call_id), None
         for turn_id in (f"{stem}-{number}" for number in itertools.count(1)):
             if (standing := await self._engine.standing(session_id, turn_id)) == "unknown":
                 break
@@ -155,6 +153,16 @@ class Runner:
         if isinstance(answer, ToolCall):
             await _require_accepted(turn)
         return turn
+
+    async def _require_unfinished(self, session_id: str, turn_id: str) -> None:
+        with contextlib.suppress(ConfigError):
+            if (await self.store.read(session_id)).status == "unfinished":
+                return
+        if await self._engine.standing(session_id, turn_id) == "unknown":  # Or else it is a repeat.
+            raise ConfigError(
+                f"{session_id!r} has no unfinished turn for None to go on with; "
+                "a prompt is a string, or a sequence of strings, Text, Image and File"
+            )
 
     async def _find_call(self, session_id: str, call_id: str) -> tuple[ToolCall, str | None, bool]:
         """The latest call with this id, the turn that made it, and whether it is pending."""

@@ -59,7 +59,7 @@ class Job(Plugin):
         output_type: Any = None,
         plugins: Sequence[Plugin] = (),
     ) -> None:
-        self.control = TurnControl(turn_id)
+        self.control = _Control(turn_id)
         #: The turn's events, stored ones first. The engine adds the last, with `announce`.
         self.broadcast = Broadcast()
         #: The names of the tools that are running, by call id.
@@ -111,9 +111,12 @@ class Job(Plugin):
             raise _HandedOver
         self._asking = True
         try:
-            return await ask(request)
+            reply = await ask(request)
         finally:
             self._asking = False
+        if self._leaving:  # If it was dropped at its last instant, its calls could not start.
+            await self.control.proceed()
+        return reply
 
     def event(self, event: Event) -> None:
         if self._trace.rounds:
@@ -189,8 +192,11 @@ class Job(Plugin):
                 "submit the prompt again, with a new turn_id",
                 kind="busy",
             )
-        made = self._make_loop(journal)
-        loop = await made if inspect.isawaitable(made) else made
+        with trio.CancelScope() if trace.began else control.making as making:
+            made = self._make_loop(journal)
+            loop = await made if inspect.isawaitable(made) else made
+        if making.cancelled_caught:
+            raise control.ending.error or TurnCancelled()
         if not isinstance(loop, BareLoop) or loop.session_id != journal.session_id:
             raise ConfigError(
                 "make_loop, which a worker's factory must yield, is a function that takes a "
@@ -250,6 +256,19 @@ def _choice(order: Order, rounds: int) -> str:
     """A forced call holds for the first round only."""
     choice = order.get("tool_choice", "auto")
     return "auto" if rounds and choice != "none" else choice
+
+
+class _Control(TurnControl):
+    """It also stops a `make_loop` that is slow, or hangs."""
+
+    def __init__(self, turn_id: str) -> None:
+        super().__init__(turn_id)
+        self.making = trio.CancelScope()
+
+    def fail(self, error: Exception) -> bool:
+        if not self.started:  # Until then, only the turn's own thread can reach it.
+            self.making.cancel()
+        return super().fail(error)
 
 
 class _HandedOver(SessionError):

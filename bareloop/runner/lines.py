@@ -13,14 +13,10 @@ from typing import Any
 
 import trio
 
-from bareloop.errors import SessionError
+from bareloop.errors import LoopError, SessionError
 from bareloop.plugins.plugin import caller_plugins
 from bareloop.runner.job import Job, MakeLoop, logger
-from bareloop.runner.orders import (
-    Cancel,
-    encode_ending,
-    terms_of,
-)
+from bareloop.runner.orders import Cancel, encode_ending, terms_of
 from bareloop.stores.store import Store
 from bareloop.stores.submissions import Submission
 
@@ -129,12 +125,17 @@ class Lines:
                         if await self._run_first(session_id, line, failures >= _TRIES):
                             line.due = True
                         pause, failures = 0.01, 0
+                        continue
+                    except _Owned:
+                        pass
                     except SessionError as error:
-                        if error.kind != "owned":
-                            failures += 1
-                            logger.warning("the turns of %r must wait: %s", session_id, error)
-                        line.due, pause = True, min(2 * pause, _LONGEST_PAUSE)
-                        await trio.sleep(0 if self.closed else pause)
+                        failures += 1
+                        logger.warning("the turns of %r must wait: %s", session_id, error)
+                    except Exception:  # It must not take the other conversations down with it.
+                        failures += 1
+                        logger.exception("the turns of %r must wait", session_id)
+                    line.due, pause = True, min(2 * pause, _LONGEST_PAUSE)
+                    await trio.sleep(0 if self.closed else pause)
             line.scope = None
 
     async def _run_first(self, session_id: str, line: Line, is_last_try: bool) -> bool:
@@ -160,11 +161,14 @@ class Lines:
                     await finish(ending)
         except _Gone:
             pass
-        except SessionError as error:
-            if ending or error.kind == "owned" or not is_last_try:
-                ending = None
+        except Exception as error:
+            failure = error if isinstance(error, SessionError) else None
+            if job is None and failure and failure.kind == "owned":
+                raise _Owned from None
+            was_over, ending = ending is not None, None
+            if not is_last_try or (was_over and failure):
                 raise
-            await finish(encode_ending(None, error))
+            await finish(encode_ending(None, failure or LoopError("the turn failed; see the log")))
         finally:
             if job is not None:
                 if ending is not None:
@@ -184,6 +188,10 @@ class Lines:
 def remains_of(submission: Submission) -> dict[str, Any]:
     """What is kept of a turn that has ended. Its prompt is in the journal."""
     return {**terms_of(submission.data), "digest": submission.data["digest"]}
+
+
+class _Owned(Exception):
+    """The conversation is open elsewhere, which may last for any time."""
 
 
 class _Gone(Exception):

@@ -36,7 +36,7 @@ from bareloop.support import (
 async def open_runner(
     store: Store, make_loop: MakeLoop, *, max_waiting: int = 100, grace: float = 3
 ) -> AsyncIterator[Runner]:
-    """Run turns in this process, starting with those that `store` has unfinished or in line.
+    """Run turns in this process, starting with the submitted ones that have not ended.
 
     `make_loop(journal)` returns a new `BareLoop(..., journal=journal)` for each turn, and may be
     async. A conversation's line holds `max_waiting` turns, the running one included.

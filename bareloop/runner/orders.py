@@ -6,6 +6,7 @@ ignores keys that it does not know, and a new key is optional.
 
 import hashlib
 import json
+import math
 from typing import Any, NotRequired, TypedDict, cast
 
 from bareloop.conversation.messages import StopReason, Usage
@@ -103,6 +104,8 @@ def _bounded(value: Any) -> Any:
         return {key: _bounded(each) for key, each in value.items()}
     if isinstance(value, list):
         return [_bounded(each) for each in value[-10:]]
+    if isinstance(value, float) and not math.isfinite(value):  # Which JSON lacks.
+        return None
     return shorten(value, _MAX_ERROR_CHARS) if isinstance(value, str) else value
 
 

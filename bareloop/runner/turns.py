@@ -1,20 +1,24 @@
 """The handle of a submitted turn."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+import trio
 from attrs import evolve
 
 from bareloop.conversation.messages import Message, StopReason
-from bareloop.errors import ConfigError, LoopError
+from bareloop.errors import ConfigError, LoopError, SessionError
 from bareloop.events import Event
 from bareloop.output import TurnOutput
 from bareloop.runner.engine import Engine, unknown_turn
 from bareloop.runner.orders import Cancel, last_event, require_label
 from bareloop.runner.trace import read_trace
+from bareloop.runner.waiting import ANSWER, withdraw
 from bareloop.runner.watcher import Watcher
 from bareloop.tools.answers import parse_answer
+
+_BEGINS_WITHIN = 2
 
 
 class SubmittedTurn:
@@ -100,15 +104,31 @@ class SubmittedTurn:
     async def steer(self, text: str) -> bool:
         """Add a user message after this round. True means that the text is in the journal.
 
-        False means that the turn is not running, and that nothing was stored.
+        False means that the turn is not running, and that nothing was stored. One that is first in
+        line is given 2 s to begin, so a turn can be steered as soon as it is submitted.
         """
-        return await self._engine.store.steer(self.session_id, text, turn_id=self.turn_id)
+        deadline, pause = trio.current_time() + _BEGINS_WITHIN, 0.002
+        while not await self._engine.store.steer(self.session_id, text, turn_id=self.turn_id):
+            with trio.move_on_at(deadline), suppress(SessionError):
+                if await self._engine.first_in_line(self.session_id) == self.turn_id:
+                    await trio.sleep(pause := min(2 * pause, 0.05))
+                    continue
+            return False
+        return True
 
     async def cancel(self, reason: str | None = None) -> bool:
-        """Stop this turn for good, waiting or running. Returns whether a running one got it."""
+        """Stop this turn for good, whether it is in line, running or suspended.
+
+        The pending calls of a suspended one are answered as `not_started`, and its output stays as
+        it was. Returns whether a running or suspended turn got the cancel.
+        """
         if reason not in (None, ""):
             require_label("reason", reason)
-        return await self._engine.cancel(self.session_id, self.turn_id, Cancel(reason=reason))
+        ids = self.session_id, self.turn_id
+        taken = await self._engine.cancel(*ids, Cancel(reason=reason))
+        if taken and not self.turn_id.startswith(ANSWER):  # An answer may not have got to its call.
+            return True
+        return await withdraw(self._engine.store, *ids, reason) or taken
 
 
 _ANSWERED = (StopReason.END_TURN, StopReason.STOP_SEQUENCE, StopReason.OTHER)

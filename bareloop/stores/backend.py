@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 import trio
 
 from bareloop.errors import SessionError, SessionErrorKind
-from bareloop.protocols import TurnControl
+from bareloop.protocols import RunningTurn
 from bareloop.stores.mail import Mail
 from bareloop.stores.rows import Row, key_of, store_error
 
@@ -86,7 +86,7 @@ class Claim:
         self.turn_mark = 0
         #: Lets the backend show other processes whether a turn is running.
         self.on_turn: Callable[[bool], None] | None = None
-        self._turn: TurnControl | None = None
+        self._turn: RunningTurn | None = None
         self._lost: tuple[str, SessionErrorKind] | None = None
 
     @property
@@ -104,7 +104,7 @@ class Claim:
         if self._lost is not None:
             raise SessionError(self._lost[0], kind=self._lost[1])
 
-    def attach(self, turn: TurnControl | None) -> None:
+    def attach(self, turn: RunningTurn | None) -> None:
         if turn is self._turn:  # A runner attaches it early, and its commands stay good.
             return
         self._turn = turn

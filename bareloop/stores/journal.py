@@ -6,7 +6,7 @@ import trio
 
 from bareloop.conversation.messages import Message
 from bareloop.conversation.records import Record
-from bareloop.protocols import TurnControl, journals_loaded
+from bareloop.protocols import RunningTurn, journals_loaded
 from bareloop.stores.backend import Claim, Write
 from bareloop.stores.committer import Committer
 from bareloop.stores.reader import Entry, Reader
@@ -60,5 +60,5 @@ class StoredJournal:
         earlier, more = await self._reader.before(Entry.of(self._claim), turn_id)
         return tuple((await self._reader.history(earlier, more)).messages)
 
-    def attach(self, turn: TurnControl | None, /) -> None:
+    def attach(self, turn: RunningTurn | None, /) -> None:
         self._claim.attach(turn)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from typing import TYPE_CHECKING
 
 import trio
@@ -41,13 +41,12 @@ async def open_store(
     async with _open_background() as spawn:
         backend = _backend(location, takeover_after, spawn)
         committer = Committer(backend)
-        store = Store(backend, committer)
         try:
             await backend.connect()
             spawn(committer.run)
-            yield store
+            with ExitStack() as on_exit:
+                yield Store(backend, committer, on_exit)
         finally:
-            store._close()
             await backend.aclose()
 
 

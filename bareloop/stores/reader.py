@@ -77,7 +77,8 @@ class Reader:
         rows = await self._backend.read(
             "SELECT id, start, length, metadata, EXISTS (SELECT 1 FROM bareloop_records "
             "WHERE conversation = id AND position = length) "
-            f"FROM bareloop_conversations WHERE key = ? AND {KNOWN}",
+            f"FROM bareloop_conversations WHERE key = ? AND ({KNOWN} OR EXISTS "
+            "(SELECT 1 FROM bareloop_submissions WHERE conversation = bareloop_conversations.id))",
             key_of(session_id),
         )
         if not rows:

@@ -2,7 +2,7 @@
 
 import builtins
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from typing import Any
 
 import trio
@@ -25,7 +25,7 @@ __all__ = ["Conversation", "Store", "Transcript"]
 class Store:
     """Many conversations in one database. Get one from `open_store`."""
 
-    def __init__(self, backend: Backend, committer: Committer) -> None:
+    def __init__(self, backend: Backend, committer: Committer, on_exit: ExitStack) -> None:
         self._backend = backend
         self._committer = committer
         self._claims: dict[str, Claim] = {}
@@ -35,6 +35,7 @@ class Store:
         self.submissions = Submissions(backend, committer, self._check_open)
         #: Passing messages to other stores on the same database.
         self.mail = backend.mail
+        on_exit.callback(self._close)
 
     def __repr__(self) -> str:
         return f"<Store {self._backend.where}>"
@@ -64,7 +65,10 @@ class Store:
         return await catalog.list_page(self._backend, prefix, after, limit)
 
     async def read(self, session_id: str) -> Transcript:
-        """A conversation as it stands, open or not. An unknown id is a `ConfigError`."""
+        """A conversation as it stands, open or not. An unknown id is a `ConfigError`.
+
+        A prompt that is still in a runner's line is not among the messages.
+        """
         self._check_open()
         return await self._reader.transcript(session_id)
 

@@ -14,6 +14,7 @@ from bareloop import (
     ApiError,
     BareLoop,
     ConfigError,
+    LoopError,
     SessionError,
     StreamHandler,
     Suspend,
@@ -159,6 +160,31 @@ async def test_a_hand_over_at_any_instant_rewinds_and_runs_once(store):
     assert (said, paid) == (["Kept", "Fine.", "Pay", "", "", "Fine."], ["chat"])
 
 
+async def test_a_hand_over_as_a_reply_ends_loses_no_call(store):
+    @tool
+    async def pay() -> str:
+        """Pay."""
+        return "paid"
+
+    def reply(request):
+        asked.set()
+        return Say("Paying.", Call("pay")) if len(request.messages) == 1 else "Done."
+
+    def make_loop(journal):
+        return BareLoop(ScriptedClient(default=reply), journal=journal, tools=[pay])
+
+    for steps in [*range(8)] * 3:  # Trio shuffles its tasks.
+        chat, asked = os.urandom(4).hex(), trio.Event()
+        async with open_runner(store, make_loop) as runner:
+            await runner.submit(chat, "Pay", turn_id="1")
+            await asked.wait()
+            for _ in range(steps):
+                await trio.lowlevel.checkpoint()
+        async with open_runner(store, make_loop) as runner:
+            await runner.find(chat, "1").output()
+        assert (await store.read(chat)).messages[2].tool_results[0].text == "paid"
+
+
 async def test_a_turn_that_ended_in_an_api_error_is_not_run_again(cluster, store, open_another):
     async with open_another() as runner:
         chat = chat_maker(cluster, runner, "failed")(Status(500))
@@ -250,6 +276,41 @@ async def test_a_damaged_conversation_ends_its_turn_and_harms_no_other(
     with pytest.raises(SessionError, match="damaged"):
         await (await chat.submit("Two")).output()
     assert (await (await chats().submit("Hi")).output()).text == "Re: Hi"
+
+
+class Unprintable(Exception):
+    def __str__(self):
+        raise ValueError
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        (ApiError("never", kind="server", retry_after=float("inf")), "never"),
+        (SessionError("another one is open", kind="owned"), "another one"),
+        (Unprintable(), "see the log"),
+    ],
+    ids=["no json", "owned", "unprintable"],
+)
+async def test_no_error_of_one_turn_ends_the_runner_or_is_tried_for_ever(
+    store, monkeypatch, error, words
+):
+    def make_loop(journal):
+        if journal.session_id == "odd":
+            raise error
+        return BareLoop(ScriptedClient("Fine."), journal=journal)
+
+    monkeypatch.setattr("bareloop.runner.lines._LONGEST_PAUSE", 0.001)
+    async with open_runner(store, make_loop) as runner:
+        with pytest.raises(LoopError, match=words):
+            await (await runner.submit("odd", "Hello")).output()
+        assert (await (await runner.submit("plain", "Hello")).output()).text == "Fine."
+
+
+async def test_a_conversation_can_be_read_before_its_first_turn_begins(runner, store):
+    async with store.open("new"):
+        await runner.submit("new", "Hello")
+        assert (await store.read("new")).messages == ()
 
 
 async def test_bad_arguments(store, make_loop):

@@ -16,6 +16,7 @@ from bareloop import (
     ToolCall,
     ToolResult,
     ToolSpec,
+    ToolSuspended,
     TurnCancelled,
 )
 from bareloop.testing import Call, Say, Stall, Status
@@ -192,6 +193,68 @@ async def test_calls_are_answered_one_by_one_and_once(chats, runner):
     assert await chat.history() == ["Refund", "refund() " * 2 + "refund()", "ok ok denied", "Done."]
     assert milestones(await watched(first))[-2:] == ["ToolSuspended", "TurnEnded"]
     assert (await first.output()).pending == output.pending
+
+
+async def test_a_cancel_withdraws_the_calls_of_a_suspended_turn(chats, runner):
+    chat = chats(Say(refund(1, "a"), refund(2, "b")), refund(3, "c"))
+    first = await chat.submit("Refund")
+    async with first.watch() as events:
+        while not isinstance(await anext(events), ToolSuspended):
+            pass
+        assert await first.cancel("changed my mind")
+    transcript = await runner.store.read(chat.name)
+    while transcript.status == "running":  # The cancel came before it had quite ended.
+        transcript = await runner.store.read(chat.name)
+    assert (transcript.status, transcript.ending.error.reason) == ("idle", "changed my mind")
+    with pytest.raises(ConfigError, match="does not wait"):
+        await chat.resolve("a", True)
+
+    second = await chat.submit("Again")
+    assert (await second.output()).stop_reason == "suspended"
+    assert not await first.cancel()
+    assert await second.cancel()
+    assert not await second.cancel()
+    assert (await second.output()).stop_reason == "suspended"
+    assert (await chat.history())[2:] == [
+        *("not_started not_started", "Again", "refund()", "not_started")
+    ]
+    assert chat.notes == []
+
+
+async def test_a_cancel_stops_a_make_loop_that_hangs(chats, runner):
+    chat = chats(refund(1, "a"), name="slow_to_make")
+    chat.release()
+    await text_of(chat.submit("Refund"))
+    chat.hold()
+    turn = await chat.resolve("a", True)
+    await until(lambda: len(chat.notes) == 2)
+    assert await turn.cancel()
+    with pytest.raises(TurnCancelled):
+        await turn.output()
+    assert await chat.history() == ["Refund", "refund()", "not_started"]
+
+
+async def test_a_turn_can_be_steered_as_soon_as_it_is_submitted(chats):
+    chat = chats(CHARGE)
+    turn = await chat.submit("Pay")
+    assert await turn.steer("By card")
+    behind = await chat.submit("Next")
+    assert not await behind.steer("Too early")
+    chat.release()
+    assert (await turn.output()).text == "Re: By card"
+    await behind.output()
+    assert not await turn.steer("Too late")
+
+
+async def test_none_goes_on_after_an_api_error(chats):
+    chat = chats(Call("charge"), Status(401), "Paid.")
+    with pytest.raises(ApiError):
+        await text_of(chat.submit("Pay"))
+    for _ in range(2):
+        assert await text_of(chat.submit(None, turn_id="retry")) == "Paid."
+    assert await chat.history() == ["Pay", "charge()", "ok", "Paid."]
+    with pytest.raises(ConfigError, match="no unfinished turn"):
+        await chat.submit(None)
 
 
 async def test_a_late_answer_runs_nothing(chats):

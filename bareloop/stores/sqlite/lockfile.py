@@ -10,6 +10,7 @@ import errno
 import os
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable
 
 from bareloop.stores.backend import Claim
@@ -42,6 +43,7 @@ _TURNS = 2**40
 
 _opening = threading.Lock()
 _files: dict[tuple[int, int, int], "LockFile"] = {}
+_users = Counter[tuple[int, int, int]]()
 
 
 def create_private(path: str) -> os.stat_result:
@@ -61,7 +63,6 @@ class LockFile:
     def __init__(self, path: str, identity: tuple[int, int, int]) -> None:
         self._descriptor = os.open(path, os.O_RDWR)
         self._identity = identity
-        self._users = 0
         self._holders: dict[int, Claim] = {}
         self._mutex = threading.Lock()
 
@@ -72,14 +73,15 @@ class LockFile:
         with _opening:
             if identity not in _files:
                 _files[identity] = cls(path, identity)
-            _files[identity]._users += 1
+            _users[identity] += 1
             return _files[identity]
 
     def close(self) -> None:
         with _opening:
-            self._users -= 1
-            if not self._users:
-                os.close(_files.pop(self._identity)._descriptor)
+            _users[self._identity] -= 1
+            if not _users[self._identity]:
+                del _files[self._identity], _users[self._identity]
+                os.close(self._descriptor)
 
     def acquire(self, claim: Claim) -> bool:
         with self._mutex:
