@@ -6,9 +6,12 @@ import inspect
 import logging
 import os
 import sys
+import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Any
+
+import trio
 
 from bareloop import (
     BareLoop,
@@ -41,6 +44,7 @@ With $BARELOOP_TOKEN set, every request needs that token: open the page as /?tok
 After Ctrl-C or a crash, unfinished turns go on at the next start."""
 
 _MAX_WAITING = 20
+_CLOSE_WITHIN = 3
 _UNKNOWN_WINDOW = 10_000_000  # The first overflow then shows the real one.
 
 Agent = AbstractAsyncContextManager[Callable[[Journal], Any]]
@@ -66,12 +70,19 @@ def main(argv: list[str]) -> int:
     async def work(runner: Runner) -> None:
         options = {"token": token, "origins": args.origin, "ai_sdk": args.ai_sdk}
         options |= {"host": args.host, "port": args.port, "show_tool_errors": args.show_tool_errors}
-        async with open_plain_nursery() as nursery:
+        # Hypercorn cannot cancel a write, so a browser that does not read would keep us here.
+        deadline = threading.Timer(_CLOSE_WITHIN, interrupts.force)
+        async with AsyncExitStack() as stack:
+            stack.callback(deadline.cancel)
+            nursery = await stack.enter_async_context(open_plain_nursery())
             url = await nursery.start(functools.partial(serve, runner, **options))
             hint = " (add ?token= and the token)" if token else ""
             print(f"Serving on {url}{hint}", file=sys.stderr, flush=True)
+            stack.callback(deadline.start)
+            await trio.sleep_forever()
 
-    Interrupts().run(_open_runner(args, location, agent), work)
+    interrupts = Interrupts()
+    interrupts.run(_open_runner(args, location, agent), work)
     return 0
 
 

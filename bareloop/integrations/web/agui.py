@@ -79,7 +79,9 @@ async def act(
     call = answers[-1][0]
     exchange = next(each for each in chat.exchanges if each.calls.get(call.call.id) is call)
     teller.resume(exchange, call.reply, results)
-    teller.is_stale = theirs != ours
+    following = step_id(exchange.turn_id, teller.steps)
+    teller.replays = any(each.get("id") == following for each in messages)
+    teller.is_stale = teller.replays or theirs != ours
     return functools.partial(teller.tell_rest, await actions.answer(answers))
 
 
@@ -121,7 +123,7 @@ class AguiTeller(Teller):
         self.run_id = ""
         #: The client's messages differ from the journal's, so it gets those at the end.
         self.is_stale = False
-        #: The answer is told from its start to a client that may have some of it.
+        #: The answer is told to a client that may have some of it already.
         self.replays = False
         self._tool_errors = tool_errors
         self._has_begun = False
@@ -137,7 +139,8 @@ class AguiTeller(Teller):
 
     async def begin(self) -> Iterable[Json]:
         self._has_begun = True
-        return [self._run("RUN_STARTED"), *(await self._snapshot(0) if self.replays else ())]
+        snapshot = await self._snapshot(self.steps) if self.replays else []
+        return [self._run("RUN_STARTED"), *snapshot]
 
     def word(self, event: Event) -> Iterator[Json]:
         match event:
@@ -185,13 +188,13 @@ class AguiTeller(Teller):
         self._said.clear()
         return frames
 
-    async def end(self, state: State, error: str | None, pending: list[Call]) -> Iterable[Json]:
+    async def end(self, state: State, error: str | None, calls: list[Call]) -> Iterable[Json]:
         self.is_stale |= bool(self._writing)
         frames = [*self._end_all()] if self._has_begun else [self._run("RUN_STARTED")]
         interrupts = [
             {"id": each.approval_id, "reason": "tool_call", "toolCallId": each.call.id}
-            for each in pending
-            if not each.external
+            for each in calls
+            if each.pending and not each.external
         ]
         if self.is_stale or interrupts:
             frames += await self._snapshot(None)

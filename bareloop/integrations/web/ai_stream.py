@@ -84,7 +84,7 @@ class AiTeller(Teller):
             case ToolStarted(call):
                 yield _input(call)
             case ToolFinished(result):
-                yield self._output(result)
+                yield _output(result, verbatim=self._tool_errors)
                 yield from files_of(result.parts)
             case ToolProgress(call_id, text):
                 yield _passing("progress", toolCallId=call_id, text=text)
@@ -108,16 +108,20 @@ class AiTeller(Teller):
         self._in_step = False
         return [*self._end_text(), *self._abandon_calls(), {"type": "data-reset", "data": {}}]
 
-    async def end(self, state: State, error: str | None, pending: list[Call]) -> Iterable[Json]:
+    async def end(self, state: State, error: str | None, calls: list[Call]) -> Iterable[Json]:
         frames = [*self._end_text(), *self._abandon_calls()]
-        for each in pending:
-            if not each.external:
+        for each in calls:
+            if not each.pending:
+                # While the output counts as the page's, it is posted again as each stream ends.
+                if each.external and each.result:
+                    frames.append(_output(each.result, verbatim=True) | {"providerExecuted": True})
+            elif not each.external:
                 frames.append(
                     _of_call("approval-request", each.call.id, approvalId=each.approval_id)
                 )
             elif each.call.id in self._announced:  # Or else the page is already at work on it.
                 frames.append(_input(each.call) | {"providerExecuted": False})
-        if not (pending or self._in_step) and (self.last is None or self.last.tool_calls):
+        if not (calls or self._in_step) and (self.last is None or self.last.tool_calls):
             frames += self._new_part()  # Or a page would post its results for ever.
         if self._in_step:
             frames.append({"type": "finish-step"})
@@ -144,12 +148,13 @@ class AiTeller(Teller):
         while self._writing:
             yield _of_call("output-error", self._writing.pop(), errorText="The tool was not run.")
 
-    def _output(self, result: ToolResult) -> Json:
-        if result.outcome is Outcome.DENIED:
-            return _of_call("output-denied", result.call_id)
-        if failure := failure_of(result, verbatim=self._tool_errors):
-            return _of_call("output-error", result.call_id, errorText=failure)
-        return _of_call("output-available", result.call_id, output=result.text)
+
+def _output(result: ToolResult, *, verbatim: bool) -> Json:
+    if result.outcome is Outcome.DENIED:
+        return _of_call("output-denied", result.call_id)
+    if failure := failure_of(result, verbatim=verbatim):
+        return _of_call("output-error", result.call_id, errorText=failure)
+    return _of_call("output-available", result.call_id, output=result.text)
 
 
 def _of_call(kind: str, call_id: str, **fields: object) -> Json:

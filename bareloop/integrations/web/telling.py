@@ -63,7 +63,8 @@ class Teller(ABC):
         """Undo what was said of the reply that is not complete."""
 
     @abstractmethod
-    async def end(self, state: State, error: str | None, pending: list[Call]) -> Iterable[Json]: ...
+    async def end(self, state: State, error: str | None, calls: list[Call]) -> Iterable[Json]:
+        """`calls` are all those of a reply that still waits for some of them."""
 
     async def tell_turn(self, turn: SubmittedTurn, send: Send) -> None:
         """The answer to a prompt that has just been submitted."""
@@ -110,16 +111,16 @@ class Teller(ABC):
             chat = exchange = None
             if await self._watch(turn, send):
                 return
-        pending = [each for each in exchange.calls.values() if each.pending]
+        calls = list(exchange.rounds[-1].values()) if exchange.state == "waiting" else []
         state, error = exchange.state, exchange.error
-        for each in pending:
-            if failed := answers.get(each.call.id):
+        for each in calls:
+            if each.pending and (failed := answers.get(each.call.id)):
                 try:
                     await failed.output()
                 except LoopError as raised:
                     logger.warning("an answer in %r was not taken: %s", self.session_id, raised)
                     state, error = "error", raised
-        await send(await self.end(state, explain(error) if state == "error" else None, pending))
+        await send(await self.end(state, explain(error) if state == "error" else None, calls))
 
     async def _read_once_begun(self) -> Chat:
         """Until a turn has begun, the journal does not say which answer it belongs to."""

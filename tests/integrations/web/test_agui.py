@@ -75,8 +75,9 @@ async def test_an_interrupt_is_resumed_once(js, payload, ran):
         site.model.add(Call("refund", {"order": 7}), "Over.")
         asked, _ = await run(js, site, user("1", "hi"))
         await run(js, site, agent="other")
-        for agent in "a", "other":
+        for agent in "a", "other", "a":
             last, messages = await run(js, site, agent=agent, resume=resume(asked, **payload))
+            assert messages[-1]["content"] == "Over."
             assert "outcome" not in last
             assert [role for role, _ in gist(messages)] == [
                 "user",

@@ -146,6 +146,31 @@ async def test_a_tool_that_the_page_runs(js, name, last):
         assert [each.text for each in results] == ['{"city": "Oslo"}', "2"]
 
 
+async def test_a_page_tool_beside_an_approval_is_posted_once(js):
+    async with open_site(ai_sdk=js.version) as site:
+        site.model.add(Say(Call("refund", {"order": 7}), Call("locate")), "Done")
+        finished = await js(
+            site,
+            """let finished = 0;
+            const c = chat({
+              sendAutomaticallyWhen: (state) => finished < 9 && (
+                lib.lastAssistantMessageIsCompleteWithToolCalls(state) ||
+                lib.lastAssistantMessageIsCompleteWithApprovalResponses(state)),
+              onFinish: () => finished++,
+              onToolCall({toolCall: {toolCallId}}) {
+                c.addToolOutput({toolCallId, output: "Oslo"});
+              },
+            });
+            await c.sendMessage({text: "hi"});
+            await until(() => finished > 1 && c.status == "ready");
+            const {id} = c.lastMessage.parts.find((part) => part.approval).approval;
+            await c.addToolApprovalResponse({id, approved: true});
+            await until(() => finished > 2 && c.status == "ready");
+            return finished""",
+        )
+        assert (finished, site.ran) == (3, [("refund", 7)])
+
+
 async def test_reattaching_after_an_approval_and_stopping(js):
     async with open_site(ai_sdk=js.version) as site:
         site.model.add(Say("One ", Call("refund", {"order": 7})), Say("two ", "3", then=Stall()))

@@ -5,10 +5,11 @@ import sys
 
 import httpx
 import pytest
+import trio
 
-from bareloop import ConfigError
+from bareloop import BareLoop, ConfigError, open_store
 from bareloop.cli import serve
-from bareloop.testing import Call, Say, Stall, open_fault_server
+from bareloop.testing import Call, Say, ScriptedClient, Stall, open_fault_server
 from tests.integrations.web.process import FACTORY, open_serve
 from tests.integrations.web.site import responded, text_of
 
@@ -35,6 +36,23 @@ async def test_a_reply_and_an_approval_survive_a_kill(tmp_path):
             assert text_of(await server.browser.say(responded(waiting[1]))) == "Done."
         sent = [each["content"] for each in model.requests[-1].json["messages"]]
         assert sent == ["hi", "Asking. ", "Refunded order 7"]
+
+
+async def test_a_browser_that_does_not_read_cannot_keep_the_server(tmp_path):
+    async with open_store(tmp_path / "a.db") as store, store.open("c") as journal:
+        await BareLoop(ScriptedClient("Fine"), journal=journal).turn("x" * 12_000_000)
+    async with (
+        open_fault_server() as model,
+        open_serve(
+            FACTORY, "--store", "a.db", home=tmp_path, MODEL_URL=model.base_url("openai-chat")
+        ) as server,
+        await trio.open_tcp_stream("127.0.0.1", server.browser.base_url.port) as stream,
+    ):
+        await stream.send_all(b"GET /api/chat/c/messages HTTP/1.1\r\nhost: localhost\r\n\r\n")
+        while b"xxx" not in await stream.receive_some(1000):
+            pass
+        with trio.fail_after(20):
+            assert await server.end(signal.SIGTERM) == 128 + signal.SIGTERM
 
 
 async def test_the_chats_options_a_token_a_full_window_and_ctrl_c(tmp_path):
