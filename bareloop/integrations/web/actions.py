@@ -114,7 +114,7 @@ class Actions:
         if (first := await self.runner.current(self.session_id)) is None:
             return []
         waiting = await self.runner.store.submissions.waiting(self.session_id)
-        return list(dict.fromkeys(each.turn_id for each in (first, *waiting)))
+        return list(dict.fromkeys([first.turn_id, *(each.turn_id for each in waiting)]))
 
     async def _stored(self, id: str) -> Exchange | None:
         transcript = await read_transcript(self.runner.store, self.session_id)
