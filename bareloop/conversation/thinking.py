@@ -14,7 +14,7 @@ _CLOSE = (
 _STRING = r'"(?:[^"\\\n]|\\.)*+'
 # Code, a string, and the value of a JSON field that is still being written.
 _QUOTED = rf'```.*?```|`[^`\n]+`|(?<![\w\\]){_STRING}"(?!\w)|(?:(?<=": )|(?<=":)){_STRING}\\?\Z'
-_TAG = re.compile(rf"{_OPEN}|{_CLOSE}", re.I)
+_TAG = re.compile(rf"(?=[<\[◁])(?:{_OPEN}|{_CLOSE})", re.I)  # The lookahead is for speed.
 _TOKEN = re.compile(rf"(?P<open>{_OPEN})|(?P<close>{_CLOSE})|{_QUOTED}", re.I | re.S)
 _END = re.compile(rf"(?<![`\"'])(?:{_CLOSE})|(?:{_CLOSE})(?![`\"'])", re.I)
 _MID_SENTENCE = re.compile(r"(?:[\w,:;] |[(\"'`*])\Z")
@@ -30,7 +30,7 @@ def without_reasoning(text: str) -> str:
     template did that, runs from the start. A tag in code, in a string or in mid-sentence is only
     being talked about, and stays.
     """
-    if not _TAG.search(text):
+    if not any(mark in text for mark in "<[◁") or not _TAG.search(text):
         return text
     kept: list[str] = []
     start = at = 0
