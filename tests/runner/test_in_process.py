@@ -307,12 +307,6 @@ async def test_no_error_of_one_turn_ends_the_runner_or_is_tried_for_ever(
         assert (await (await runner.submit("plain", "Hello")).output()).text == "Fine."
 
 
-async def test_a_conversation_can_be_read_before_its_first_turn_begins(runner, store):
-    async with store.open("new"):
-        await runner.submit("new", "Hello")
-        assert (await store.read("new")).messages == ()
-
-
 async def test_bad_arguments(store, make_loop):
     for arguments, options, words in [
         (("a.db", make_loop), {}, "open_store"),

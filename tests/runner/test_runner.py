@@ -246,6 +246,14 @@ async def test_a_turn_can_be_steered_as_soon_as_it_is_submitted(chats):
     assert not await turn.steer("Too late")
 
 
+async def test_a_conversation_can_be_read_before_its_first_turn_begins(chats, runner):
+    chat = chats()
+    async with runner.store.open(chat.name):
+        turn = await chat.submit("Hello")
+        assert (await runner.store.read(chat.name)).messages == ()
+    await turn.output()
+
+
 async def test_none_goes_on_after_an_api_error(chats):
     chat = chats(Call("charge"), Status(401), "Paid.")
     with pytest.raises(ApiError):

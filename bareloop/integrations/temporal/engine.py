@@ -8,6 +8,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, TypeVar
 
+import trio
 from temporalio.client import (
     Client,
     WorkflowExecutionDescription,
@@ -62,7 +63,12 @@ class TemporalEngine:
     async def enqueue(self, order: Order, output_type: object = None) -> str:
         payloads.require_small(order)
         submission = Submission(**order, takeover_after=self._takeover_after)
-        return await self._call(order["session_id"], order["turn_id"], self._start, submission)
+        session_id = order["session_id"]
+        digest = await self._call(session_id, order["turn_id"], self._start, submission)
+        # So that `store.read` knows the conversation at once. The turn does not depend on this.
+        with trio.move_on_after(1), contextlib.suppress(SessionError):
+            await self.store.submissions.add(session_id, payloads.MARK, {}, ending={})
+        return digest
 
     async def standing(self, session_id: str, turn_id: str) -> Literal["unknown", "open", "ended"]:
         return await self._call(session_id, turn_id, _standing)

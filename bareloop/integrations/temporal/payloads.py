@@ -23,6 +23,8 @@ DIGEST = "prompt_sha256"  # Memo.
 
 RUN = "bareloop.run.v1"
 
+MARK = "bareloop.temporal"  # In `store.submissions`: the conversation has had a turn submitted.
+
 MAX_PROMPT_BYTES = 2_000_000  # Temporal refuses a payload over 2 MiB.
 _SPARE_BYTES = 50_000  # For the rest of an order.
 
