@@ -1,8 +1,8 @@
 """What a turn reports as it runs."""
 
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
-from attrs import field, frozen
+from attrs import evolve, field, fields, frozen
 
 from bareloop.conversation.messages import (
     Citation,
@@ -12,6 +12,8 @@ from bareloop.conversation.messages import (
     ToolResult,
     Usage,
 )
+
+E = TypeVar("E", bound="Event")
 
 
 def _comparable(error: BaseException | None) -> str | None:
@@ -29,6 +31,26 @@ class Event:
 
     turn_id: str = field(default="", kw_only=True, repr=False)
     round: int = field(default=0, kw_only=True, repr=False)
+
+
+_new = object.__new__
+_set_turn_id, _set_round = vars(Event)["turn_id"].__set__, vars(Event)["round"].__set__
+_slots: dict[type, list[Any]] = {}
+
+
+def stamped(event: E, turn_id: str, round: int) -> E:
+    """`evolve(event, turn_id=turn_id, round=round)` at a fraction of the cost: every delta pays."""
+    cls = type(event)
+    if (slots := _slots.get(cls)) is None:
+        if cls.__module__ != __name__:
+            return evolve(event, turn_id=turn_id, round=round)
+        slots = _slots[cls] = [vars(cls)[each.name] for each in fields(cls) if not each.inherited]
+    copy = _new(cls)
+    for slot in slots:
+        slot.__set__(copy, slot.__get__(event))
+    _set_turn_id(copy, turn_id)
+    _set_round(copy, round)
+    return copy
 
 
 @frozen

@@ -141,7 +141,7 @@ class Ask(Protocol):
     def client(self) -> ApiClient:
         """The client that is asked, unless another is given."""
 
-    async def __call__(self, request: Request, client: ApiClient | None = None) -> Reply:
+    def __call__(self, request: Request, client: ApiClient | None = None) -> Awaitable[Reply]:
         """Get a reply, in as many attempts as the handler makes."""
 
 
@@ -206,6 +206,18 @@ class SharedJournal(Journal, Protocol):
 journals_loaded: ContextVar[list[SharedJournal]] = ContextVar("journals_loaded")
 
 
+class Stoppable(Protocol):
+    stopping: bool
+
+
+class EventSink(Protocol):
+    backed_up: bool
+
+    def publish(self, event: Event) -> None: ...
+
+    async def wait_for_reader(self) -> None: ...
+
+
 class TurnLink(Protocol):
     """What attempts, calls and built-in plugins need of their turn. `Turn` documents it."""
 
@@ -217,15 +229,13 @@ class TurnLink(Protocol):
     value: Any
 
     @property
-    def stopping(self) -> bool: ...
+    def control(self) -> Stoppable: ...
 
     @property
-    def backed_up(self) -> bool: ...
+    def feed(self) -> EventSink: ...
 
     def publish(self, event: Event) -> None: ...
 
     def fail(self, error: Exception) -> bool: ...
 
-    async def proceed(self) -> None: ...
-
-    async def wait_for_reader(self) -> None: ...
+    def proceed(self) -> Awaitable[None]: ...

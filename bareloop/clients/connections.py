@@ -87,10 +87,11 @@ class Response:
                         ended = drain
                         break
         finally:
-            with trio.CancelScope(shield=True), suppress(Exception):
-                if isinstance(self._raw, AsyncGenerator):
-                    await self._raw.aclose()
-                await self._response.aclose()
+            if not (ended and self._response.is_closed):
+                with trio.CancelScope(shield=True), suppress(Exception):
+                    if isinstance(self._raw, AsyncGenerator):
+                        await self._raw.aclose()
+                    await self._response.aclose()
             if self._connection:
                 self._connection.release(keep=ended)
 

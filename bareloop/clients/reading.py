@@ -15,6 +15,7 @@ from bareloop.clients.wires.data import to_bytes
 from bareloop.clients.wires.decoder import PING
 from bareloop.conversation.text import has_more_values
 from bareloop.protocols import Delta, Emit, Reply, Request
+from bareloop.support import aside
 
 T = TypeVar("T")
 
@@ -57,7 +58,7 @@ class ReplyReader:
             return None
         size = self._limits.reply_bytes - self._room
         heavy = size > _LONG_REPLY or len(decoder.blocks) > _MANY_PARTS
-        deltas = await _aside(decoder.flush) if heavy else decoder.flush()
+        deltas = await aside(decoder.flush) if heavy else decoder.flush()
         if self._shown:
             for delta in deltas:
                 await self._emit(delta)
@@ -135,7 +136,7 @@ class ReplyReader:
                 raise too_large("the reply", "json_values", most, "JSON values")
             return decode(text)
 
-        return checked() if len(text) < _LONG_TEXT else await _aside(checked)
+        return checked() if len(text) < _LONG_TEXT else await aside(checked)
 
     def _spend(self, size: int) -> None:
         self._room -= size
@@ -147,14 +148,6 @@ class ReplyReader:
             raise too_large("the reply", "calls", self._limits.calls, "calls")
         if len(self._decoder.blocks) > self._limits.parts:
             raise too_large("the reply", "parts", self._limits.parts, "parts")
-
-
-async def _aside(work: Callable[[], T]) -> T:
-    """Run in a thread, from which Python switches back every few milliseconds."""
-    # A limiter of its own, because hung tools may hold every place in the default one.
-    return await trio.to_thread.run_sync(
-        work, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
-    )
 
 
 def _is_stream(start: bytes, content_type: str) -> bool:

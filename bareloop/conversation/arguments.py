@@ -1,6 +1,7 @@
 """The arguments of a call, from the text that the model wrote."""
 
 import contextlib
+import functools
 import json
 import re
 from typing import Any
@@ -38,11 +39,18 @@ def parse_arguments(text: str) -> dict[str, object]:
 
 
 def arguments_problem(text: str) -> str | None:
+    return _remembered(text) if isinstance(text, str) and len(text) < 4096 else _problem(text)
+
+
+def _problem(text: str) -> str | None:
     try:
         parse_arguments(text)
     except (ValueError, TypeError) as exc:
         return str(exc)
     return None
+
+
+_remembered = functools.lru_cache(16)(_problem)  # A call is judged three times in a row.
 
 
 def repair_arguments(text: str) -> str:

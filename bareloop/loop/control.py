@@ -54,6 +54,8 @@ class TurnControl:
             raise ConfigError(f"turn_id is a string, not a {type(turn_id).__name__}")
         self.turn_id = turn_id or os.urandom(12).hex()
         self.may_suspend = may_suspend
+        #: Whether the state is `STOPPING` or later. Every delta asks, so it is kept ready.
+        self.stopping = False
         #: Returns once all that the turn has accepted, steering included, is in the journal.
         self.save: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
         # The state is the furthest of these. Adding one is atomic, so a move needs no lock,
@@ -72,10 +74,6 @@ class TurnControl:
     @property
     def started(self) -> bool:
         return self._token is not None
-
-    @property
-    def stopping(self) -> bool:
-        return STOPPING in self._reached
 
     @property
     def ending(self) -> Ending:
@@ -145,12 +143,15 @@ class TurnControl:
         await trio.lowlevel.checkpoint_if_cancelled()
 
     def take_steering(self) -> list[Message]:
+        if not (self._inbox or self.stopping):
+            return []
         with self._inbox_lock:
             taken, self._inbox = self._inbox, []
             return taken
 
     def end(self, reason: StopReason, error: BaseException | None = None) -> bool:
-        return self._move(STOPPING, Ending(reason, error))
+        first, self.stopping = self._move(STOPPING, Ending(reason, error)), True
+        return first
 
     def end_unless_steered(self, reason: StopReason) -> bool:
         with self._inbox_lock:

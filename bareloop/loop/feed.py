@@ -5,10 +5,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 import trio
-from attrs import evolve
 
 from bareloop.digest import Digest
-from bareloop.events import Event, ReasoningDelta, TextDelta, ToolCallDelta, ToolProgress
+from bareloop.events import Event, ReasoningDelta, TextDelta, ToolCallDelta, ToolProgress, stamped
 
 logger = logging.getLogger("bareloop")
 
@@ -32,21 +31,13 @@ class Feed:
         self._listeners = listeners
 
     def publish(self, event: Event) -> None:
-        # Deltas are the hot path, and `evolve` is several times slower than a constructor.
-        if type(event) is TextDelta or type(event) is ReasoningDelta:
-            event = type(event)(event.text, turn_id=self._turn_id, round=self.round)
-            self.digest.add_piece(event)
-        elif type(event) is ToolCallDelta:
-            event = ToolCallDelta(
-                event.call_id, event.text, turn_id=self._turn_id, round=self.round
-            )
-            self.digest.add_piece(event)
-        else:
-            event = evolve(event, turn_id=self._turn_id, round=self.round)
-            if type(event) is not ToolProgress:
-                self.digest.add(event)
-            elif len(self.unread or ()) >= _MAX_BACKLOG:
-                return
+        event, kind = stamped(event, self._turn_id, self.round), type(event)
+        if kind is TextDelta or kind is ReasoningDelta or kind is ToolCallDelta:
+            self.digest.add_piece(event)  # type: ignore[arg-type]
+        elif kind is not ToolProgress:
+            self.digest.add(event)
+        elif len(self.unread or ()) >= _MAX_BACKLOG:
+            return
         if (unread := self.unread) is not None:
             if not unread:
                 self.readers.unpark_all()

@@ -94,8 +94,8 @@ class Log:
             self.history.apply(record)
             if self.journal is not None:
                 self._unsaved.append(record)
-        if self.turn:
-            self.turn.messages += (added := self.history.messages[before:])
+        if self.turn and (added := self.history.messages[before:]):
+            self.turn.messages += added
             self._stored_usage = sum((m.usage for m in added if m.usage), self._stored_usage)
 
     def record_steering(self) -> None:

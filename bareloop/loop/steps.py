@@ -1,7 +1,8 @@
 """The two things that `play` does: ask the model, and run its calls, each through the plugins."""
 
 import functools
-from collections.abc import Sequence
+import sys
+from collections.abc import Awaitable, Sequence
 
 import trio
 from attrs import evolve
@@ -20,7 +21,7 @@ from bareloop.protocols import ApiClient, Reply, Request
 from bareloop.streaming.draft import Draft
 from bareloop.streaming.round import get_reply
 from bareloop.support import aside
-from bareloop.tools.dispatch import Dispatch, choice_in, is_large
+from bareloop.tools.dispatch import Dispatch, choice_in, is_large, refuse
 from bareloop.tools.toolset import ToolChoice
 
 _Examined = tuple[Message, StopReason, list[Record]]
@@ -81,7 +82,7 @@ class Steps:
         model = reply.model or (self._draft.model if self._draft.attempt else None)
         reply = evolve(reply, turn_id=self.turn.id, stop_reason=reason, usage=usage, model=model)
         calls, stored = reply.tool_calls, storable(reply)
-        refusals = self._dispatch().refusals(calls, reason, self._tool_choice) if calls else []
+        refusals = refuse(calls, reason, self._tool_choice, self._tools, self._result_chars())
         return reply, reason, [MessageAdded(stored), *refusals] if stored else []
 
     async def _review(self, reason: StopReason) -> None:
@@ -110,21 +111,14 @@ class Steps:
             stream=self._settings.stream,
         )
 
-    async def _send(self, request: Request, client: ApiClient) -> Reply:
-        handler = self._settings.stream_handler
-        return await get_reply(self.turn, handler, client, request, self._draft)
+    def _send(self, request: Request, client: ApiClient) -> Awaitable[Reply]:
+        return get_reply(self.turn, self._settings.stream_handler, client, request, self._draft)
 
     # The tools' half
 
     async def run_calls(self) -> None:
-        await self._dispatch().run()
-        self._has_yielded = True
-
-    def _dispatch(self) -> Dispatch:
-        settings, compactor = self._settings, self._settings.compactor
-        # As many characters as the window has tokens: about a quarter of it.
-        window = window_size(compactor, self.client) if compactor else None
-        return Dispatch(
+        settings = self._settings
+        dispatch = Dispatch(
             turn=self.turn,
             history=self._log.history,
             commit=self._log.commit,
@@ -133,5 +127,12 @@ class Steps:
             hooks=self._chain,
             may_suspend=self.turn.control.may_suspend,
             parallel=settings.limits.parallel_tools,
-            result_chars=min(filter(None, [settings.limits.result_chars, window]), default=None),
+            result_chars=self._result_chars(),
         )
+        await dispatch.run()
+        self._has_yielded = True
+
+    def _result_chars(self) -> int | None:
+        cap, compactor = self._settings.limits.result_chars, self._settings.compactor
+        # At most as many characters as the window has tokens: about a quarter of it.
+        return min(window_size(compactor, self.client), cap or sys.maxsize) if compactor else cap

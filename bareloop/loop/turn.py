@@ -70,9 +70,9 @@ class Turn:
     async def wait_for_reader(self) -> None:
         await self.feed.wait_for_reader()
 
-    async def proceed(self) -> None:
+    def proceed(self) -> Awaitable[None]:
         """Call before starting anything. Raises `trio.Cancelled` if the turn is ending."""
-        await self.control.proceed()
+        return self.control.proceed()
 
     def cancel(self, reason: str | None = None) -> bool:
         return self.control.cancel(reason)

@@ -1,6 +1,7 @@
 """The hooks of a turn's plugins, built-in ones included, in the order in which they run."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import trio
@@ -61,8 +62,8 @@ class Chain:
         # Approvals go last, and those that an inner turn inherits go after its own.
         self.plugins = sorted([approval, *plugins], key=lambda each: isinstance(each, Approval))
         self.admits, self.calls = self._hooks("admit"), self._hooks("call")
+        self._models = [partial(_users_model, hook) for hook in self._hooks("model")]
         self._own_models = hooks([self._meter, *typed, self._compaction], "model")
-        self._models = self._hooks("model")
         self._reviews = [*hooks(typed, "review"), *self._hooks("review")]
 
     def _hooks(self, name: str) -> list[Any]:
@@ -103,8 +104,8 @@ class Asking:
     client: ApiClient
     _aside: bool = False
 
-    @trio.lowlevel.enable_ki_protection
-    async def __call__(self, request: Request, client: ApiClient | None = None) -> Reply:
+    # Not async, since every wait of the client would resume through one more frame.
+    def __call__(self, request: Request, client: ApiClient | None = None) -> Awaitable[Reply]:
         if not isinstance(request, Request):
             raise ConfigError(f"ask takes a Request, not a {type(request).__name__}")
         if client is None:
@@ -114,6 +115,10 @@ class Asking:
         if self._aside and not request.aside:
             request = evolve(request, aside=True)
         if not self._hooks:
-            return await self._send(request, client)
-        rest = Asking(self._hooks[1:], self._send, client, request.aside)
-        return require_result(self._hooks[0], await call_user(self._hooks[0], request, rest), Reply)
+            return self._send(request, client)
+        return self._hooks[0](request, Asking(self._hooks[1:], self._send, client, request.aside))
+
+
+@trio.lowlevel.enable_ki_protection
+async def _users_model(hook: Callable[..., Awaitable[Reply]], request: Request, ask: Ask) -> Reply:
+    return require_result(hook, await call_user(hook, request, ask), Reply)

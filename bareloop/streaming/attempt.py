@@ -79,8 +79,8 @@ class Attempt:
 
     @trio.lowlevel.enable_ki_protection
     async def _emit(self, delta: Delta) -> None:
-        turn = self._turn
-        if turn.stopping:
+        turn, feed = self._turn, self._turn.feed
+        if turn.control.stopping:
             await turn.proceed()
 
         if type(delta) is TextDelta or type(delta) is ReasoningDelta:
@@ -99,13 +99,13 @@ class Attempt:
         if output:
             if self._fresh_id and type(delta) is not Progress:
                 self.shown = True
-                turn.publish(delta)  # type: ignore[arg-type]
+                feed.publish(delta)  # type: ignore[arg-type]
             if (now := self._now()) - self._moved_at >= self._clock_step:
                 self._moved_at = now
                 self._scope.deadline = min(now + self._chunk_timeout, self._end)
 
         self._emitted += 1
-        if turn.backed_up:
+        if feed.backed_up:
             await self._pause()
         elif not self._emitted % _FAIR_SHARE:
             await trio.lowlevel.checkpoint()
@@ -122,7 +122,7 @@ class Attempt:
         """Wait for a slow reader with the clocks stopped: it is not the provider that is late."""
         deadline, self._scope.deadline = self._scope.deadline, math.inf
         began = trio.current_time()
-        await self._turn.wait_for_reader()
+        await self._turn.feed.wait_for_reader()
         waited = trio.current_time() - began
         self.paused += waited
         self._end += waited
@@ -139,7 +139,7 @@ class Attempt:
         return self._moved_at > -math.inf
 
     def _timed_out(self) -> bool:
-        return self._scope.cancel_called and not self._turn.stopping
+        return self._scope.cancel_called and not self._turn.control.stopping
 
     def _timeout_error(self) -> ApiError:
         if self._scope.deadline >= self._end:

@@ -14,6 +14,7 @@ from bareloop.support import require_result, seconds
 _EARLIER_ERRORS = 100
 
 
+@trio.lowlevel.enable_ki_protection
 async def get_reply(
     turn: TurnLink, handler: RoundHandler | None, client: ApiClient, request: Request, draft: Draft
 ) -> Reply:

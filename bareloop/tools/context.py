@@ -57,7 +57,7 @@ class ToolContext:
     @property
     def cancelled(self) -> bool:
         """Whether the call was cancelled or timed out. A long sync tool should poll this."""
-        if self.stopped or self._turn.stopping:
+        if self.stopped or self._turn.control.stopping:
             return True
         if trio.lowlevel.in_trio_task():
             return trio.current_effective_deadline() == -math.inf
@@ -85,7 +85,7 @@ class ToolContext:
             raise TypeError(f"report takes a string, not {type(text).__name__}")
 
         def publish() -> None:
-            if not (self.answered or self._turn.stopping):
+            if not (self.answered or self._turn.control.stopping):
                 self._turn.publish(ToolProgress(self.call.id, valid_unicode(text)))
 
         self._on_trio(publish)

@@ -255,7 +255,7 @@ def _make(
 
 def _names_of_caller() -> Callable[[object], Mapping[str, Any]]:
     """A postponed hint may name a class that is local to where its function was defined."""
-    caller = sys._getframe(2)
+    caller = sys._getframe(2)  # noqa: SLF001
     place, names = f"{caller.f_code.co_qualname}.", dict(caller.f_locals)
     return lambda function: names if getattr(function, "__qualname__", "").startswith(place) else {}
 

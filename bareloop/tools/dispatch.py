@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import trio
-from attrs import frozen
+from attrs import define
 
-from bareloop.conversation.arguments import parse_arguments
+from bareloop.conversation.arguments import arguments_problem, parse_arguments
 from bareloop.conversation.history import REFUSALS, History, OpenCall
 from bareloop.conversation.messages import Outcome, Part, StopReason, ToolCall, ToolResult
 from bareloop.conversation.records import (
@@ -52,7 +52,7 @@ class Hooks(Protocol):
     def is_guarded(self) -> bool: ...
 
 
-@frozen(kw_only=True)
+@define(kw_only=True)
 class Dispatch:
     turn: TurnLink
     history: History
@@ -64,33 +64,6 @@ class Dispatch:
     may_suspend: bool
     parallel: int | None
     result_chars: int | None
-
-    def refusals(
-        self, calls: Sequence[ToolCall], reason: StopReason, choice: object
-    ) -> list[Record]:
-        """Results for the calls of a reply that can never run.
-
-        They are stored with the reply, whose stored form no longer shows what was wrong with them.
-        """
-
-        def refusal(call: ToolCall) -> ToolResult | None:
-            if reason is StopReason.MAX_TOKENS:
-                return ToolResult(call.id, _CUT_OFF, Outcome.ERROR)
-            if reason in REFUSALS:
-                text = f"Not run: the reply ended in {reason}."
-                return ToolResult(call.id, text, Outcome.NOT_STARTED)
-            if choice == "none":
-                return result_of(call, Deny("answer without tools."))
-            if call.name not in self.tools:
-                return self._unknown(call)
-            try:
-                parse_arguments(call.arguments)
-            except ValueError as exc:
-                return _invalid(call, exc)
-            return None
-
-        results = filter(None, map(refusal, calls))
-        return [CallFinished(storable_result(each, self.result_chars)) for each in results]
 
     async def run(self) -> None:
         """If this is cut short, the calls it never reached are left for `History.closing`."""
@@ -126,17 +99,13 @@ class Dispatch:
         tool = self.tools.get(entry.call.name)
         return entry.call.id if tool and tool.alone else None
 
-    def _unknown(self, call: ToolCall) -> ToolResult:
-        text = f"Unknown tool {call.name[:200]!r}. The tools are: {list(self.tools)}."
-        return ToolResult(call.id, text, Outcome.ERROR)
-
     async def _admit(self, entry: OpenCall) -> Execution | ToolResult | ToolCall:
         """The call ready to run, or the result that it gets instead, or the call that must wait."""
         call, resolved = entry.call, entry.last
         if isinstance(resolved, CallResolved) and resolved.result is not None:
             return resolved.result
         if (tool := self.tools.get(call.name)) is None:
-            return self._unknown(call)
+            return _unknown(call, self.tools)
         tool = tool if tool.function is None else self.hooks.wrap(tool)
         context = ToolContext(call, self.session_id, self.turn, self.hooks.plugins)
         try:
@@ -196,6 +165,41 @@ class Dispatch:
         await self.commit(self.history.answer(storable_result(result, self.result_chars)))
 
 
+def refuse(
+    calls: Sequence[ToolCall],
+    reason: StopReason,
+    choice: ToolChoice,
+    tools: Mapping[str, Tool],
+    max_chars: int | None,
+) -> list[Record]:
+    """Results for the calls of a reply that can never run.
+
+    They are stored with the reply, whose stored form no longer shows what was wrong with them.
+    """
+    records: list[Record] = []
+    for call in calls:
+        if reason is StopReason.MAX_TOKENS:
+            result = ToolResult(call.id, _CUT_OFF, Outcome.ERROR)
+        elif reason in REFUSALS:
+            text = f"Not run: the reply ended in {reason}."
+            result = ToolResult(call.id, text, Outcome.NOT_STARTED)
+        elif choice == "none":
+            result = result_of(call, Deny("answer without tools."))
+        elif call.name not in tools:
+            result = _unknown(call, tools)
+        elif problem := arguments_problem(call.arguments):
+            result = _invalid(call, problem)
+        else:
+            continue
+        records.append(CallFinished(storable_result(result, max_chars)))
+    return records
+
+
+def _unknown(call: ToolCall, tools: Mapping[str, Tool]) -> ToolResult:
+    text = f"Unknown tool {call.name[:200]!r}. The tools are: {list(tools)}."
+    return ToolResult(call.id, text, Outcome.ERROR)
+
+
 def is_large(parts: Sequence[Part]) -> bool:
     """Whether to check them would hold up other tasks."""
     size = sum([len(part.arguments) for part in parts if isinstance(part, ToolCall)])
@@ -213,7 +217,7 @@ def _bind(tool: Tool, context: ToolContext) -> Callable[[], Any]:
         raise _Invalid(exc) from None
 
 
-def _invalid(call: ToolCall, problem: ValueError) -> ToolResult:
+def _invalid(call: ToolCall, problem: object) -> ToolResult:
     text = (
         f"Invalid arguments for {call.name}: {problem}\nYou sent: {shorten(call.arguments, 1000)}"
     )
