@@ -11,7 +11,7 @@ _WIDTH, _LABELS, _BARS, _ROW, _TITLE = 420, 115, 235, 22, 48
 def _panel(title: str, values: Mapping[str, float]) -> Iterator[str]:
     yield f'<text x="16" y="30" font-weight="bold">{escape(title)}</text>'
     for row, (name, value) in enumerate(values.items()):
-        y, length = _TITLE + row * _ROW, max(value / max(values.values()) * _BARS, 1)
+        y, length = _TITLE + row * _ROW, max(value / (max(values.values()) or 1) * _BARS, 1)
         colour, weight = ("#0969da", "bold") if name == "bareloop" else ("#afb8c1", "normal")
         text = f'<text y="{y + 12}" font-weight="{weight}"'
         yield f'{text} x="{_LABELS}" text-anchor="end">{escape(name)}</text>'
