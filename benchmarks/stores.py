@@ -8,6 +8,7 @@ It uses a SQLite file and a real PostgreSQL on loopback, with their default sett
 
 import argparse
 import contextlib
+import gc
 import itertools
 import sqlite3
 import tempfile
@@ -108,7 +109,11 @@ async def _reads(name: str, location: str, sizes: Sequence[int]) -> Rows:
                 samples = [await _watched(partial(work, turns)) for _ in range(3)]
                 times.append(median(took for took, _ in samples))
                 waits += [wait for _, wait in samples]
-            rows.append((name, what, *_compare(*times), f"{number(max(waits) * 1000)} ms"))
+            gc.disable()
+            own = max([(await _watched(partial(work, sizes[-1])))[1] for _ in range(3)])
+            gc.enable()
+            longest = (f"{number(wait * 1000)} ms" for wait in (max(waits), own))
+            rows.append((name, what, *_compare(*times), *longest))
     return rows
 
 
@@ -152,7 +157,19 @@ async def main(quick: bool) -> None:
     sizes = [f"{count:,} conversations" for count in conversations]
     print(table(["Store", f"A page of {PAGE}", *sizes, "Ratio"], lists), end="\n\n")
     sizes = [f"{count:,} turns" for count in turns]
-    print(table(["Store", "Call", *sizes, "Ratio", "Longest wait of another task"], reads))
+    print(
+        table(
+            [
+                "Store",
+                "Call",
+                *sizes,
+                "Ratio",
+                "Longest wait of another task",
+                "Without the garbage collector",
+            ],
+            reads,
+        )
+    )
 
 
 if __name__ == "__main__":
