@@ -13,7 +13,6 @@ from bareloop.conversation.media import MAX_IMAGE_BYTES, MAX_PDF_BYTES
 from bareloop.conversation.rules import unfinished, user_message
 from bareloop.conversation.text import MAX_JSON_DEPTH, parse_json, shorten, valid_unicode
 from bareloop.plugins.plugin import caller_plugins
-from bareloop.protocols import SharedJournal
 from bareloop.support import (
     Protected,
     open_plain_nursery,
@@ -29,7 +28,6 @@ __all__ = [
     "MAX_PDF_BYTES",
     "History",
     "Protected",
-    "SharedJournal",
     "caller_plugins",
     "error_from_response",
     "estimate_text",
