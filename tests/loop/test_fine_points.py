@@ -285,3 +285,57 @@ async def test_a_flood_of_progress_is_bounded_and_is_not_in_the_output():
         count = sum([isinstance(event, ToolProgress) async for event in events])
     assert 9_000 < count <= 10_000
     assert not any(isinstance(event, ToolProgress) for event in events.output.events)
+
+
+@pytest.mark.parametrize(("count", "status"), [(1, "unfinished"), (2, "idle")])
+def test_the_status_of_a_seeded_history(count, status):
+    assert BareLoop(ScriptedClient(), history=LONG[:count]).status == status
+
+
+async def test_every_message_has_the_id_of_its_turn():
+    steps = "Hi", Say(Call("act")), Say("Hal", stop_reason="max_tokens"), "junk", "1"
+    loop = BareLoop(ScriptedClient(*steps), tools=[act])
+    await loop.turn("One", turn_id="a")
+    await loop.turn("Two", turn_id="b")
+    await loop.turn(None, turn_id="c", output_type=int)
+    assert "".join(message.turn_id for message in loop.history) == "aabbbbcccc"
+
+
+async def test_a_paused_reply_can_be_resumed_as_it_is():
+    client = ScriptedClient(Say("Searching", stop_reason="pause"), "Found.")
+    loop = BareLoop(client, limits=Limits(rounds=1))
+    with pytest.raises(LimitExceeded):
+        await loop.turn("Go")
+    await loop.turn(None)
+    assert [message.text for message in loop.history] == ["Go", "Searching", "Found."]
+
+
+async def test_wrap_hooks_reach_tools_and_approve_with_the_first_outermost():
+    seen = []
+
+    def wrapping(name):
+        def wrap(function):
+            seen.append((name, getattr(function, "name", None) or function.__name__))
+            return function
+
+        return plugin(wrap=wrap)
+
+    async def approve(call):
+        return True
+
+    loop = BareLoop(ScriptedClient(Say(Call("act")), "End"), tools=[act], approve=approve)
+    await loop.turn("Go", plugins=[wrapping("outer"), wrapping("inner")])
+    assert seen[-4:] == [(name, what) for what in ("act", "approve") for name in ("inner", "outer")]
+
+
+async def test_a_turn_of_your_own_reports_to_its_on_event():
+    async def play():
+        turn.publish(TextDelta("Hi"))
+        return "end_turn"
+
+    async def settle(reason):
+        pass
+
+    turn = Turn(on_event=(seen := []).append)
+    assert list((await turn.run(play, settle)).events) == seen
+    assert len(seen) == 3
