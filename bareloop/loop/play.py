@@ -46,7 +46,8 @@ async def settle(turn: Turn, log: Log) -> None:
     over = not isinstance(error, SessionError)
     log.record_steering()
     history = log.history
-    records = history.closing() if over and reason != "suspended" else history.repairs()
+    waits = reason is StopReason.SUSPENDED
+    records = history.closing() if over and not waits else history.repairs()
     log.record(*records)
     if over:
         log.record_ending(reason, error)

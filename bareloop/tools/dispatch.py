@@ -108,11 +108,12 @@ class Dispatch:
             return _unknown(call, self.tools)
         tool = tool if tool.function is None else self.hooks.wrap(tool)
         context = ToolContext(call, self.session_id, self.turn, self.hooks.plugins)
+        large, waits = is_large([call]), tool.function is None
         try:
-            function = await aside(_bind, tool, context, large=is_large([call]))
-            waits = tool.function is None
-            if waits or self.hooks.is_guarded():  # A policy must judge what the tool will get.
-                context.call = await aside(tool.as_read, call, large=is_large([call]))
+            function = await aside(_bind, tool, context, large=large)
+            # A policy must judge what the tool will get. None is asked about a resolved call.
+            if not resolved and (waits or self.hooks.is_guarded()):
+                context.call = await aside(tool.as_read, call, large=large)
             unedited = context.call
             # A Suspend does not end the asking, or a call could wait its way past a later guard.
             for admit in () if resolved else self.hooks.admits:
