@@ -93,7 +93,7 @@ from bareloop.protocols import (
     ToolSpec,
 )
 from bareloop.streaming.handler import StreamHandler
-from bareloop.tools.context import Answer, Approve, Deny, Suspend, ToolContext
+from bareloop.tools.context import Approve, Decision, Deny, Suspend, ToolContext
 from bareloop.tools.definition import Tool, tool
 
 # Many programs use none of these, so each is imported when it is first asked for.
@@ -135,7 +135,6 @@ else:
 
 
 __all__ = [
-    "Answer",
     "ApiClient",
     "ApiError",
     "ApiErrorKind",
@@ -153,6 +152,7 @@ __all__ = [
     "Compactor",
     "ConfigError",
     "Conversation",
+    "Decision",
     "Delta",
     "Deny",
     "Emit",

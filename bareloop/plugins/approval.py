@@ -8,7 +8,7 @@ from attrs import frozen
 
 from bareloop.conversation.messages import ToolCall
 from bareloop.plugins.plugin import Plugin
-from bareloop.tools.context import Answer, Approve, ToolContext
+from bareloop.tools.context import Approve, Decision, ToolContext
 
 
 @frozen
@@ -17,6 +17,6 @@ class Approval(Plugin):
 
     _current: Callable[[], Approve | None]
 
-    async def admit(self, call: ToolCall, context: ToolContext) -> Answer:
+    async def admit(self, call: ToolCall, context: ToolContext) -> Decision:
         answer: Any = (approve := self._current()) is None or approve(call)
         return await answer if inspect.isawaitable(answer) else answer  # type: ignore[no-any-return]

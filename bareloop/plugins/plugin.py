@@ -10,7 +10,7 @@ from bareloop.errors import ConfigError
 from bareloop.events import Event
 from bareloop.output import TurnOutput
 from bareloop.protocols import Ask, Reply, Request
-from bareloop.tools.context import Answer, ToolContext
+from bareloop.tools.context import Decision, ToolContext
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,7 +33,7 @@ class Plugin:
         """
         return await ask(request)
 
-    async def admit(self, call: ToolCall, context: ToolContext) -> Answer:
+    async def admit(self, call: ToolCall, context: ToolContext) -> Decision:
         """Answers as `approve` does, and before it, for each call that has valid arguments."""
         return True
 

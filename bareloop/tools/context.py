@@ -28,9 +28,9 @@ class Suspend:
 
 #: True runs the call, and a `ToolCall` runs it with those arguments. A `ToolResult` takes the
 #: tool's place. Anything else but `Suspend()` is a denial.
-Answer = bool | Deny | Suspend | ToolCall | ToolResult
+Decision = bool | Deny | Suspend | ToolCall | ToolResult
 #: Is asked about each call that has valid arguments, in call order.
-Approve = Callable[[ToolCall], Awaitable[Answer]]
+Approve = Callable[[ToolCall], Awaitable[Decision]]
 
 
 class ToolContext:
