@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
@@ -37,7 +38,8 @@ class HubHandler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET" and hub.stall and name == "model.safetensors":
             self.wfile.write(body[:1000])
-            self.rfile.read()
+            with suppress(ConnectionResetError):  # A client that leaves bytes unread resets.
+                self.rfile.read()
             hub.hung_up.set()
         elif self.command == "GET":
             self.wfile.write(body)
