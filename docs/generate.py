@@ -15,11 +15,11 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 WIDTH = 88
 
-#: The sections of the page on `bareloop`. A name goes where the longest prefix of its module is.
+#: The sections of the page on `bareloop`. A name goes where the longest prefix of its path is.
 SECTIONS = {
     "Running turns": ["loop.core", "output", "plugins.limits", "loop", "conversation.history"],
-    "Clients": ["clients.opening", "clients", "streaming"],
-    "Tools": ["tools.definition", "tools", "agents"],
+    "Clients": ["clients.opening.open_client", "clients.opening", "clients", "streaming"],
+    "Tools": ["tools.definition.tool", "tools.definition", "tools", "agents"],
     "Plugins": ["plugins"],
     "Compaction": ["compaction"],
     "Stores": ["stores.opening", "stores", "serial"],
@@ -27,7 +27,7 @@ SECTIONS = {
     "Messages": ["conversation"],
     "Events": ["events"],
     "Errors": ["errors"],
-    "Parts of your own": ["protocols", "loop.control", "conversation.records"],
+    "Parts of your own": ["protocols", "loop.turn.Turn", "loop.control", "conversation.records"],
 }
 
 #: Users are handed these and never make one, so their constructors are left out.
@@ -305,7 +305,7 @@ def place(export: Definition) -> tuple[int, int, str, int]:
         (len(prefix), section, position)
         for section, prefixes in enumerate(SECTIONS.values())
         for position, prefix in enumerate(prefixes)
-        if export.module.startswith(f"bareloop.{prefix}")
+        if f"{export.module}.{export.name}".startswith(f"bareloop.{prefix}")
     )
     return section, position, export.module, export.node.lineno
 

@@ -6,6 +6,7 @@ whose `$ python` commands must print what they show. A comment on the line befor
 `run by` another test, or that it is `another library's`.
 """
 
+import asyncio
 import contextlib
 import functools
 import importlib
@@ -21,11 +22,13 @@ import attrs
 import httpx
 import pytest
 import trio
+from fastapi import Request
 from fastapi.testclient import TestClient
 
 import bareloop
 from bareloop.integrations import web
-from bareloop.testing import Say, open_fault_server
+from bareloop.integrations.bridge import open_bridge
+from bareloop.testing import Say, ScriptedClient, open_fault_server
 from docs import generate
 from tests.integrations.local.model import model_folder
 from tests.outside import ROOT
@@ -158,6 +161,39 @@ def test_the_readme_example_on_the_embedded_model(run, capsys):
 def test_the_fastapi_example_answers(run):
     with TestClient(run(blocks(DOCS / "asyncio.md")[0][1])["app"]) as http:
         assert http.post("/chats/ann", params={"prompt": "Hello"}).json() == "A short answer."
+        assert http.post("/chats/ann/stream", params={"prompt": "Hi"}).text == "A short answer."
+
+
+def test_the_asyncio_guide_watches_a_submitted_turn(run, capsys):
+    example = run(blocks(DOCS / "asyncio.md")[1][1])
+
+    def make_loop(journal):
+        return bareloop.BareLoop(ScriptedClient("Hi."), journal=journal)
+
+    async def main():
+        async with open_bridge() as bridge:
+            store = await bridge.enter(bareloop.open_store("chats.db"))
+            runner = await bridge.enter(bareloop.open_runner(store, make_loop))
+            await example["submit_and_watch"](bridge, runner, "ann", "Hello")
+
+    asyncio.run(main())
+    assert re.fullmatch(r"TurnStarted.*TextDelta.*TurnEnded.*", capsys.readouterr().out, re.S)
+
+
+def test_the_web_guide_keeps_users_apart(run):
+    owners = {}
+
+    async def claim_or_check_owner(session_id, user):
+        return owners.setdefault(session_id, user) == user
+
+    authorize = run(blocks(DOCS / "web.md")[3][1])["authorize"]
+    authorize.__globals__["claim_or_check_owner"] = claim_or_check_owner
+
+    def asks(user, chat):
+        return trio.run(authorize, Request({"type": "http", "session": {"user": user}}), chat)
+
+    assert [asks(user, None) for user in (None, "ann")] == [False, True]
+    assert [asks(user, "chat") for user in (None, "ann", "bob")] == [False, True, False]
 
 
 def test_the_web_guide_makes_a_loop_and_mounts_the_page(run):
