@@ -3,6 +3,7 @@ import re
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 settings.register_profile(
     "seeded",
@@ -13,6 +14,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws constants from whichever of our modules are imported, and has no setting
+# against that. The examples would then change with the choice of tests and with any edit.
+providers.is_local_module_file = lambda path: False
 
 _OUTSIDE = re.compile(
     r"API_KEY$|_BASE_URL$|_PROXY$|^(OPENAI|AZURE|ANTHROPIC|GEMINI|GOOGLE|BARELOOP|OTEL|TEMPORAL)_"
