@@ -30,13 +30,14 @@ def contexts(request):
     return server, client
 
 
-async def test_connections_are_kept_alive(contexts):
+async def test_connections_are_kept_alive(contexts, monkeypatch):
+    # On a busy machine the client would give up on draining one.
+    monkeypatch.setattr("bareloop.clients.connections.DRAIN_TIMEOUT", 60)
     async with open_fault_server(default="Hi", tls=contexts[0]) as server:
         async with server.client(verify=contexts[1]) as client:
             for _ in range(10):
                 await BareLoop(client).turn("Hi")
-            # On a busy machine the client may give up on draining one.
-            assert server.open_connections <= server.connections_made < 5
+            assert server.open_connections == server.connections_made == 1
         await server.wait_until_closed()
     assert server.requests[0].headers["authorization"] == "Bearer test-key"
 

@@ -177,10 +177,18 @@ async def test_a_slow_reader_holds_the_client_back_and_loses_nothing(bridge):
 
 @with_bridge
 async def test_a_burst_shares_its_thread_hops(bridge, monkeypatch):
-    loop, hops = asyncio.get_running_loop(), []
+    class Awaited(Flood):
+        async def send(self, request, emit):
+            # A reader that lagged from the start would never need waking.
+            await trio.to_thread.run_sync(reader_waits.wait, 60)
+            return await super().send(request, emit)
+
+    loop, hops, reader_waits = asyncio.get_running_loop(), [], threading.Event()
     hop = loop.call_soon_threadsafe
     monkeypatch.setattr(loop, "call_soon_threadsafe", lambda *args: hops.append(hop(*args)))
-    await collect(bridge.wrap(BareLoop(Flood(10_000))), "go")
+    async with bridge.wrap(BareLoop(Awaited(10_000))).turn_stream("go") as events:
+        loop.call_soon(reader_waits.set)
+        await events.collect()
     assert 0 < len(hops) < 1000
 
 
