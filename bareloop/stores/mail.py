@@ -15,7 +15,7 @@ class Mail:
     """Passing messages, which are never stored: `store.mail`. On SQLite none is delivered.
 
     A text is ASCII without NUL, of any length. It arrives whole or not at all, and in order for
-    each sender. Any role that can connect to the database can read and send them.
+    each sender. Only a role that may read the store's tables can read or send them.
     """
 
     def __init__(self) -> None:

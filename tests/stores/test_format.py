@@ -10,6 +10,7 @@ from collections import Counter
 
 import psycopg
 import pytest
+import trio
 
 from bareloop import (
     BareLoop,
@@ -151,6 +152,38 @@ async def test_a_running_process_of_format_1_leaves_the_tables_whole(location):
         columns = "key, name, created, updated, length"
         sql(location, f"INSERT INTO bareloop_conversations ({columns}) VALUES ('', 'old', 1, 2, 1)")
         assert [each.updated.timestamp() for each in await store.list(prefix="ol")] == [2]
+
+
+async def test_commands_pass_to_and_from_a_running_process_of_format_1(postgres_url):
+    """It listens and notifies only on the channels that are named after the locks."""
+
+    async def hear():
+        return await trio.to_thread.run_sync(lambda: [*old.notifies(timeout=60, stop_after=1)])
+
+    async def obey():
+        [notice] = await hear()
+        take = "DELETE FROM bareloop_commands WHERE id = %s RETURNING sender"
+        [(sender,)] = old.execute(take, [int(notice.payload)])
+        old.execute(f"NOTIFY bareloop_{sender}, '{notice.payload} yes'")
+
+    with psycopg.connect(postgres_url, autocommit=True) as old:
+        old.execute("SELECT pg_advisory_lock(7); LISTEN bareloop_7")
+        async with open_store(postgres_url) as store, store.open("chat") as journal:
+            async with mid_stream(BareLoop(ScriptedClient(STALLING), journal=journal)) as running:
+                old.execute(
+                    """WITH posted AS (
+                        INSERT INTO bareloop_commands
+                        SELECT 9, 7, owner, id, turn_mark, '["cancel", "old", null]'
+                        FROM bareloop_conversations RETURNING owner
+                    ) SELECT pg_notify('bareloop_' || owner, '9') FROM posted"""
+                )
+                assert (await running.ending()).reason == "old"
+                assert [each.payload for each in await hear()] == ["9 yes"]
+            await store.submissions.add("theirs", "t1", {})
+            old.execute("UPDATE bareloop_conversations SET owner = 7 WHERE name = 'theirs'")
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(obey)
+                assert await store.cancel("theirs")
 
 
 async def test_many_processes_upgrade_at_once(location, path):

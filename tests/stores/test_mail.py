@@ -1,8 +1,11 @@
+import psycopg
 import pytest
 import trio
 
-from bareloop import ConfigError, open_store
-from tests.stores.helpers import refused, until
+from bareloop import BareLoop, ConfigError, open_store
+from bareloop.testing import ScriptedClient
+from tests.postgres import PASSWORD, USER
+from tests.stores.helpers import STALLING, mid_stream, refused, sql, until
 
 
 async def test_mail_arrives_whole_and_in_order(postgres_url, caplog):
@@ -30,6 +33,34 @@ async def test_mail_arrives_whole_and_in_order(postgres_url, caplog):
     assert answered[:6] == letters and sorted(answered[6:]) == sorted(letters)
     with refused("store was closed"):
         await owner.mail.send(sender, "answer", "late")
+
+
+async def test_a_role_without_rights_can_neither_hear_nor_be_heard(postgres_url):
+    sql(postgres_url, f"CREATE ROLE stranger LOGIN PASSWORD '{PASSWORD}'")
+    got = []
+    async with (
+        open_store(postgres_url) as owner,
+        open_store(postgres_url) as other,
+        owner.open("chat") as journal,
+        mid_stream(BareLoop(ScriptedClient(STALLING), journal=journal)),
+    ):
+        with (
+            psycopg.connect(postgres_url.replace(USER, "stranger"), autocommit=True) as db,
+            owner.mail.receive("box", lambda _, text: got.append(text)),
+        ):
+            keys = "SELECT classid::bigint << 32 | objid::bigint FROM pg_locks"
+            locks = db.execute(f"{keys} WHERE locktype = 'advisory'").fetchall()
+            assert len(locks) >= 2
+            for (key,) in locks:
+                db.execute(f"NOTIFY bareloop_{key}, 'mail 1 1 box 0 forged'")
+                db.execute(f"NOTIFY bareloop_{key}, '{key}'")
+                db.execute(f"LISTEN bareloop_{key}")
+            assert await other.cancel("chat")
+            await other.mail.send_to_owner("chat", "box", "private")
+            await until(lambda: got)
+            db.execute("LISTEN last; NOTIFY last")  # Notices come in the order of their commits.
+            assert [each.channel for each in db.notifies(stop_after=1)] == ["last"]
+    assert got == ["private"]
 
 
 async def test_what_mail_cannot_carry(path):

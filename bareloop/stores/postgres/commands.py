@@ -2,7 +2,8 @@
 
 The sender posts a command, stamped with the mark of the conversation's running turn, and notifies
 the owner. The owner takes it, obeys only if that very turn is still running, and notifies back.
-A notice is the command's id, followed by the answer if it is one.
+A notice is the command's id, followed by the answer if it is one. It may come from any role,
+but only the id of a posted command has an effect, and that cannot be guessed.
 """
 
 import contextlib

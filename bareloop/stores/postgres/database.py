@@ -67,8 +67,9 @@ class Postgres:
             self._spawn(lease.keep)
             return lease
 
-    def _on_notice(self, lease: Lease, notice: str) -> None:
-        self.mail.on_notice(notice)  # Each of the two ignores what is not its own.
+    def _on_notice(self, lease: Lease, notice: str, is_private: bool) -> None:
+        if is_private:
+            self.mail.on_notice(notice)  # Each of the two ignores what is not its own.
         self._commands.on_notice(lease, notice)
 
     async def read(self, query: str, *values: object) -> list[Any]:

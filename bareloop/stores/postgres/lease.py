@@ -7,6 +7,7 @@ A lease ends as a whole, with all of its claims, when the connection with the lo
 """
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -27,9 +28,10 @@ class Lease:
     _listener: psycopg.pq.abc.PGconn
 
     def __init__(
-        self, address: Address, duration: float, on_notice: Callable[["Lease", str], None]
+        self, address: Address, duration: float, on_notice: Callable[["Lease", str, bool], None]
     ) -> None:
         self.id = random_id()
+        self._channel = f"bareloop_{os.urandom(16).hex()}"
         self.claims: dict[int, Claim] = {}
         self.ended: str | None = None
         milliseconds = round(duration * 1000)
@@ -55,7 +57,7 @@ class Lease:
     async def begin(self) -> None:
         def take_lock(db: Database) -> psycopg.pq.abc.PGconn:
             schema.prepare(db, self._where)
-            db.execute(f"SELECT pg_advisory_lock({self.id}); LISTEN bareloop_{self.id}")
+            db.execute(schema.ARRIVE.format(me=self.id, channel=self._channel))
             return db.pgconn
 
         for connection in (self.quick, self.bulk):
@@ -172,7 +174,8 @@ class Lease:
                 if listener.get_result() is None:
                     self._confirmed, self._beat_sent = self._beat_sent, None
             while notice := listener.notifies():
-                self._on_notice(self, notice.extra.decode(errors="replace"))
+                is_private = notice.relname == self._channel.encode()
+                self._on_notice(self, notice.extra.decode(errors="replace"), is_private)
         except psycopg.Error:
             self._lapse()
 

@@ -1,4 +1,4 @@
-"""Mail as notifications on a lease's channel.
+"""Mail as notifications on a lease's private channel.
 
 A notice is `mail SERIAL SENDER BOX LEFT PIECE`, where LEFT counts the pieces that follow. Those of
 one statement arrive together and in order, and the serial keeps the server from merging equal ones.

@@ -2,6 +2,9 @@
 
 A conversation's `owner` is the key of an advisory lock, which one store holds for all of its
 conversations. The owner is alive for as long as nobody else can take that lock.
+
+Any role may see that key, and may listen and notify on any channel that it can name. So a store's
+channel has a random name, which it leaves in `bareloop_commands`, in a row for no conversation.
 """
 
 from bareloop.stores.postgres.connection import Database
@@ -80,6 +83,20 @@ def _gone(owner: str) -> str:
     # Shared, so that two who ask at once do not take each other for the owner.
     return f"coalesce(pg_try_advisory_xact_lock_shared({owner}), true)"
 
+
+def _channel(store: str) -> str:
+    # A process of format 1 has only the channel that is named after its lock.
+    named = f"SELECT named.data FROM bareloop_commands AS named WHERE named.id = {store}"
+    return f"coalesce(({named}), 'bareloop_' || {store})"
+
+
+# The lock comes first, since the rows of a store without one are swept away.
+ARRIVE = """
+SELECT pg_advisory_lock({me});
+INSERT INTO bareloop_commands VALUES ({me}, {me}, {me}, 0, 0, '{channel}');
+LISTEN {channel};
+LISTEN bareloop_{me};
+"""
 
 # It is already ours if a release is still due, or if this statement is being repeated.
 ACQUIRE = f"""
@@ -163,7 +180,7 @@ WITH fenced AS (
 SELECT id FROM fenced
 """
 
-# The command is in a table because a notification is small, and any role may read or send one.
+# The command is in a table because a notification is small, and may come from any role.
 POST = f"""
 WITH posted AS (
     INSERT INTO bareloop_commands
@@ -171,19 +188,19 @@ WITH posted AS (
     WHERE key = %(key)s AND NOT {_gone("owner")}
     RETURNING id, owner
 )
-SELECT owner, pg_notify('bareloop_' || owner, id::text) FROM posted
+SELECT owner, pg_notify({_channel("posted.owner")}, id::text) FROM posted
 """
 
 # By the owner to obey it, or by the sender to withdraw it: only one of them can.
 TAKE = """
-DELETE FROM bareloop_commands WHERE id = %(id)s AND %(me)s IN (owner, sender)
+DELETE FROM bareloop_commands WHERE id = %(id)s AND %(me)s IN (owner, sender) AND conversation <> 0
 RETURNING sender, conversation, turn_mark, data
 """
 
-ANSWER = "SELECT pg_notify('bareloop_' || %(sender)s, %(answer)s)"
+ANSWER = f"SELECT pg_notify({_channel('%(sender)s::bigint')}, %(answer)s)"
 
 MAIL = """
-SELECT pg_notify('bareloop_' || target, concat_ws(' ', 'mail', serial, %(me)s::bigint, piece))
+SELECT pg_notify(named.data, concat_ws(' ', 'mail', serial, %(me)s::bigint, piece))
 FROM (
     SELECT m.serial, m.piece, coalesce(
         nullif(m.lease, 0), (SELECT owner FROM bareloop_conversations AS c WHERE c.key = m.key)
@@ -191,7 +208,7 @@ FROM (
     FROM unnest(%(leases)s::bigint[], %(keys)b::text[], %(pieces)b::text[])
     WITH ORDINALITY AS m (lease, key, piece, serial)
 ) AS addressed
-WHERE target IS NOT NULL ORDER BY serial
+JOIN bareloop_commands AS named ON named.id = target ORDER BY serial
 """
 
 IS_GONE = f"SELECT {_gone('%(owner)s::bigint')}"
