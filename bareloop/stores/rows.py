@@ -3,7 +3,7 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from bareloop.conversation.past import Rewind
@@ -115,8 +115,8 @@ def encode(records: Sequence[Record | Rewind], first: int) -> list[Row]:
     return [Row(at, zlib.crc32(text.encode()), text) for at, text in enumerate(texts, first)]
 
 
-def decode(rows: Iterable[Sequence[Any]], first: int, what: str) -> list[Record | Rewind]:
-    records: list[Record | Rewind] = []
+def decode(rows: Iterable[Sequence[Any]], first: int, what: str) -> Iterator[Record | Rewind]:
+    """One at a time: records that are dropped at once never bring on the garbage collector."""
     for expected, (position, checksum, data) in enumerate(rows, first):
         if position != expected:
             raise damaged(what, f"record {expected} is missing")
@@ -128,5 +128,4 @@ def decode(rows: Iterable[Sequence[Any]], first: int, what: str) -> list[Record 
             record = None
         if not isinstance(record, Record | Rewind):  # Yet it is just as its writer left it.
             raise store_error(f"record {position} of {what} has a newer format; upgrade bareloop")
-        records.append(record)
-    return records
+        yield record

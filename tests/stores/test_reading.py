@@ -1,5 +1,6 @@
 """Reading, forking, annotating and listing, without owning a conversation."""
 
+import gc
 import pickle
 import random
 import tracemalloc
@@ -282,3 +283,22 @@ async def test_many_rewinds_take_linear_memory(path):
         return size
 
     assert await peak(70) * 5 > await peak(280)
+
+
+async def test_a_fork_piles_up_no_records_for_the_garbage_collector(path):
+    def count(phase, info):
+        if phase == "start":
+            young.append(sum(type(each) is MessageAdded for each in gc.get_objects(0)))
+
+    young = [0]
+    async with open_store(path) as store:
+        async with store.open("chat") as journal:
+            await journal.append([MessageAdded(Message("user", str(n))) for n in range(1500)])
+        gc.collect()
+        gc.callbacks.append(count)
+        try:
+            await store.fork("chat", "copy")
+        finally:
+            gc.callbacks.remove(count)
+        assert len(await store.export("copy")) == 1500
+    assert max(young) < 10
