@@ -37,6 +37,7 @@ MakeLoop = Callable[[Journal], BareLoop | Awaitable[BareLoop]]
 ReadOrders = Callable[[], Awaitable[tuple[Order, Cancel | None]]]
 
 _UNKNOWN = Usage(complete=False)
+_FAILED = "the turn %r of %r failed"
 
 
 class Job(Plugin):
@@ -155,9 +156,11 @@ class Job(Plugin):
         except LoopError as error:
             if isinstance(error, SessionError) and error.kind in ("owned", "store"):
                 raise
+            if not isinstance(error, TurnCancelled):  # Nobody may be waiting to be told.
+                logger.warning(_FAILED + ": %s", order["turn_id"], order["session_id"], error)
             return encode_ending(error.output and self._whole(error.output), error)
         except Exception as error:  # The user's own code, which would only fail again.
-            logger.exception("the turn %r of %r failed", order["turn_id"], order["session_id"])
+            logger.exception(_FAILED, order["turn_id"], order["session_id"])
             message = f"the worker raised {type(error).__name__}: {error}; its log has the rest"
             return encode_ending(None, LoopError(message))
 

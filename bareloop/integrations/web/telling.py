@@ -31,7 +31,7 @@ from bareloop import (
 )
 from bareloop.integrations.web.chat import Call, Chat, Exchange, State, read_chat, state_of
 from bareloop.integrations.web.content import Json
-from bareloop.integrations.web.wording import explain, logger
+from bareloop.integrations.web.wording import explain
 
 Send = Callable[[Iterable[Json]], Awaitable[None]]
 
@@ -118,7 +118,6 @@ class Teller(ABC):
                 try:
                     await failed.output()
                 except LoopError as raised:
-                    logger.warning("an answer in %r was not taken: %s", self.session_id, raised)
                     state, error = "error", raised
         await send(await self.end(state, explain(error) if state == "error" else None, calls))
 
@@ -157,7 +156,6 @@ class Teller(ABC):
             return False
         state, error = state_of(event.stop_reason, self.last), None
         if state == "error":
-            logger.warning("%r failed: %s", turn, event.error)
             error = explain(event.error)
             if event.stop_reason is StopReason.ERROR:  # The journal keeps nothing of that reply.
                 await send(await self.take_back())

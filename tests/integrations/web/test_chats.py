@@ -117,6 +117,23 @@ async def test_a_fault_in_the_users_own_code_is_logged_and_not_shown(caplog):
         assert states(messages) == ["error"] and "sk-" not in f"{frames}{messages}"
 
 
+async def test_an_error_is_logged_once_however_many_watch(caplog):
+    async with open_site(loop={"stream_handler": None}) as site:
+        web = site.browser
+        site.model.add(Call("slow"), Status(401), Status(403), Say("Half", then=Stall()))
+        async with web.begin("watched") as first, web.attach() as second:
+            site.release()
+            await first.until("error")
+            await second.until("error")
+        with pytest.raises(ApiError):
+            await (await site.runner.submit("c", "unwatched")).output()
+        async with web.begin("stopped") as frames:
+            await frames.until("text-delta")
+            await web.stop()
+    [watched, unwatched] = caplog.messages
+    assert "401" in watched and "403" in unwatched and "of 'c' failed" in unwatched
+
+
 async def test_a_tools_error_is_shown_on_request():
     async with open_site(show_tool_errors=True) as site:
         site.model.add(Call("broken"), "Sorry")
