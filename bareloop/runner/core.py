@@ -106,8 +106,13 @@ class Runner:
     async def current(self, session_id: str) -> SubmittedTurn | None:
         """The turn that is running, or is first in line to. None if idle, suspended or unknown."""
         require_label("session_id", session_id)
-        turn_id = await self._engine.first_in_line(session_id)
-        return None if turn_id is None else self.find(session_id, turn_id)
+        first = await self._engine.line(session_id, 1)
+        return self.find(session_id, first[0]) if first else None
+
+    async def line(self, session_id: str) -> list[SubmittedTurn]:
+        """The turns that have not ended, in order. The first is the `current` one."""
+        require_label("session_id", session_id)
+        return [self.find(session_id, each) for each in await self._engine.line(session_id)]
 
     async def resolve(
         self,

@@ -34,8 +34,8 @@ class Engine(Protocol):
     async def terms(self, session_id: str, turn_id: str) -> Terms:
         """Those of a turn that has begun, however long ago. An unknown one has none."""
 
-    async def first_in_line(self, session_id: str) -> str | None:
-        """The id of the earliest turn without an ending."""
+    async def line(self, session_id: str, limit: int | None = None) -> list[str]:
+        """The ids of the turns without an ending, the earliest first."""
 
     async def ending(self, session_id: str, turn_id: str) -> Ending:
         """Wait for the turn to end."""

@@ -94,10 +94,9 @@ class _Engine:
         found = await self._table.get(session_id, turn_id)
         return terms_of(found.data if found else {})
 
-    async def first_in_line(self, session_id: str) -> str | None:
+    async def line(self, session_id: str, limit: int | None = None) -> list[str]:
         self._check_open()
-        first = await self._table.waiting(session_id, limit=1)
-        return first[0].turn_id if first else None
+        return [each.turn_id for each in await self._table.waiting(session_id, limit=limit)]
 
     async def ending(self, session_id: str, turn_id: str) -> Ending:
         with self._lines.use(session_id) as line:
@@ -119,7 +118,7 @@ class _Engine:
                 return taken
             with trio.CancelScope(shield=True):
                 await self._table.amend(session_id, turn_id, {"cancel": cancel, **found.data})
-                if await self.first_in_line(session_id) == turn_id:
+                if await self.line(session_id, 1) == [turn_id]:
                     return taken or await pass_on(self.store, session_id, turn_id, cancel)
                 ending = encode_ending(None, TurnCancelled(reason))
                 await self._table.finish(session_id, turn_id, ending, data=remains_of(found))

@@ -93,6 +93,10 @@ class SubmittedTurn:
             raise error
         return output
 
+    async def has_ended(self) -> bool:
+        """Whether `output` would not have to wait. False also for a turn never submitted."""
+        return await self._engine.standing(self.session_id, self.turn_id) == "ended"
+
     async def messages(self) -> tuple[Message, ...]:
         """What the turn has added to the history so far. This reads the whole conversation."""
         trace = await read_trace(self._engine.store, self.session_id, self.turn_id)
@@ -110,7 +114,7 @@ class SubmittedTurn:
         deadline, pause = trio.current_time() + _BEGINS_WITHIN, 0.002
         while not await self._engine.store.steer(self.session_id, text, turn_id=self.turn_id):
             with trio.move_on_at(deadline), suppress(SessionError):
-                if await self._engine.first_in_line(self.session_id) == self.turn_id:
+                if await self._engine.line(self.session_id, 1) == [self.turn_id]:
                     await trio.sleep(pause := min(2 * pause, 0.05))
                     continue
             return False

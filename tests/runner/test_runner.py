@@ -78,13 +78,17 @@ async def test_a_watcher_that_does_not_read_holds_nothing_up(chats):
     assert len(rest) < 10
 
 
-async def test_cancels_reach_only_their_own_turn(chats):
+async def test_cancels_reach_only_their_own_turn(chats, runner):
     chat = chats(STALL)
     first, dropped, last = [await chat.submit(text) for text in ("One", "Two", "Three")]
     async with first.watch() as events:
         seen = await read_until(events, "Let me")
+        assert await runner.line(chat.name) == [first, dropped, last]
         assert not await dropped.cancel("not needed")
         assert (await watched(dropped))[-1].error.reason == "not needed"
+        assert await runner.line(chat.name) == [first, last]
+        turns = first, dropped, last, runner.find(chat.name, "unknown")
+        assert [await each.has_ended() for each in turns] == [False, True, False, False]
         assert await first.cancel("stop")
         seen += [event async for event in events]
     for view in (seen, await watched(first)):

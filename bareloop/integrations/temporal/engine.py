@@ -77,15 +77,10 @@ class TemporalEngine:
         kept = await self.store.submissions.get(session_id, payloads.terms_id(turn_id))
         return terms_of(kept.data if kept else {})
 
-    async def first_in_line(self, session_id: str) -> str | None:
-        async def find(_: Handle) -> str | None:
-            for handle in await self._line(session_id, 1):
-                if not (label := handle.id.rpartition("/")[2]).startswith("#"):
-                    return label
-                start = await anext(handle.fetch_history_events(page_size=1))
-                turn_id: str = _data(start.workflow_execution_started_event_attributes)["turn_id"]
-                return turn_id
-            return None
+    async def line(self, session_id: str, limit: int | None = None) -> list[str]:
+        async def find(_: Handle) -> list[str]:
+            turns = await _still_open(await self._joined(session_id), limit)
+            return [await _turn_id(each) for each in turns]
 
         return await self._call(session_id, "", find)
 
@@ -147,7 +142,8 @@ class TemporalEngine:
         if (
             most is not None
             and "resolution" not in submission
-            and len(await self._line(session_id, most)) == most
+            and len(joined := await self._joined(session_id)) >= most
+            and len(await _still_open(joined, most)) == most
             and await _standing(turn) == "unknown"
         ):
             raise line_is_full(session_id, most)
@@ -181,8 +177,8 @@ class TemporalEngine:
                 await turn.signal(payloads.GO)
         return digest
 
-    async def _line(self, session_id: str, most: int) -> list[Handle]:
-        """The first turns without an ending, from the signals that their conversation has had."""
+    async def _joined(self, session_id: str) -> list[Handle]:
+        """The turns in line, from the signals that it has had. Some of them may have ended."""
         conversation = self._sdk.get_workflow_handle(payloads.conversation_workflow(session_id))
         try:
             events = (await conversation.fetch_history()).events
@@ -197,11 +193,22 @@ class TemporalEngine:
                 names[_data(signal)] = None
             elif signal.signal_name == payloads.LEAVE:
                 names.pop(_data(signal), None)
-        line: list[Handle] = []
-        for handle in map(self._sdk.get_workflow_handle, names if len(names) >= most else ()):
-            if len(line) < most and await _standing(handle) == "open":
-                line.append(handle)
-        return line
+        return list(map(self._sdk.get_workflow_handle, names))
+
+
+async def _still_open(turns: list[Handle], limit: int | None) -> list[Handle]:
+    found: list[Handle] = []
+    for turn in turns:
+        if len(found) != limit and await _standing(turn) == "open":
+            found.append(turn)
+    return found
+
+
+async def _turn_id(turn: Handle) -> str:
+    if not (label := turn.id.rpartition("/")[2]).startswith("#"):
+        return label
+    start = await anext(turn.fetch_history_events(page_size=1))
+    return str(_data(start.workflow_execution_started_event_attributes)["turn_id"])
 
 
 def _data(event: Any) -> Any:

@@ -73,14 +73,14 @@ class Actions:
         async with self.lock:
             line = await self._line()
             old = await self._stored(id)
-            known = old.turn_id if old else _first_of(line, id)
+            known = old.turn_id if old else _last_of(line, id)
             if known is None or known == f"{id}~{version}":  # The first try may have been refused.
                 return await self._add(id, prompt, tools, version)
             if old is None:  # It is in line, and the turns ahead of it are to stay.
-                await self._cancel(line[line.index(known) :])
+                await self._cancel(gone := line[line.index(known) :])
                 await _wait_for_end(self.runner.find(self.session_id, known))
                 if (old := await self._stored(id)) is None:
-                    return await self._add(id, prompt, tools, version)
+                    return await self._add(id, prompt, tools, version, gone)
             turn_id = await self._unspent(id, version)
             turn = await self._submit(turn_id, prompt if edit else old.prompt, tools, old.turn_id)
             await self._cancel([each for each in line if each != turn_id])
@@ -90,31 +90,34 @@ class Actions:
             return turn
 
     async def _add(
-        self, id: str, prompt: Message, tools: Sequence[ToolSpec], version: str | None
+        self,
+        id: str,
+        prompt: Message,
+        tools: Sequence[ToolSpec],
+        version: str | None,
+        cancelled: Sequence[str] = (),
     ) -> SubmittedTurn:
+        """On Temporal, a turn that was cancelled stays in line until a worker has seen that."""
         # In this order, since a turn moves from the line to the journal meanwhile.
-        turn_id, line = await self._unspent(id, version), await self._line()
+        turn_id = await self._unspent(id, version)
+        line = [each for each in await self._line() if each not in cancelled]
         transcript = await read_transcript(self.runner.store, self.session_id)
         exchanges = exchanges_of(transcript) if transcript else []
         old = latest(exchanges, id)
-        if known := old.turn_id if old else _first_of(line, id):
+        if known := old.turn_id if old else _last_of(line, id):
             return await self._submit(known, prompt, tools, None)
         drop = _obstacle(transcript, exchanges) if transcript and not line else None
         return await self._submit(turn_id, prompt, tools, drop)
 
     async def _unspent(self, id: str, version: str | None) -> str:
         """A runner remembers the id of a turn that was dropped, and would only tell that again."""
-        turn_id, kept = f"{id}~{version}" if version else id, self.runner.store.submissions
-        while (found := await kept.get(self.session_id, turn_id)) and found.ending is not None:
+        turn_id = f"{id}~{version}" if version else id
+        while await self.runner.find(self.session_id, turn_id).has_ended():
             turn_id = f"{id}~{digest(turn_id)}"
         return turn_id
 
     async def _line(self) -> list[str]:
-        """The turns that have not ended, in order. Of Temporal's, only the first is known."""
-        if (first := await self.runner.current(self.session_id)) is None:
-            return []
-        waiting = await self.runner.store.submissions.waiting(self.session_id)
-        return list(dict.fromkeys([first.turn_id, *(each.turn_id for each in waiting)]))
+        return [each.turn_id for each in await self.runner.line(self.session_id)]
 
     async def _stored(self, id: str) -> Exchange | None:
         transcript = await read_transcript(self.runner.store, self.session_id)
@@ -202,8 +205,8 @@ def latest(exchanges: Sequence[Exchange], id: str) -> Exchange | None:
     return next((each for each in reversed(exchanges) if message_id(each.turn_id) == id), None)
 
 
-def _first_of(line: Sequence[str], id: str) -> str | None:
-    return next((each for each in line if message_id(each) == id), None)
+def _last_of(line: Sequence[str], id: str) -> str | None:
+    return next((each for each in reversed(line) if message_id(each) == id), None)
 
 
 async def _wait_for_end(turn: SubmittedTurn) -> None:
