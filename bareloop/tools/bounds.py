@@ -1,7 +1,6 @@
 """The bounds that attrs validators and `annotated_types` declare, as schema keywords."""
 
 import enum
-import json
 import math
 import re
 from collections.abc import Iterable
@@ -17,12 +16,6 @@ _NUMBERS = {
     "lt": "exclusiveMaximum",
     "le": "maximum",
     "multiple_of": "multipleOf",
-}
-_KEY_PATTERNS = {
-    "integer": "-?[0-9]+",
-    "number": r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?",
-    "boolean": "true|false",
-    "null": "null",
 }
 _SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
 
@@ -99,17 +92,3 @@ def _bounded(schema: Schema, name: str, bound: Any) -> Schema:
         said = f"{schema.get('description', '')} ({_NUMBERS[name]}: {bound})"
         return {**schema, "description": said.strip()}
     return schema
-
-
-def as_key(schema: Schema) -> Schema | None:
-    """The schema of a mapping's key, which JSON writes as a string. None if it cannot be one."""
-    if not schema or schema.get("type") == "string":
-        return schema
-    if "anyOf" in schema:
-        options = [as_key(each) for each in schema["anyOf"]]
-        return None if None in options else {"anyOf": options}
-    if "enum" in schema and not any(isinstance(each, list | dict) for each in schema["enum"]):
-        names = [each if isinstance(each, str) else json.dumps(each) for each in schema["enum"]]
-        return {"type": "string", "enum": names}
-    pattern = _KEY_PATTERNS.get(str(schema.get("type")))
-    return {"type": "string", "pattern": f"^({pattern})$"} if pattern else None

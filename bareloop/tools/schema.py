@@ -192,11 +192,11 @@ class Builder:
         origin, args = get_origin(hint) or hint, get_args(hint) or (str,)
         key_hint, value_hint, *_ = *args, int if origin is collections.Counter else Any
         key, value = self.shape(key_hint, where), self.shape(value_hint, where)
-        if (names := bounds.as_key(key.schema)) is None:
+        if any(x.get("type") != "string" for x in key.schema.get("anyOf", [key.schema]) if x):
             raise _unfit(hint, where)
         schema = {"type": "object", "additionalProperties": value.schema or True}
-        if names.keys() - {"type"}:
-            schema["propertyNames"] = names
+        if key.schema.keys() - {"type"}:
+            schema["propertyNames"] = key.schema
         return Shape(schema, values.mapping(_MAPPINGS[origin], key.load, value.load))
 
     def _named(self, hint: Any, where: str) -> Shape:
@@ -294,6 +294,6 @@ def _can_hash(hint: Any) -> bool:
 def _unfit(hint: Any, where: str) -> ConfigError:
     return ConfigError(
         f"{where} has the hint {hint!r}, which has no JSON schema; use str, int, float, bool, "
-        "Literal, Enum, a union, a list, a dict with scalar keys, an attrs class, a dataclass, a "
+        "Literal, Enum, a union, a list, a dict with str keys, an attrs class, a dataclass, a "
         "TypedDict or a pydantic model, or write the schema yourself"
     )

@@ -220,8 +220,7 @@ def mapping(make: Callable[[Any], object], keys: Load, values: Load) -> Load:
     def load(data: object, reading: Reading) -> object:
         if not isinstance(data, dict):
             raise unexpected("an object", data)
-        quoted = reading._replace(loose=True)  # JSON has no other way to write a number as a key.
-        items = {keys(k, quoted): at(f".{k[:80]}", values, v, reading) for k, v in data.items()}
+        items = {keys(k, reading): at(f".{k[:80]}", values, v, reading) for k, v in data.items()}
         if len(items) < len(data):
             raise Mismatch("two of its keys mean the same")
         return make(items)

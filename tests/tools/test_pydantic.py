@@ -223,3 +223,9 @@ assert (output.tool_results[0].text, output.value) == ('{"n": 1}', Box(2))
 assert "pydantic" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+async def test_a_model_may_have_numbers_as_keys():
+    the_tool = echo(pydantic.RootModel[dict[int, str]])
+    assert bound(the_tool, x={"1": "a"}).root == {1: "a"}
+    assert (await call(the_tool, {"x": {"1": "a"}})).text == '{"1": "a"}'

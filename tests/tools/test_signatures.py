@@ -266,3 +266,13 @@ def test_a_docstrings_note_is_kept_beside_an_annotated_one():
         """:param x: In metres."""
 
     assert re.search("In metres.*Across", json.dumps(move.spec.parameters))
+
+
+async def test_two_keys_that_mean_the_same_are_refused():
+    sent = {"2020-01-02": 1, "20200102": 2}
+    assert "mean the same" in (await call(echo(dict[datetime.date, int]), {"x": sent})).text
+
+
+async def test_a_large_integer_is_never_rounded():
+    assert (await call(echo(int), '{"x": 1e30}')).text == str(10**30)
+    assert (await call(echo(int), '{"x": 9007199254740993.0}')).outcome == "error"
