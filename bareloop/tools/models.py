@@ -67,6 +67,7 @@ class Adapter:
 
     def __init__(self, hint: Any, default: object = NO_DEFAULT, *, any_class: bool = False) -> None:
         import pydantic
+        from pydantic_core import PydanticUndefined
 
         core, notes = peel(hint, aliases=False)
         if any(base.__module__.startswith("pydantic.v1") for base in getattr(core, "__mro__", ())):
@@ -76,7 +77,7 @@ class Adapter:
             __config__={"populate_by_name": True, "arbitrary_types_allowed": any_class},
             value=(
                 Annotated[core, *notes] if notes else core,
-                ... if default is NO_DEFAULT else default,
+                PydanticUndefined if default is NO_DEFAULT else default,
             ),
         )
         self.info = self._model.model_fields["value"]

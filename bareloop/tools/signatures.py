@@ -1,5 +1,6 @@
 """What a function takes: its schema, and how a model's arguments become a call."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
@@ -9,13 +10,13 @@ from attrs import frozen
 
 from bareloop.errors import ConfigError
 from bareloop.tools import hints, models
-from bareloop.tools.conform import Schema
+from bareloop.tools.conform import Schema, conforming
 from bareloop.tools.context import ToolContext
 from bareloop.tools.docstrings import parse_docstring
 from bareloop.tools.hints import Field, Namespace
 from bareloop.tools.plain import Declared, needs_hint
 from bareloop.tools.schema import Builder
-from bareloop.tools.values import Load
+from bareloop.tools.values import Load, Mismatch
 
 
 @frozen(kw_only=True)
@@ -109,8 +110,9 @@ def of_typed_function(
     builder = Builder(namespace)
     described = [field._replace(description=notes.get(field.name)) for field in fields]
     schema, load = builder.record(dict, described, label)
+    schema = builder.finish(schema)
     if hasattr(function, "raw_function"):
-        load = _for_validate_call(load, fields)
+        load = _for_validate_call(load, fields, schema)
     returns = inspect.signature(function).return_annotation
     returns = namespace.glance(returns) if models.in_use() else None
     signature = Signature(
@@ -119,10 +121,10 @@ def of_typed_function(
         contexts=tuple(contexts),
         returns=returns if needs_hint(returns) else None,
     )
-    return signature, description, builder.finish(schema)
+    return signature, description, schema
 
 
-def _for_validate_call(load: Load, fields: list[Field]) -> Load:
+def _for_validate_call(load: Load, fields: list[Field], schema: Schema) -> Load:
     """`pydantic.validate_call` applies aliases and validators again, so it gets what was sent."""
     keys = {
         field.name: models.Adapter(field.hint, field.default, any_class=True).keys(field.name)
@@ -132,6 +134,8 @@ def _for_validate_call(load: Load, fields: list[Field]) -> Load:
 
     def load_as_sent(data: Any, reading: Any) -> object:
         values = {name: x for name, x in load(data, reading).items() if name not in keys}
+        with contextlib.suppress(Mismatch):  # A validator may take more than its schema says.
+            data = conforming(schema)(data, reading)
         return values | {key: data[key] for each in keys.values() for key in each if key in data}
 
     return load_as_sent

@@ -131,6 +131,7 @@ def test_field_as_the_default_of_a_parameter(decorate):
     assert send.spec.parameters["required"] == ["To"]
     assert send.spec.parameters["properties"]["To"] == {"type": "string", "description": "Who"}
     assert bound(send, To="a") == ("a", [], 1)
+    assert bound(send, To="a", tags='["b"]', copies=None) == ("a", ["b"], 1)
     assert bound(send, recipient="a", copies=3) == ("a", [], 6)
     with pytest.raises(ValueError, match="copies"):
         bound(send, To="a", copies=4)
@@ -229,3 +230,9 @@ async def test_a_model_may_have_numbers_as_keys():
     the_tool = echo(pydantic.RootModel[dict[int, str]])
     assert bound(the_tool, x={"1": "a"}).root == {1: "a"}
     assert (await call(the_tool, {"x": {"1": "a"}})).text == '{"1": "a"}'
+
+
+def test_a_default_inside_annotated():
+    the_tool = echo(Annotated[int, Field(default=4)])
+    assert the_tool.spec.parameters["required"] == []
+    assert bound(the_tool) == 4
