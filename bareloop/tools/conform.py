@@ -180,13 +180,8 @@ class _Judge:
                 for part in parts or [schema.get("additionalProperties", True)]:
                     fields[key] = value = at(f".{key[:80]}", self.load(part), value, reading)
             except Mismatch:
-                # Providers' strict modes make a model write null for a field it leaves out.
-                if (
-                    value is not None
-                    or key in required
-                    or key not in properties
-                    or not reading.loose
-                ):
+                is_optional = key in properties and key not in required
+                if not (is_optional and reading.loose and values.is_left_out(value, reading)):
                     raise
                 fields.pop(key, None)
         return fields

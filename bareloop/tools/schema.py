@@ -5,6 +5,7 @@ import enum
 import functools
 import inspect
 import math
+import numbers
 import os
 import pathlib
 import typing
@@ -24,6 +25,8 @@ _KINDS = {type(None): "null", bool: "boolean", int: "integer", float: "number", 
 _SYNONYMS: dict[object, object] = {
     object: Any,
     abc.Hashable: str | int | float | bool | None,
+    **dict.fromkeys([numbers.Number, numbers.Real], int | float),
+    numbers.Integral: int,
     typing.LiteralString: str,
     os.PathLike: pathlib.Path,
 }

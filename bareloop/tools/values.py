@@ -7,6 +7,7 @@ then a string that does not fit may be read as the JSON that it quotes.
 import decimal
 import dis
 import math
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -69,7 +70,7 @@ def unquoting(load: Load) -> Load:
             if not (reading.loose and isinstance(data, str)):
                 raise
             try:
-                inner = read_json(data.lower() if len(data) <= 5 and data.isupper() else data)
+                inner = read_json(_respelled(data))
             except ValueError:
                 raise problem from None
             if isinstance(inner, float) and _was_rounded(data, inner):
@@ -77,6 +78,18 @@ def unquoting(load: Load) -> Load:
         return load_or_unquote(inner, reading)
 
     return load_or_unquote
+
+
+def _respelled(text: str) -> str:
+    """TRUE, +3 and .5, as JSON writes them."""
+    if found := re.fullmatch(r"\+?(\d[\d.]*)|(?:\+|(-?))(\.\d+)", text):
+        return found[1] or f"{found[2] or ''}0{found[3]}"
+    return text.lower() if len(text) <= 5 and text.isupper() else text
+
+
+def is_left_out(data: object, reading: Reading) -> bool:
+    """Providers' strict modes make a model write null for a field that it leaves out."""
+    return data is None or (reading.loose and data == "null")
 
 
 def _was_rounded(text: str, number: float) -> bool:
@@ -245,8 +258,7 @@ def record(make: Callable[..., object], slots: Sequence[Slot]) -> Load:
                 try:
                     values[slot.name] = at(f".{key}", slot.load, data[key], reading)
                 except Mismatch:
-                    # Providers' strict modes make a model write null for a field it leaves out.
-                    if slot.required or data[key] is not None:
+                    if slot.required or not is_left_out(data[key], reading):
                         raise
             if slot.make_default and slot.name not in values:
                 values[slot.name] = slot.make_default()

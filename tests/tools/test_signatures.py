@@ -8,6 +8,7 @@ import decimal
 import enum
 import functools
 import json
+import numbers
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, ClassVar, TypedDict, Unpack
@@ -47,6 +48,9 @@ def test_quoted_values_are_read_and_fitting_ones_left():
         (list[int] | list[str], ["1"], ["1"]),
         (enum.IntEnum("Level", ["LOW"]), "1", 1),
         (int, '"3.0"', 3),
+        (int, "+3", 3),
+        (list[float], [".5", "-.5", "+1.5"], [0.5, -0.5, 1.5]),
+        (list[numbers.Real], [1, "1.5"], [1, 1.5]),
         (decimal.Decimal, 19.99, decimal.Decimal("19.99")),
         (datetime.time, "07:30:00", datetime.time(7, 30)),
     ],
@@ -58,7 +62,7 @@ def test_values_with_one_reading(hint, sent, value):
 @pytest.mark.parametrize(
     ("hint", "sent"),
     [
-        *[(int, x) for x in ("3.7", "007", "1,000", "", "true", "3.00000000000000000001")],
+        *[(int, x) for x in ("3.7", "007", "+007", "+-3", "1,000", "", "true", "3.00000000000000000001")],
         *[(float, x) for x in ("nan", "1e999", 10**400)],
         *[(bool, x) for x in ("yes", 1, "0")],
         (list[int], "[1, 2"),
@@ -276,3 +280,15 @@ async def test_two_keys_that_mean_the_same_are_refused():
 async def test_a_large_integer_is_never_rounded():
     assert (await call(echo(int), '{"x": 1e30}')).text == str(10**30)
     assert (await call(echo(int), '{"x": 9007199254740993.0}')).outcome == "error"
+
+
+def test_a_quoted_null_leaves_out_a_field_that_cannot_take_it():
+    @tool
+    def search(limit: int = 5, text: str = ""):
+        return limit, text
+
+    raw = Tool.from_schema("search", "", search.spec.parameters, lambda arguments: arguments)
+    assert bound(search, limit="null", text="null") == (5, "null")
+    assert bound(raw, limit="null", text="null") == {"text": "null"}
+    with pytest.raises(ValueError, match="expected an integer"):
+        bound(echo(int), x="null")
