@@ -14,7 +14,7 @@ def simplify(value: Any) -> object:
     """The data of a table, an array or a row, which iterating over it would not give whole."""
     cls = type(value)
     if isinstance(value, BaseException):
-        return f"{cls.__name__}: {value}"
+        return _masked(f"{cls.__name__}: {value}", value.args)
     if isinstance(value, UserString):
         return value.data
     if isinstance(value, os.DirEntry):
@@ -72,7 +72,7 @@ def content(value: object) -> object:
     """The text that a class gives itself, or else the public attributes."""
     cls: Any = type(value)
     if cls.__str__ is not object.__str__:
-        return str(value)
+        return _masked(str(value), _state(value))
     if isinstance(value, types.SimpleNamespace):
         return _attributes(value)
     if cls.__repr__ is object.__repr__:
@@ -85,9 +85,21 @@ def content(value: object) -> object:
     public = {name: each for name, each in state.items() if not name.startswith("_")}
     shown = (public or state).values()
     if shown and all(x is None or repr(x) in text or str(x) in text for x in shown):
-        return public if public.keys() == state.keys() else text
+        return public if public.keys() == state.keys() else _masked(text, state)
     if text.startswith("<") or "..." in _STRING.sub("", text):  # It is only a sketch.
         raise no_json(value)
+    return _masked(text, state)
+
+
+def _masked(text: str, held: Any, depth: int = 3) -> str:
+    """A pydantic model's text shows its excluded fields, so its JSON takes that text's place."""
+    if hasattr(type(held), "model_dump_json"):
+        for shown in (repr(held), str(held)):
+            if shown and shown in text:
+                text = text.replace(shown, held.model_dump_json(by_alias=True))
+    elif depth and isinstance(held, dict | list | tuple):
+        for each in held.values() if isinstance(held, dict) else held:
+            text = _masked(text, each, depth - 1)
     return text
 
 
@@ -109,7 +121,10 @@ def _attributes(value: object) -> dict[str, object]:
 
 
 def no_json(value: object) -> ValueError:
+    # A sketch such as <Response [201 Created]> tells the model that it need not call again.
+    sketch = _masked(repr(value), _state(value))
+    shown = "" if " at 0x" in sketch else f", {sketch[:200]},"
     return ValueError(
-        f"the tool ran, but a value of type {type(value).__name__} has no JSON form; "
+        f"the tool ran, but a value of type {type(value).__name__}{shown} has no JSON form; "
         "return its data, or give it a __str__"
     )

@@ -236,3 +236,29 @@ def test_a_default_inside_annotated():
     the_tool = echo(Annotated[int, Field(default=4)])
     assert the_tool.spec.parameters["required"] == []
     assert bound(the_tool) == 4
+
+
+class Card(BaseModel):
+    owner: str = "ann"
+    pin: str = Field("hidden", exclude=True)
+
+
+def holder(method, template):
+    wallet = type("Wallet", (), {method: lambda self: template.format(self.cards)})()
+    wallet.cards, wallet.count = [Card()], 123
+    return wallet
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        ValueError(Card()),
+        holder("__str__", "Has {0[0]}"),
+        holder("__repr__", "Wallet({})"),
+        holder("__repr__", "<Wallet {}>"),
+    ],
+    ids=range(4),
+)
+async def test_the_text_of_what_holds_a_model_has_no_excluded_field(value):
+    text = (await result_of(value)).text
+    assert "ann" in text and "hidden" not in text

@@ -96,7 +96,8 @@ async def test_all_the_data_arrives(make, data):
 async def test_what_has_no_json_form_is_an_error_that_says_the_tool_ran():
     circle = []
     circle.append(circle)
-    assert "the tool ran" in (await result_of(httpx.Response(200, text="hi"))).text
+    response = await result_of(httpx.Response(201, text="hi"))
+    assert response.outcome == "error" and "201 Created" in response.text
     for value in (
         object(),
         len,
