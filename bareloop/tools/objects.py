@@ -1,11 +1,14 @@
 """The data in objects that are neither records nor ordinary collections."""
 
 import inspect
+import json
 import os
 import re
 import types
 from collections import UserString, abc
 from typing import Any
+
+from bareloop.tools.models import dump_model
 
 _STRING = re.compile(r"'[^']*'|\"[^\"]*\"")
 
@@ -72,7 +75,7 @@ def content(value: object) -> object:
     """The text that a class gives itself, or else the public attributes."""
     cls: Any = type(value)
     if cls.__str__ is not object.__str__:
-        return _masked(str(value), _state(value))
+        return _masked(str(value), getattr(value, "__dict__", None))
     if isinstance(value, types.SimpleNamespace):
         return _attributes(value)
     if cls.__repr__ is object.__repr__:
@@ -96,7 +99,7 @@ def _masked(text: str, held: Any, depth: int = 3) -> str:
     if hasattr(type(held), "model_dump_json"):
         for shown in (repr(held), str(held)):
             if shown and shown in text:
-                text = text.replace(shown, held.model_dump_json(by_alias=True))
+                text = text.replace(shown, json.dumps(dump_model(held, str), ensure_ascii=False))
     elif depth and isinstance(held, dict | list | tuple):
         for each in held.values() if isinstance(held, dict) else held:
             text = _masked(text, each, depth - 1)
@@ -122,8 +125,8 @@ def _attributes(value: object) -> dict[str, object]:
 
 def no_json(value: object) -> ValueError:
     # A sketch such as <Response [201 Created]> tells the model that it need not call again.
-    sketch = _masked(repr(value), _state(value))
-    shown = "" if " at 0x" in sketch else f", {sketch[:200]},"
+    sketch = repr(value)
+    shown = "" if " at 0x" in sketch else f", {_masked(sketch, _state(value))[:200]},"
     return ValueError(
         f"the tool ran, but a value of type {type(value).__name__}{shown} has no JSON form; "
         "return its data, or give it a __str__"

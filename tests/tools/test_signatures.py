@@ -62,7 +62,8 @@ def test_values_with_one_reading(hint, sent, value):
 @pytest.mark.parametrize(
     ("hint", "sent"),
     [
-        *[(int, x) for x in ("3.7", "007", "+007", "+-3", "1,000", "", "true", "3.00000000000000000001")],
+        *[(int, x) for x in ("3.7", "007", "1,000", "", "true", "3.00000000000000000001")],
+        *[(int, x) for x in ("+007", "+-3", ".5")],
         *[(float, x) for x in ("nan", "1e999", 10**400)],
         *[(bool, x) for x in ("yes", 1, "0")],
         (list[int], "[1, 2"),
