@@ -128,11 +128,12 @@ async def test_an_iterator_that_just_fits_is_whole():
     assert (await as_result("id", iter("a" * 100), len(text))).text == text
 
 
-async def test_an_iterator_that_blocks_is_left_at_the_timeout():
+async def test_an_iterator_that_blocks_is_left_at_the_timeout(mock_clock):
     release, closed = threading.Event(), threading.Event()
 
     def stuck():
         try:
+            trio.from_thread.run_sync(mock_clock.jump, 1)
             while True:
                 yield release.wait()
         finally:
