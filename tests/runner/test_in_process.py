@@ -84,6 +84,7 @@ async def test_sigkill_loses_no_prompt_answer_or_cancel(cluster, tmp_path, store
     program = """if True:
         import sys, trio, bareloop
         from tests.integrations.temporal import agent
+        from tests.runner.chats import until
 
         async def main():
             async with bareloop.open_store(sys.argv[1]) as store, agent.factory() as make_loop:
@@ -96,7 +97,7 @@ async def test_sigkill_loses_no_prompt_answer_or_cancel(cluster, tmp_path, store
                         async with turn.watch() as events:
                             while not isinstance(await anext(events), kind):
                                 pass
-                    await trio.sleep(0.1)
+                    await until((agent.folder() / "stuck.notes").exists)  # Its thread has begun.
                     await stuck.cancel("enough")
                     async with store.open("answered"):  # So the answer's turn cannot begin.
                         await runner.resolve("answered", "a", True)

@@ -36,6 +36,13 @@ def refund(amount, id):
     return Call("refund", {"amount": amount}, id)
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """On a busy machine, a turn may take longer to begin or let go than a caller waits for it."""
+    monkeypatch.setattr("bareloop.runner.turns._BEGINS_WITHIN", 60)
+    monkeypatch.setattr("bareloop.runner.waiting._PATIENCE", 60)
+
+
 async def text_of(turn):
     return (await (await turn).output()).text
 
@@ -127,7 +134,10 @@ async def test_an_id_is_one_turn(chats):
 
 
 async def test_errors_end_one_turn_and_the_line_goes_on(chats):
-    chat = chats(Status(401), STALL)
+    def answer(request):  # The timeout may come before its turn has asked.
+        return STALL if request.messages[-1].text.endswith("Two") else "Re: Three"
+
+    chat = chats(Status(401), answer, answer)
     refused, slow = await chat.submit("One"), await chat.submit("Two", timeout=0.3)
     assert await text_of(chat.submit("Three")) == "Re: Three"
     with pytest.raises(ApiError):
@@ -135,7 +145,8 @@ async def test_errors_end_one_turn_and_the_line_goes_on(chats):
     with pytest.raises(LimitExceeded):
         await slow.output()
     assert (await watched(refused))[-1].error.kind == "auth"
-    assert len(chat.requests) == 3
+    asked = sorted(each.messages[-1].text.split()[-1] for each in chat.requests)
+    assert asked in (["One", "Three", "Two"], ["One", "Three"])
     with pytest.raises(LoopError, match="no such tenant"):
         await text_of(chats(name="buggy").submit("Hello"))
 

@@ -35,10 +35,6 @@ def on_disk(path):
 
 
 async def test_a_long_lock_disables_no_journal(location, monkeypatch):
-    for module in ("backend", "committer"):
-        monkeypatch.setattr(f"bareloop.stores.{module}.BUSY_TIMEOUT", 0.3)
-    monkeypatch.setattr("bareloop.loop.log.WRITE_DEADLINE", 1.5)
-
     async def fail(loop):
         with refused("kept it locked"):
             await loop.turn("first")
@@ -50,7 +46,10 @@ async def test_a_long_lock_disables_no_journal(location, monkeypatch):
     async with open_store(location) as store, contextlib.AsyncExitStack() as stack:
         journals = [await stack.enter_async_context(store.open(str(n))) for n in range(8)]
         loops = [BareLoop(ScriptedClient(default="ok"), journal=each) for each in journals]
-        with locked(location):
+        with locked(location), monkeypatch.context() as patch:
+            for module in ("backend", "committer"):
+                patch.setattr(f"bareloop.stores.{module}.BUSY_TIMEOUT", 0.3)
+            patch.setattr("bareloop.loop.log.WRITE_DEADLINE", 1.5)
             async with trio.open_nursery() as nursery:
                 for loop in loops:
                     nursery.start_soon(fail, loop)

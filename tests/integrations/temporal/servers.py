@@ -17,10 +17,16 @@ def environment(**extra):
     return {"PATH": os.environ.get("PATH", ""), **extra}
 
 
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
+@contextlib.contextmanager
+def kept_port():
+    """A port that refuses connections, and that only a server which asks for it by number gets."""
+    with socket.socket() as keeper:
+        keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        keeper.bind(("127.0.0.1", 0))
+        number = keeper.getsockname()[1]
+        if sys.platform != "linux":  # Elsewhere, no server could share it.
+            keeper.close()
+        yield number
 
 
 class Child:
@@ -55,11 +61,15 @@ class Child:
 @contextlib.contextmanager
 def run_temporal():
     """Gives the server, with its `address`. It has no web page, and its state is in memory."""
-    port, http, metrics = free_ports(3)
     command = [program("temporal"), "server", "start-dev", "--headless", "--ip=127.0.0.1"]
-    command += [f"--port={port}", f"--http-port={http}", f"--metrics-port={metrics}"]
     command += ["--dynamic-config-value=frontend.enableServerVersionCheck=false"]
-    with tempfile.TemporaryDirectory(prefix="bareloop-temporal-") as folder:
+    with (
+        kept_port() as port,
+        kept_port() as http,
+        kept_port() as metrics,
+        tempfile.TemporaryDirectory(prefix="bareloop-temporal-") as folder,
+    ):
+        command += [f"--port={port}", f"--http-port={http}", f"--metrics-port={metrics}"]
         env = environment(HOME=folder, TEMPORAL_VERSION_CHECK_DISABLED="1")
         server = Child(command, Path(folder, "log"), env=env)
         try:

@@ -20,7 +20,7 @@ from bareloop.integrations.bridge import open_bridge
 from bareloop.integrations.temporal import TurnProgress, open_temporal
 from bareloop.testing import Call, Say, Stall, Status
 from tests.integrations.temporal.conftest import until, until_it_says, until_progress
-from tests.integrations.temporal.servers import free_ports
+from tests.integrations.temporal.servers import kept_port
 
 STALL = Say("Let me", then=Stall())
 CHARGE = Call("charge", {"wait": True})
@@ -282,8 +282,13 @@ async def test_bad_input(temporal):
         await unknown.cancel("x" * 1001)
 
 
-async def test_bad_connections(cluster, store):
-    nobody = f"127.0.0.1:{free_ports(1)[0]}"
+@pytest.fixture
+def nobody():
+    with kept_port() as port:
+        yield f"127.0.0.1:{port}"
+
+
+async def test_bad_connections(cluster, store, nobody):
     for given, options, error, words in [
         (cluster.url, {}, ConfigError, "result of `async with open_store"),
         (store, {"address": nobody}, SessionError, "cannot reach Temporal"),

@@ -2,6 +2,7 @@
 
 import trio
 
+from bareloop import TextDelta
 from bareloop.testing import Call, Say, Stall, Status
 from tests.integrations.temporal.conftest import until_it_says
 from tests.integrations.temporal.test_client import with_sdk
@@ -50,11 +51,19 @@ async def test_mail_stops_when_the_watcher_leaves(chats, store, monkeypatch):
     boxes, got, receive = [], [], store.mail.receive
     monkeypatch.setattr(store.mail, "receive", lambda *a: boxes.append(a[0]) or receive(*a))
     turn = await chats(Say(*["a"] * 1000, gap=0.02)).submit("Talk")
+
+    async def hear(events, times):
+        for _ in range(times):
+            while not isinstance(await anext(events), TextDelta):
+                pass
+
     async with turn.watch() as events:
-        await anext(events)
-    with receive(boxes[0], lambda sender, text: got.append(text)):
-        await trio.sleep(1)
-    assert len(got) < 10  # Those that were on their way, out of 50.
+        await hear(events, 1)
+    async with turn.watch() as events:  # The worker gets this request after the other's farewell.
+        await hear(events, 3)
+        with receive(boxes[0], lambda sender, text: got.append(text)):
+            await hear(events, 10)
+    assert not got
     assert await turn.cancel()
 
 

@@ -47,19 +47,29 @@ async def test_a_reload_at_any_instant_shows_each_word_once():
             Say(*said[8:16], Call("refund", {"order": 1}), Call("refund", {"order": 2}), gap=0.01),
             Say(*said[16:], gap=0.01),
         )
-        web, reattached = site.browser, []
+        web, reattached, send = site.browser, [], site.model.send
 
-        async def reload():
-            await trio.sleep(chance.uniform(0, 0.4))
+        async def held(request, emit):
+            await may_answer.wait()
+            return await send(request, emit)
+
+        site.model.send = held
+
+        async def reload(delay, task_status=trio.TASK_STATUS_IGNORED):
+            await trio.sleep(delay)
             async with web.stream("GET", "api/chat/c/stream") as response:
+                task_status.started()
                 if response.status_code == 200:
                     reattached.append(await Frames(response).rest())
 
         for answer in False, True:
             message = responded((await web.messages())[-1]) if answer else "hi"
+            may_answer = trio.Event()
             async with trio.open_nursery() as nursery, web.begin(message) as frames:
+                await nursery.start(reload, 0)  # One is sure to come in time.
+                may_answer.set()
                 for _ in range(12):
-                    nursery.start_soon(reload)
+                    nursery.start_soon(reload, chance.uniform(0, 0.4))
                 await frames.rest()
         stored = (await web.messages())[-1]
         assert words([stored]) == ["".join(said)]

@@ -2,9 +2,9 @@
 
 import random
 import signal
-from urllib.parse import urlsplit
 
 from bareloop.testing import Call, Say, Stall, fault_server_in_thread
+from tests.integrations.temporal.servers import kept_port
 from tests.integrations.web.process import FACTORY, open_serve
 from tests.integrations.web.test_page.tab import entered, expect
 
@@ -88,11 +88,11 @@ def test_the_page_outlives_a_server_killed_in_mid_reply_and_while_a_call_waits(p
         "Refunded",
     ]
 
-    def serve(url="//127.0.0.1:0"):
-        options = ["--store", "chats.db", "--port", str(urlsplit(url).port)]
+    def serve():
+        options = ["--store", "chats.db", "--port", str(port)]
         return entered(open_serve(FACTORY, *options, home=tmp_path, MODEL_URL=model.base_url()))
 
-    with fault_server_in_thread(*script) as model:
+    with fault_server_in_thread(*script) as model, kept_port() as port:
         with serve() as server:
             tab = profile.open(server.url)
             tab.ask("Hi")
@@ -101,7 +101,7 @@ def test_the_page_outlives_a_server_killed_in_mid_reply_and_while_a_call_waits(p
             server.process.send_signal(signal.SIGKILL)
             expect(tab.page.get_by_role("status")).to_contain_text("cannot be reached")
 
-        with serve(server.url) as server:
+        with serve() as server:
             tab.wait_for("waiting")
             expect(tab.texts).to_have_text(["Hello", "Found words"])
             expect(tab.page.get_by_role("status")).to_be_empty()
@@ -110,7 +110,7 @@ def test_the_page_outlives_a_server_killed_in_mid_reply_and_while_a_call_waits(p
         tab.button("Approve").click()
         expect(tab.page.get_by_role("status")).to_contain_text("cannot be reached")
 
-        with serve(server.url):
+        with serve():
             expect(tab.page.get_by_role("status")).to_be_empty()
             expect(tab.page.locator(".error:visible")).to_have_count(0)
             tab.button("Approve").click()
