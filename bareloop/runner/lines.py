@@ -19,6 +19,7 @@ from bareloop.runner.job import Job, MakeLoop, logger
 from bareloop.runner.orders import Cancel, encode_ending, terms_of
 from bareloop.stores.store import Store
 from bareloop.stores.submissions import Submission
+from bareloop.support import require_trio
 
 _SWEEP_EVERY = 5  # For the turns of another process that has died.
 _LOOK_EVERY = 0.25  # At a turn that another process may be running.
@@ -70,6 +71,7 @@ class Lines:
 
     @contextlib.contextmanager
     def use(self, session_id: str) -> Iterator[Line]:
+        require_trio()
         line = self._lines.get(session_id) or self._lines.setdefault(session_id, Line())
         line.users += 1
         try:

@@ -16,6 +16,7 @@ from bareloop.runner.orders import Cancel, last_event, require_label
 from bareloop.runner.trace import read_trace
 from bareloop.runner.waiting import ANSWER, withdraw
 from bareloop.runner.watcher import Watcher
+from bareloop.support import require_trio
 from bareloop.tools.answers import parse_answer
 
 _BEGINS_WITHIN = 2
@@ -111,6 +112,7 @@ class SubmittedTurn:
         False means that the turn is not running, and that nothing was stored. One that is first in
         line is given 2 s to begin, so a turn can be steered as soon as it is submitted.
         """
+        require_trio()
         deadline, pause = trio.current_time() + _BEGINS_WITHIN, 0.002
         while not await self._engine.store.steer(self.session_id, text, turn_id=self.turn_id):
             with trio.move_on_at(deadline), suppress(SessionError):
@@ -126,6 +128,7 @@ class SubmittedTurn:
         The pending calls of a suspended one are answered as `not_started`, and its output stays as
         it was. Returns whether a running or suspended turn got the cancel.
         """
+        require_trio()
         if reason not in (None, ""):
             require_label("reason", reason)
         ids = self.session_id, self.turn_id

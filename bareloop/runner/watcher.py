@@ -28,6 +28,7 @@ from bareloop.events import (
 )
 from bareloop.runner.broadcast import Broadcast, Piece
 from bareloop.runner.engine import Tune
+from bareloop.support import require_trio
 
 _OfReply = Piece | ToolCallStarted | Cited | ServerToolStarted | ServerToolFinished
 
@@ -61,6 +62,7 @@ class Watcher:
 
     async def _read(self) -> None:
         if self._broadcast is None:
+            require_trio()
             self._broadcast, self._place, self._retold = await self._tune(), [0, 0], []
         if not (events := await self._broadcast.read(self._place)):
             self._broadcast = None

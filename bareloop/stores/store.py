@@ -18,6 +18,7 @@ from bareloop.stores.journal import StoredJournal
 from bareloop.stores.reader import Entry, Reader, Transcript
 from bareloop.stores.rows import KNOWN, encode, key_of, store_error
 from bareloop.stores.submissions import Submissions
+from bareloop.support import require_trio
 
 __all__ = ["Conversation", "Store", "Transcript"]
 
@@ -180,6 +181,7 @@ class Store:
         return SessionError(message, kind=SessionErrorKind.OWNED)
 
     def _check_open(self) -> None:
+        require_trio()
         if self._closed:
             raise store_error("the store was closed when its `async with` block ended")
 

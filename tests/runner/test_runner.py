@@ -1,5 +1,6 @@
 """What holds on every engine. tests/integrations/temporal runs these again."""
 
+import asyncio
 import dataclasses
 
 import pytest
@@ -326,6 +327,26 @@ async def test_a_full_line_refuses_new_prompts_only(chats, open_another):
         chat.release()
         await third.output()
     assert await chat.history() == ["Pay", "charge()", "ok", "Paid.", "Three", "Re: Three"]
+
+
+async def test_a_call_from_asyncio_points_to_the_bridge(chats, runner):
+    async def forget_the_bridge():
+        for call in (
+            lambda: runner.store.read(chat.name),
+            lambda: chat.submit("More"),
+            lambda: runner.current(chat.name),
+            lambda: turn.steer("More"),
+            lambda: watched(turn),
+            *(turn.output, turn.cancel, events.__anext__),
+        ):
+            with pytest.raises(ConfigError, match="bridge"):
+                await call()
+
+    chat = chats()
+    turn = await chat.submit("Hello")
+    async with turn.watch() as events:
+        await trio.to_thread.run_sync(asyncio.run, forget_the_bridge())
+    assert (await turn.output()).text == "Re: Hello"
 
 
 async def test_mistakes_are_refused_at_once(chats, runner):

@@ -21,7 +21,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
 from bareloop import ConfigError, SessionError, Store, TurnCancelled
-from bareloop.adapters import open_plain_nursery
+from bareloop.adapters import open_plain_nursery, require_trio
 from bareloop.adapters.engines import (
     Cancel,
     Ending,
@@ -124,6 +124,7 @@ class TemporalEngine:
         self, session_id: str, turn_id: str, function: Callable[..., Awaitable[T]], *args: Any
     ) -> T:
         """Run a function of the turn's workflow handle on asyncio."""
+        require_trio()
         handle = self._sdk.get_workflow_handle(payloads.turn_workflow(session_id, turn_id))
         try:
             return await self._thread.call(function, handle, *args)

@@ -16,7 +16,7 @@ from bareloop.adapters import require_number
 from bareloop.integrations.bridge import Bridge
 from bareloop.integrations.web.crossing import cross
 from bareloop.integrations.web.guard import Guard
-from bareloop.integrations.web.routes import Authorize, Routes
+from bareloop.integrations.web.routes import Routes
 from bareloop.integrations.web.wording import Refused, explain, logger
 
 _HEADERS = {
@@ -35,7 +35,7 @@ def create_app(
     *,
     bridge: Bridge | None = None,
     token: str | None = None,
-    authorize: Authorize | None = None,
+    authorize: Callable[[Request, str | None], bool | Awaitable[bool]] | None = None,
     hosts: Iterable[str] | None = None,
     origins: Iterable[str] = (),
     ai_sdk: Literal[6, 7] = 7,
