@@ -1,6 +1,5 @@
 """An outside agent's process: its lines in and out, and how its end is reported."""
 
-import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -38,8 +37,7 @@ class Agent:
         self.peer = Peer()
         #: The running turn. Without one, updates are dropped and permission is refused.
         self.listener: Listener | None = None
-        #: When it last wrote a line.
-        self.last_heard = -math.inf
+        self.lines_heard = 0
         self.gone = trio.Event()
         self._command, self._cwd, self._env = command, cwd, env
         self._secrets = [value for name, value in env.items() if is_secret_name(name)]
@@ -124,7 +122,7 @@ class Agent:
                 return
             if not line:
                 break
-            self.last_heard = trio.current_time()
+            self.lines_heard += 1
             await self._take(line)
             await self.peer.drain(down_to=2 * rpc.MAX_LINE_BYTES)  # Answers cannot pile up.
         with trio.move_on_after(_MOMENT):

@@ -43,6 +43,7 @@ logger = logging.getLogger("bareloop")
 
 MAX_TURN_BYTES = 256 * 1024 * 1024
 QUIET = 0.1
+_NAPS = 10
 
 _ERROR_KINDS: dict[int, ApiErrorKind] = {
     Code.AUTH_REQUIRED: ApiErrorKind.AUTH,
@@ -122,12 +123,16 @@ class Exchange:
         self.turn.messages += [self._prompt, *self._translator.close(reason, cut_short=cut_short)]
 
     async def _wait_for_quiet(self) -> None:
-        """Some agents write on after they answer, and updates do not name their turn."""
+        """Some agents write on after they answer, and updates do not name their turn.
+
+        Silence is counted in naps, since time in which trio was blocked leaves lines unread.
+        """
         with trio.move_on_after(self._cancel_timeout):
-            heard = None
-            while heard != self._agent.last_heard:
-                heard = self._agent.last_heard
-                await trio.sleep_until(heard + QUIET)
+            silent = 0
+            while silent < _NAPS:
+                heard = self._agent.lines_heard
+                await trio.sleep(QUIET / _NAPS)
+                silent = silent + 1 if heard == self._agent.lines_heard else 0
 
     # In the reading task
 

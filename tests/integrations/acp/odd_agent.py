@@ -73,6 +73,15 @@ def mark(name, text=""):
         file.write(str(text))
 
 
+def flush():
+    sys.stdout.flush()
+
+
+def wait_for(name):
+    while not os.path.exists(f"{folder}/{name}"):
+        time.sleep(0.01)
+
+
 def flood(count):
     for number in range(count):
         update(f"{number:<1000}")

@@ -26,6 +26,7 @@ from bareloop import (
 )
 from bareloop.integrations.acp import exchange, open_acp_agent, rpc
 from bareloop.support import open_plain_nursery
+from tests.cli.terminal import wait_for
 from tests.integrations.acp.schema import check_tap
 from tests.integrations.workspace.helpers import PDF, runs, until
 
@@ -500,13 +501,29 @@ async def test_mistakes(tmp_path, options, error, words):
             pytest.fail("it started")
 
 
+async def test_text_that_came_while_the_program_was_blocked_is_dropped(odd, tmp_path, monkeypatch):
+    monkeypatch.setattr(exchange, "QUIET", 0)
+    async with odd() as session:
+        for n in range(20):  # Trio runs its tasks in a random order.
+            late = ["wait_for", f"go{n}"], *["too late"] * 60, ["flush"], ["mark", f"written{n}"]
+            assert (await session.turn(steps("Mine", END, ["flush"], *late))).text == "Mine"
+            (tmp_path / f"go{n}").touch()
+            wait_for((tmp_path / f"written{n}").exists)  # Blocks trio, as `input()` would.
+
+
 @pytest.mark.parametrize("ending", [END, ["end", "max_tokens"]])
-async def test_text_after_any_answer_stays_out_of_later_turns(odd, ending):
-    first = steps(call("a"), chunk("One", "m1"), ending, *["too late"] * 3000)
+async def test_text_after_any_answer_stays_out_of_later_turns(odd, tmp_path, mock_clock, ending):
+    async def start_the_clock():
+        """Until now, a pause of the machine cannot pass for the agent's silence."""
+        await trio.to_thread.run_sync(wait_for, (tmp_path / "flooded").exists)
+        mock_clock.rate = 1
+
+    first = steps(call("a"), chunk("One", "m1"), ending, ["flood", 500])
     second = steps(progress("a", "completed"), chunk("late", "m1"), chunk("Two", "m2"), END)
     third = steps(chunk("Three", "m3"), chunk("later", "m1"), END)
     again = steps(chunk("Four", "m1"), END)  # No other text, so the id is used anew.
-    async with odd() as session:
+    async with odd() as session, open_plain_nursery() as nursery:
+        nursery.start_soon(start_the_clock)
         outputs = [await session.turn(each) for each in (first, second, third, again)]
     said = [[message.text for message in each.messages[1:]] for each in outputs[1:]]
     assert said == [["Two"], ["Three"], ["Four"]]
