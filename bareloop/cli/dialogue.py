@@ -188,9 +188,9 @@ class Dialogue(Plugin):
         if len(dropped) > 1 and dropped[0].turn_id is None:
             raise ConfigError("these turns can only be dropped one at a time")
         await self.loop.rewind(to=dropped[0].turn_id)
+        self._editor.offer(dropped[0].text)  # First, so that it is there for whoever reads on.
         for message in dropped:
             self._editor.say("note", f"dropped the turn: {one_line(message.text, 60)}")
-        self._editor.offer(dropped[0].text)
 
     async def _model(self, name: str) -> None:
         if name:
