@@ -1,6 +1,5 @@
 """`bareloop "prompt"`: one turn, with the answer on stdout."""
 
-import codecs
 import contextlib
 import importlib.util
 import json
@@ -34,12 +33,7 @@ if TYPE_CHECKING:
     from bareloop.integrations.workspace import Question
 
 MAX_STDIN_BYTES = 32 * 1024 * 1024
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_SLOW_STOP = "waiting for a tool to end; Ctrl-C again leaves it behind"
 
 
 def read_prompt(words: list[str]) -> str:
@@ -71,12 +65,16 @@ def _read(size: int) -> bytes:
 
 
 def _decode(data: bytes) -> str:
-    marked = next((name for bom, name in _BOMS.items() if data.startswith(bom)), None)
-    for encoding in [marked] if marked else ["utf-8-sig", sys.stdin.encoding]:
-        with contextlib.suppress(UnicodeError):
-            return data.decode(encoding)
-    warn("stdin is not valid text; its undecodable bytes were replaced")
-    return data.decode(marked or "utf-8-sig", "replace")
+    # Only a byte order mark counts: NULs alone may as well come from `find -print0`.
+    encoding = json.detect_encoding(data)
+    encoding = encoding if encoding in ("utf-8-sig", "utf-16", "utf-32") else "utf-8"
+    try:
+        return data.decode(encoding)
+    except UnicodeError:
+        text = data.decode(sys.stdin.encoding if encoding == "utf-8" else encoding, "replace")
+    if "\ufffd" in text:
+        warn("stdin is not valid text; its undecodable bytes were replaced")
+    return text
 
 
 async def run_once(
@@ -107,7 +105,8 @@ async def run_once(
         finally:
             with patience:
                 await trio.sleep(0.5)
-                screen.say("warning", "waiting for a tool to end; Ctrl-C again leaves it behind")
+                if loop.history and loop.history[-1].tool_calls:
+                    screen.say("warning", _SLOW_STOP)
 
     for problem in setup.problems:
         screen.say("warning", problem)

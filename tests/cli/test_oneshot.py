@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import select
@@ -8,6 +9,7 @@ import pytest
 import trio
 
 from bareloop import TurnEnded, from_dict
+from bareloop.cli import oneshot
 from bareloop.cli.console import DISCARDED
 from bareloop.testing import Call, Cut, Say, Stall, Status
 from tests.cli.terminal import CTRL_C, PATIENCE, wait_for
@@ -63,6 +65,16 @@ def test_odd_encodings(cli, server, data, prompt):
     assert (done.returncode, done.stdout) == (0, "Snow: \\u2603\n")
     assert server.requests[0].messages[0].text == prompt
     assert ("replaced" in done.stderr) == ("\ufffd" in prompt)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("café", "latin-1"), ("café", "utf-8"), ("café", "utf-32"), (".\0./ab\0a", "ascii")],
+)
+def test_stdin_in_another_locale(monkeypatch, text, encoding):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(), "latin-1"))
+    monkeypatch.setattr(oneshot, "_read_stdin", lambda: text.encode(encoding))
+    assert oneshot.read_prompt([]) == text
 
 
 def test_a_pipe_gets_escapes_and_a_file_gets_the_exact_text(cli, server):
@@ -178,7 +190,9 @@ def test_ctrl_c_cancels_the_stream_and_keeps_the_text(cli, server):
 
 
 def test_ctrl_c_while_a_tools_file_loads(cli):
-    (cli.folder / "slow.py").write_text("import time\nprint('loading', flush=True)\ntime.sleep(99)")
+    # Short sleeps, since Python does not notice a signal that comes just as a sleep begins.
+    source = "import time\nprint('loading', flush=True)\nwhile True: time.sleep(0.01)"
+    (cli.folder / "slow.py").write_text(source)
     process = cli.start("--tools", "slow.py", "hi")
     read_until(process.stderr, b"loading")
     process.send_signal(signal.SIGINT)
