@@ -2,11 +2,13 @@
 
 import json
 import os
+import select
+import socket
 import sys
 
 import pytest
 
-from bareloop.testing import Call, Cut, Say, Stall, Status
+from bareloop.testing import Call, Say, Stall, Status
 from tests.cli.terminal import CTRL_C, CTRL_D, ESC, wait_for
 from tests.integrations.workspace.helpers import runs
 
@@ -19,12 +21,19 @@ def result(request):
     return request.messages[-1].tool_results[0]
 
 
+def pid_of_command(cli, chat):
+    file = cli.folder / "pid"
+    chat.until(lambda: file.exists() and file.read_text())
+    return int(file.read_text())
+
+
 def test_only_keys_typed_after_a_question_answer_it(cli, server):
     server.add(Call("stuck"), run("touch a"), run("touch b"), run("touch c"), "Done.", "Noted.")
     chat = cli.chat("--workspace", ".", "--tools", "tools.py")
     chat.send("go")
     chat.see("running stuck")
     chat.type("always")
+    chat.see("> always")
     (cli.folder / "gate").touch()
     chat.see("Allow run_command?")
     chat.send("")
@@ -105,7 +114,7 @@ def test_a_commands_output_shows_live_and_background_ones_end_with_the_chat(cli,
     interrupted = server.requests[2].messages[-2].tool_results[0]
     assert "interrupted" in interrupted.text
     assert "42 so far" in interrupted.text
-    os.kill(pid := int((cli.folder / "pid").read_text()), 0)
+    os.kill(pid := pid_of_command(cli, chat), 0)
     chat.type(CTRL_D)
     assert chat.exit_status() == 0
     with pytest.raises(ProcessLookupError):
@@ -118,9 +127,10 @@ def test_leaving_a_stuck_tool_behind_ends_background_commands(cli, server, tool)
     chat = cli.chat("--workspace", ".", "--allow", "all", "--tools", "tools.py")
     chat.send("go")
     chat.until((cli.folder / "began").exists)
+    pid = pid_of_command(cli, chat)
     chat.type(CTRL_C * 2)
     assert chat.exit_status() == 130
-    wait_for(lambda: not runs(int((cli.folder / "pid").read_text())))
+    wait_for(lambda: not runs(pid))
 
 
 def test_the_end_of_a_commands_output_stays_on_the_screen(cli, server):
@@ -183,14 +193,26 @@ def test_a_pipe_gets_the_markdown_and_crlf_as_they_are(cli, server):
 
 
 @pytest.mark.parametrize("chatting", [True, False])
-def test_markdown_is_rendered_as_it_streams_and_a_retry_is_taken_back(cli, server, chatting):
-    server.add(Say("# Wrong\n\n```\nfalse\n", "start", gap=0.2, then=Cut()))
-    server.add(Say("# Right\n- **bo", "ld** and `more`", then=Stall()))
-    terminal = cli.chat() if chatting else cli.terminal("go")
-    if chatting:
-        terminal.send("go")
-    terminal.see("• bold and more")
-    assert b"Wrong" in terminal.raw
+def test_markdown_is_rendered_as_it_streams_and_a_retry_is_taken_back(cli, chatting):
+    def reply(*pieces):
+        """Not the fault server's, since this one must break off only once it has been seen."""
+        terminal.until(lambda: select.select([listener], [], [], 0)[0])
+        connection = listener.accept()[0]
+        connection.sendall(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n")
+        for piece in pieces:
+            chunk = {"choices": [{"index": 0, "delta": {"content": piece}}]}
+            connection.sendall(f"data: {json.dumps(chunk)}\n\n".encode())
+        return connection
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        cli.model[-1] = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        terminal = cli.chat() if chatting else cli.terminal("go")
+        if chatting:
+            terminal.send("go")
+        with reply("# Wrong\n\n```\nfalse\n", "start"):
+            terminal.until(lambda: {"Wrong", "false", "start"} <= set(terminal.text.split()))
+        with reply("# Right\n- **bo", "ld** and `more`"):
+            terminal.see("• bold and more")
     assert not {"Wrong", "false", "start"} & set(terminal.text.split())
     assert terminal.screen.buffer[terminal.lines.index("Right")][0].bold
     assert ("> go" in terminal.lines) == chatting
