@@ -101,6 +101,29 @@ async def test_fresh_agents_cannot_nest_for_ever():
     assert "nested 32 deep" in results(loops[-1].history)[0][1]
 
 
+async def test_an_agent_that_calls_itself_twice_comes_to_an_end(monkeypatch):
+    def make():
+        twice = Say(*[Call("again", {"prompt": "Help"})] * 2)
+        loops.append(BareLoop(ScriptedClient(twice, default="Done."), tools=[again]))
+        return loops[-1]
+
+    monkeypatch.setattr("bareloop.agents.MAX_RECURSIONS", 10)
+    again = agent_tool(make, name="again", description="")
+    for _ in range(2):  # Each outermost round counts afresh.
+        loops = []
+        await make().turn("Go", timeout=20)
+        assert len(loops) == 1 + 2 + 10
+        assert "called themselves 10 times" in results(loops[-1].history)[0][1]
+
+
+async def test_agents_that_do_not_recurse_are_not_counted(monkeypatch):
+    monkeypatch.setattr("bareloop.agents.MAX_RECURSIONS", 0)
+    worker = agent_tool(BareLoop(ScriptedClient("Done.")), name="worker", description="")
+    manager = BareLoop(asking("worker"), tools=[worker])
+    await BareLoop(asking("m"), tools=[agent_tool(manager, name="m", description="")]).turn("Go")
+    assert results(manager.history) == [("ok", "Done.")]
+
+
 async def test_an_inherited_hooks_exception_is_raised_and_not_told_to_the_model():
     async def approve(call):
         if call.name == "wipe":

@@ -126,6 +126,14 @@ async def test_a_conversation_that_abandons_its_share_is_told_why(hang, monkeypa
         [(outcome, _)] = await outcomes(loop)
 
 
+async def test_inner_agents_take_their_threads_from_the_outer_share(hang, monkeypatch):
+    monkeypatch.setattr(threads, "SHARE", 2)
+    monkeypatch.setattr(threads, "MAX_THREADS", 5)
+    helper = agent_tool(lambda: hanging(hang, calls("hang")), name="helper", description="")
+    await BareLoop(Model(calls("helper", 8, prompt="Go")), tools=[helper]).turn("Go")
+    assert await outcomes(hanging(hang, calls("quick"))) == [("ok", "fine")]
+
+
 async def test_with_every_thread_taken_a_call_is_told_why(hang, monkeypatch):
     monkeypatch.setattr(threads, "MAX_THREADS", 2)
     monkeypatch.setattr(threads, "PATIENCE", 0.01)

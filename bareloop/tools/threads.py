@@ -5,6 +5,7 @@ Python cannot stop a thread, so one that was abandoned keeps its place until its
 
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TypeVar
 
 import trio
@@ -18,6 +19,9 @@ MAX_THREADS = 2048
 SHARE = 256
 #: How many seconds a call waits while all the threads are taken.
 PATIENCE = 10.0
+
+#: The outermost conversation. The agents that work for it take their threads from its share.
+principal: ContextVar[str | None] = ContextVar("bareloop principal", default=None)
 
 
 class NoThread(Exception):
@@ -47,7 +51,7 @@ class Place:
     def __init__(self, session_id: str) -> None:
         if (pool := _pool.get()) is None:
             _pool.set(pool := _Pool())
-        self._threads = pool.threads
+        self._threads, session_id = pool.threads, principal.get() or session_id
         self._share = pool.shares.get(session_id) or pool.shares.setdefault(session_id, _Share())
         self._in_thread = self._left = False
 
