@@ -39,6 +39,8 @@ class _Inflated:
         while True:
             if self._input or self._backlog:
                 await trio.lowlevel.checkpoint()
+                if piece := self._inflate():
+                    return piece
             elif (chunk := await anext(self._chunks, None)) is not None:
                 self._input = chunk
             elif self._zlib is None:
@@ -47,8 +49,6 @@ class _Inflated:
                 raise ApiError(
                     "the compressed reply ended early; try again", kind=ApiErrorKind.TRUNCATED
                 )
-            if (self._input or self._backlog) and (piece := self._inflate()):
-                return piece
 
     def _inflate(self) -> bytes:
         if self._zlib is None:

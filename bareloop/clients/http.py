@@ -13,14 +13,14 @@ from bareloop.clients.credentials import Credentials
 from bareloop.clients.faults import is_out_of_files, name_proxy, transport_error
 from bareloop.clients.limits import ReplyLimits, too_large
 from bareloop.clients.presets import PRESETS
-from bareloop.clients.reading import ReplyReader
+from bareloop.clients.reading import LONG_TEXT, ReplyReader
 from bareloop.clients.routes import needs_chat, sibling
 from bareloop.clients.wires import Settings, make_wire
 from bareloop.clients.wires.errors import request_id_of
 from bareloop.conversation.messages import Message
 from bareloop.errors import ApiError, ApiErrorKind, ConfigError
 from bareloop.protocols import Emit, Progress, Reply, Request
-from bareloop.support import require_trio
+from bareloop.support import aside, require_trio
 
 ERROR_BODY_TIMEOUT = 5.0
 _MAX_REDIRECTS = 5
@@ -118,6 +118,9 @@ class HttpClient:
                 error.args = (f"the client was closed during the request ({error})",)
                 error.retryable = False
             self._credentials.scrub(error, key)
+            # A turn keeps its errors, and their frames would keep all that each attempt had read.
+            error.__traceback__ = None
+            del reader, response
             raise
 
     @trio.lowlevel.enable_ki_protection
@@ -181,11 +184,13 @@ class HttpClient:
                 body += chunk
                 if len(body) > limit:
                     break
+                await trio.lowlevel.checkpoint()  # One read can hold thousands of chunks.
             else:
                 whole = True
         # Not "utf-8-sig", which is loaded on first use, when no file descriptor may be free.
         text = body[:limit].decode(errors="replace").removeprefix("\ufeff")
-        error = self._wire.error(response.status, response.headers, text)
+        large = len(text) > LONG_TEXT
+        error = await aside(self._wire.error, response.status, response.headers, text, large=large)
         name_proxy(error, text, self._credentials.url, self._connections.proxy)
         if len(body) > limit:
             error.args = (f"{error}; {too_large('its body', 'error_bytes', limit)}",)

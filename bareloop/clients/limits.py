@@ -1,5 +1,8 @@
 """How much a server may send before the client stops reading."""
 
+from collections.abc import Container
+from typing import Any
+
 from attrs import asdict, frozen
 
 from bareloop.conversation.text import MAX_JSON_DEPTH, MAX_JSON_VALUES
@@ -17,8 +20,9 @@ class ReplyLimits:
     `reply_bytes` (128 MiB) for a reply, and `error_bytes` (1 MiB) for an error's body.
 
     One event, or a body that is not streamed, may nest `json_depth` (200) levels deep and hold
-    `json_values` (250,000) values, which are counted before it is parsed. A call's arguments are
-    always held to those two defaults, and get an error result if they exceed one.
+    `json_values` (250,000) values, which are counted before it is parsed. Over a whole stream, the
+    provider's own data that is kept with the reply may hold four times as many. A call's arguments
+    are always held to those two defaults, and get an error result if they exceed one.
 
     A reply may have `calls` (10,000) tool calls among its `parts` (100,000) parts.
     """
@@ -34,6 +38,26 @@ class ReplyLimits:
     def __attrs_post_init__(self) -> None:
         for name, value in asdict(self).items():
             require_number(name, value, least=1, whole=True)
+
+
+class Kept:
+    """Counts the values that outlast their event. Each can take 25 times its size in memory."""
+
+    def __init__(self, limits: ReplyLimits) -> None:
+        self._room = self._most = 4 * limits.json_values
+
+    def add(self, data: Any, known: Container[str] = ()) -> None:
+        """Count what is inside an object or an array, less the `known` keys that it overwrites."""
+        self._room += sum(key in known for key in data) if known else 0
+        inside = [data]
+        while inside:
+            each = inside.pop()
+            self._room -= len(each)
+            if self._room < 0:
+                what = "the provider's data in the reply"
+                raise too_large(what, "json_values", self._most, "JSON values")
+            values = each.values() if isinstance(each, dict) else each
+            inside += [value for value in values if value and isinstance(value, dict | list)]
 
 
 def too_large(what: str, name: str, limit: int, unit: str = "bytes") -> ApiError:

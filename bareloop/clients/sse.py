@@ -38,6 +38,11 @@ class SseDecoder:
         self._is_error = self._after_cr = False
         self._first = True
 
+    @property
+    def held(self) -> int:
+        """The bytes of an event that has not ended."""
+        return len(self._line) + len(self._data) + len(self._bare)
+
     def feed(self, chunk: bytes) -> list[str]:
         if (
             not (self._line or self._data or self._bare or self._is_error)
@@ -56,7 +61,7 @@ class SseDecoder:
             elif len(data) + len(line) > self._limit:
                 raise self._too_large()
             elif line[:6] == b"data: ":
-                data += line[6:]
+                data += memoryview(line)[6:]
                 data.append(_LF)
             else:
                 self._field(line)

@@ -12,6 +12,7 @@ A value of the wrong type raises, and the decoder reports that as a malformed re
 import json
 from typing import Any
 
+from bareloop.clients.limits import Kept, ReplyLimits, too_large
 from bareloop.clients.wires.blocks import Block, CallBlock, resolve_echoes
 from bareloop.clients.wires.citations import Citations
 from bareloop.clients.wires.data import Json, dumps, label, string
@@ -45,7 +46,7 @@ CUT = (StopReason.MAX_TOKENS, StopReason.REFUSAL, StopReason.CONTENT_FILTER)
 
 
 class Accumulator:
-    def __init__(self, origin: str, id_stem: str) -> None:
+    def __init__(self, origin: str, id_stem: str, limits: ReplyLimits) -> None:
         self.deltas: list[Delta] = []
         self.blocks: list[Block] = []
         self.calls: list[CallBlock] = []
@@ -54,6 +55,9 @@ class Accumulator:
         #: The names of the request's tools.
         self.tools: frozenset[str] = frozenset()
         self.result: Reply | None = None
+        #: To be told of all parsed JSON that a decoder holds on to.
+        self.kept = Kept(limits)
+        self._max_parts = limits.parts
         self._origin = origin
         self._id_stem = id_stem
         self._usage = _UNREPORTED
@@ -132,6 +136,8 @@ class Accumulator:
         """Report a start or an end, once each. An end brings a start that was left out."""
         call_id = label(call_id) or f"{self._id_stem}_{len(self.blocks)}"
         if call_id not in self._server_tools:
+            if len(self._server_tools) >= self._max_parts:
+                raise too_large("the reply", "parts", self._max_parts, "parts")
             self._server_tools[call_id] = news = ServerToolStarted(call_id, label(name))
             self.deltas.append(news)
         if finished and (start := self._server_tools[call_id]):

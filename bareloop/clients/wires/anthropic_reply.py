@@ -17,6 +17,7 @@ from bareloop.clients.wires.data import (
     dumps,
     label,
     objects,
+    position,
     present,
     string,
 )
@@ -91,7 +92,7 @@ class AnthropicDecoder(Decoder):
                 self._delta(event["index"], event["delta"])
             case "content_block_start":
                 self._repeat = None
-                self._by_index[event["index"]] = self._open(event["content_block"])
+                self._by_index[position(event["index"])] = self._open(event["content_block"])
             case "content_block_stop":
                 if content := self._by_index.get(event.get("index", -1)):
                     self._stop(content)
@@ -122,6 +123,7 @@ class AnthropicDecoder(Decoder):
             self._reply.stop_reason = _STOPS.get(reason, StopReason.OTHER)
         if news := present(any_mapping(message.get("usage"))):
             usage = self._usage
+            self._reply.kept.add(news, usage)
             usage.update(news)
             read = count(usage, "cache_read_input_tokens")
             written = count(usage, "cache_creation_input_tokens")
@@ -136,6 +138,7 @@ class AnthropicDecoder(Decoder):
 
     def _open(self, fields: Json) -> _Content:
         name = fields["type"]
+        self._reply.kept.add(fields)
         block = self._reply.open(_KINDS.get(string(name), Opaque))
         self._contents.append(content := _Content(block, fields))
         if isinstance(block, CallBlock):
@@ -164,12 +167,14 @@ class AnthropicDecoder(Decoder):
         elif kind == "input_json_delta" and isinstance(block, CallBlock):
             self._reply.call(block, arguments=delta["partial_json"])
         elif kind == "citations_delta":
+            self._reply.kept.add(delta)
             content.citations += any_objects([delta.get("citation")])
             self._reply.active()
         elif block.kind is not Opaque and kind in ("text_delta", "thinking_delta"):
             raise ValueError(f"a {kind} came for another kind of block")
         elif block.kind is Opaque or kind == "signature_delta":
             news = present(delta, "type")
+            self._reply.kept.add(news, content.growing)
             for name, value in news.items():
                 if isinstance(value, str):
                     content.growing.setdefault(name, []).append(value)
@@ -229,6 +234,7 @@ class AnthropicDecoder(Decoder):
                 if self._reply.stop_reason in CUT:
                     return None
                 raise
+            self._reply.kept.add([fields["input"]])
         return fields
 
 

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 from attrs import evolve
 
+from bareloop.clients.limits import ReplyLimits
 from bareloop.clients.models import profile_of
 from bareloop.clients.presets import Preset
 from bareloop.clients.wires.adapting import Orders
@@ -39,7 +40,6 @@ from bareloop.conversation.messages import (
     ToolCall,
 )
 from bareloop.conversation.rules import replay
-from bareloop.conversation.text import MAX_JSON_DEPTH
 from bareloop.errors import ApiError, ConfigError
 from bareloop.protocols import Request, ToolSpec
 
@@ -95,9 +95,9 @@ class Wire(ABC):
         """The key and the user's headers, whose names are in lower case, with the protocol's."""
         return {"content-type": "application/json", **given}
 
-    def decoder(self, request: Request, *, max_depth: int = MAX_JSON_DEPTH) -> Decoder:
+    def decoder(self, request: Request, *, limits: ReplyLimits | None = None) -> Decoder:
         id_stem = f"call_{len(request.messages)}"
-        return self._decoder(self.origin, id_stem, max_depth, self._max_tokens)
+        return self._decoder(self.origin, id_stem, limits or ReplyLimits(), self._max_tokens)
 
     def error(self, status: int, headers: Mapping[str, str], text: str) -> ApiError:
         """The error in a response whose status is not a success."""

@@ -72,7 +72,9 @@ def resolve_echoes(calls: Sequence[CallBlock]) -> dict[CallBlock, str]:
             ):
                 original, meant[first] = first, text
         if original and not call.started:
-            original.native = (call.native or {}) | (original.native or {})
+            original.native = original.native or {}
+            for name, value in (call.native or {}).items():
+                original.native.setdefault(name, value)
         else:
             original = latest[group] = call
             meant[call] = text

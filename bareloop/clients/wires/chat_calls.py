@@ -48,6 +48,7 @@ class ChatCalls:
                 self._by_id[call_id] = block
             self._reply.call(block, call_id, name, arguments)
             if metadata:
+                self._reply.kept.add(metadata, block.native or ())
                 block.native = merge(block.native or {}, metadata)
                 self._reply.active()
 
@@ -102,8 +103,9 @@ def _id(value: object) -> str:
 
 def _index(value: object) -> int | None:
     if isinstance(value, str) and value.isdecimal():
-        return int(value)
-    return int(value) if isinstance(value, int | float) and abs(value) < 1e99 else None
+        value = int(value)
+    # Longer integers can all have one hash.
+    return int(value) if isinstance(value, int | float) and abs(value) < 2**64 else None
 
 
 def merge(known: Json, news: Json) -> Json:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from bareloop.clients.limits import Kept
 from bareloop.clients.wires.accumulator import CUT
 from bareloop.clients.wires.blocks import Block
 from bareloop.clients.wires.chat_calls import ChatCalls, merge
@@ -55,7 +56,7 @@ class ChatDecoder(Decoder):
         self._text: Block | None = None
         self._thought: Block | None = None
         self._native: Json = {}
-        self._details = _Details()
+        self._details = _Details(self._reply.kept)
         self._calls = ChatCalls(self._reply)
         self._with_pages: Json = {}
         self._has_choice = self._refused = False
@@ -139,7 +140,8 @@ class ChatDecoder(Decoder):
 
         for name in _MESSAGE_METADATA:
             if delta.get(name):
-                merge(self._native, {name: delta[name]})
+                self._reply.kept.add(news := {name: delta[name]}, self._native)
+                merge(self._native, news)
                 self._think("")
                 self._reply.active()
         if any(map(delta.get, _ASIDES)):
@@ -199,8 +201,9 @@ class ChatDecoder(Decoder):
 class _Details:
     """`reasoning_details`, put back together from their streamed pieces."""
 
-    def __init__(self) -> None:
+    def __init__(self, kept: Kept) -> None:
         self.merging = True
+        self._kept = kept
         self._all: list[tuple[Json, dict[str, list[str]]]] = []
         self._open: dict[object, tuple[Json, dict[str, list[str]]]] = {}
 
@@ -210,12 +213,15 @@ class _Details:
         texts = {name: label(piece[name]) for name in ("text", "summary") if name in piece}
         entry = self._open.get(key) if self.merging and not piece.get("data") else None
         if entry is not None:
-            ids = {label(entry[0].get("id")), label(piece.get("id"))} - {""}
+            ids = {id for id in (entry[0].get("id"), piece.get("id")) if id and isinstance(id, str)}
             if len(ids) > 1 or (entry[0].get("signature") and any(texts.values())):
                 entry = None
         if entry is None:
             entry = self._open[key] = (dict(piece), {})
             self._all.append(entry)
+            self._kept.add([key, *entry])
+        else:
+            self._kept.add({name: value for name, value in piece.items() if value}, entry[0])
         fields, pieces = entry
         fields.update({name: value for name, value in piece.items() if value})
         for name, text in texts.items():

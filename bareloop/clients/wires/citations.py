@@ -14,6 +14,7 @@ from bareloop.events import Cited
 
 #: The most that a reply keeps.
 MAX_CITATIONS = 2000
+_MAX_CHARACTERS = 1 << 23  # In them all. One long source may be cited by each, and is stored so.
 _MAX_PARTS_CITED = 16  # By one citation.
 _MAX_SOURCES = 100  # Of one passage.
 _MAX_SEARCHES = 100
@@ -24,10 +25,15 @@ class Citations:
 
     def __init__(self) -> None:
         self._announced: dict[Citation, bool] = {}
+        self._room = _MAX_CHARACTERS
 
     def add(self, citation: Citation, shown: int) -> list[Cited]:
         if citation in self._announced or len(self._announced) >= MAX_CITATIONS:
             return []
+        size = sum(len(each or "") for each in (citation.url, citation.title, citation.quote))
+        if size > self._room:
+            return []
+        self._room -= size
         due = self._announced[citation] = shown > 0 and citation.end <= shown
         return [Cited(citation)] if due else []
 
@@ -86,13 +92,16 @@ class Grounding:
     """Gemini's sources in one response. Their offsets count bytes, in a part or in all its text."""
 
     def __init__(self) -> None:
-        self._chunks: list[Json] = []
-        self._supports: list[tuple[Json, int, list[Json]]] = []
+        self._chunks: list[Citation | None] = []
+        #: Where each passage starts and ends, its text, and its sources.
+        self._supports: list[tuple[list[int], str, list[Citation | None]]] = []
 
     def add(self, candidate: Json, part_offsets: Sequence[int]) -> None:
         """`part_offsets` are the bytes before each part, if the candidate holds all the text."""
         grounding = any_mapping(candidate.get("groundingMetadata"))
-        chunks, known = any_objects(grounding.get("groundingChunks")), self._chunks
+        given, known = any_objects(grounding.get("groundingChunks")), self._chunks
+        sources = (next(iter(any_objects([*each.values()])), {}) for each in given[:MAX_CITATIONS])
+        chunks = [*map(_source, sources)]
         # A stream's events bring either the new chunks or all of them.
         repeated = len(chunks) >= len(known) and chunks[: len(known)] == known
         known += chunks[len(known) :] if repeated else chunks
@@ -103,36 +112,36 @@ class Grounding:
                 part = _index(segment.get("partIndex"))
                 base = part_offsets[part] if part and part < len(part_offsets) else 0
                 numbers = [n for n in map(_index, numbers[:_MAX_SOURCES]) if n is not None]
-                cited = [known[n] for n in numbers if n < len(known)]
-                sources = [next(iter(any_objects([*each.values()])), {}) for each in cited]
-                self._supports.append((segment, base, sources))
+                self._support(segment, base, [known[n] for n in numbers if n < len(known)])
         recited = any_mapping(candidate.get("citationMetadata"))
         for source in any_objects(recited.get("citationSources") or recited.get("citations")):
-            self._supports.append((source, 0, [source]))
-        del self._supports[MAX_CITATIONS:]
+            self._support(source, 0, [_source(source)])
+
+    def _support(self, segment: Json, base: int, sources: list[Citation | None]) -> None:
+        if len(self._supports) < MAX_CITATIONS:
+            span = [base + (_index(segment.get(name)) or 0) for name in ("startIndex", "endIndex")]
+            self._supports.append((span, label(segment.get("text")), sources))
 
     def __bool__(self) -> bool:
         return bool(self._supports)
 
     def citations(self, text: str, offset: int) -> Iterator[Citation | None]:
         """The sources of `text`, which is the response's and begins at `offset` in the reply's."""
-        spans = [
-            [base + (_index(segment.get(name)) or 0) for name in ("startIndex", "endIndex")]
-            for segment, base, _ in self._supports
-        ]
-        places = _characters(text, sorted({place for span in spans for place in span}))
+        places = _characters(text, sorted({at for span, _, _ in self._supports for at in span}))
         searches = 0
-        for span, (segment, _, sources) in zip(spans, self._supports, strict=True):
+        for span, said, sources in self._supports:
             start, end = (places[place] for place in span)
             # A stream does not say where its parts begin, but the segment quotes its text.
-            said = label(segment.get("text"))
             if said and not text.startswith(said, start) and searches < _MAX_SEARCHES:
                 searches += 1
                 if (found := text.find(said)) >= 0:
                     start, end = found, found + len(said)
             for each in sources:
-                url, title, quote = map(each.get, ("uri", "title", "text"))
-                yield _citation(offset + start, offset + end, url, title, quote)
+                yield each and evolve(each, start=offset + start, end=offset + max(start, end))
+
+
+def _source(fields: Json) -> Citation | None:
+    return _citation(0, 0, fields.get("uri"), fields.get("title"), fields.get("text"))
 
 
 def _characters(text: str, byte_offsets: list[int]) -> dict[int, int]:

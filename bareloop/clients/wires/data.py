@@ -2,12 +2,13 @@
 
 import base64
 import json
-from typing import Any
+from typing import Any, TypeVar
 
 from bareloop.conversation.messages import File, Image
 from bareloop.conversation.text import valid_unicode
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
@@ -40,6 +41,13 @@ def objects(value: object) -> list[Json]:
     ):
         return any_objects(value)
     raise TypeError("expected an array of objects")
+
+
+def position(value: T) -> T:
+    """An index that is fit to be a key. Longer integers can all have one hash."""
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise ValueError("an index is out of range")
+    return value
 
 
 # An odd shape in a field that the answer does not depend on counts as if the field were absent.

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
+from bareloop.clients.limits import ReplyLimits
 from bareloop.clients.wires.accumulator import Accumulator
 from bareloop.clients.wires.data import Json
 from bareloop.clients.wires.errors import error_in_reply, is_error, tidy
@@ -27,17 +28,19 @@ class Decoder(ABC):
     `flush` and `finish`.
     """
 
-    def __init__(self, origin: str, id_stem: str, max_depth: int, max_tokens: int | None) -> None:
+    def __init__(
+        self, origin: str, id_stem: str, limits: ReplyLimits, max_tokens: int | None
+    ) -> None:
         #: The last event has come.
         self.done = False
         #: The reply is whole if the body ends here, though usage or an error may yet follow.
         self.complete = False
         #: What to add to the request to get the rest of a reply that the server has interrupted.
         self.continuation: Json | None = None
-        self._reply = Accumulator(origin, id_stem)
+        self._reply = Accumulator(origin, id_stem, limits)
         #: The parts so far. The list stays the same object.
         self.blocks: Sequence[object] = self._reply.blocks
-        self._max_depth = max_depth
+        self._max_depth = limits.json_depth
         self._max_tokens = max_tokens
         self._start()
 

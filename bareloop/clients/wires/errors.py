@@ -155,7 +155,7 @@ def _error(body: object, status: int | None) -> ApiError:
         kind = Kind.QUOTA
     elif kind is Kind.BAD_REQUEST and any("failed_generation" in layer for layer in layers):
         kind = Kind.MALFORMED
-    advice = _ADVICE[kind]
+    advice = "a proxy on the way wants its own credentials" if status == 407 else _ADVICE[kind]
     if (reasons := _flagged_for(layers)) is not None:
         kind, message = Kind.BAD_REQUEST, f"{message}; flagged for: {reasons or 'no reason given'}"
         advice = "moderation refused the input: rewind() drops the last turn"

@@ -170,12 +170,14 @@ def _last_version(pieces: list[str]) -> str | None:
         else:
             current.pieces.append(piece)
     best, *rest = (version.text for version in versions)
+    known = {} if is_placeholder(best) else _value(best)  # Parsed once, however many follow.
     for text in rest:
         if best.startswith(text) or is_placeholder(text):
             continue
-        if not grows_into(best, text):
+        if not (isinstance(known, dict) and _grows_into(known, value := _value(text))):
             return None
-        best = best if grows_into(text, best) else text
+        if not _grows_into(value, known):
+            best, known = text, value
     return best if versions[0].is_whole() and _value(best) is not None else None
 
 

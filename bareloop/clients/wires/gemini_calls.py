@@ -1,6 +1,7 @@
 """Gemini's calls: whole, told again, or streamed as values at JSON paths."""
 
 import re
+from itertools import islice
 from typing import Any
 
 from bareloop.clients.wires.accumulator import Accumulator
@@ -36,7 +37,11 @@ class GeminiCalls:
         for piece in objects(call.get("partialArgs")):
             fields = ("stringValue", "numberValue", "boolValue")
             value = next((piece[field] for field in fields if field in piece), None)
-            self._values.setdefault(_path(piece["jsonPath"]), []).append(value)
+            if (path := _path(piece["jsonPath"])) not in self._values:
+                self._reply.kept.add(path)  # Each step may become an object.
+            if isinstance(value, dict | list):
+                self._reply.kept.add(value)
+            self._values.setdefault(path, []).append(value)
             self._reply.active()
         if not call.get("willContinue"):
             self.close()
@@ -53,7 +58,7 @@ class GeminiCalls:
 
 
 def _path(text: str) -> _Path:
-    steps = _STEP.findall(text)
+    steps = [step.groups("") for step in islice(_STEP.finditer(text), MAX_JSON_DEPTH + 1)]
     if not 0 < len(steps) <= MAX_JSON_DEPTH:
         raise ValueError("an argument has no usable jsonPath")
     return tuple(int(index) if index else "".join(names) for index, *names in steps)

@@ -138,6 +138,7 @@ class GeminiDecoder(Decoder):
             reply.open(Image, signed | kept).data = image
             reply.active()
         elif _payload(part):
+            reply.kept.add(part)
             reply.open(Opaque, present(part))
             reply.active()
             self._server_tool(part)

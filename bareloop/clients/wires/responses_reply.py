@@ -19,6 +19,7 @@ from bareloop.clients.wires.data import (
     dumps,
     label,
     objects,
+    position,
     present,
     string,
 )
@@ -132,7 +133,7 @@ class ResponsesDecoder(Decoder):
         return next(iter(same_call or found), None)
 
     def _add(self, kind: type[Part], index: object) -> _Item:
-        self._count += 1
+        self._count, index = self._count + 1, position(index)
         item = self._items[kind, None] = self._items[kind, index] = _Item(self._reply.open(kind))
         if kind is not Text:
             self._working.add(item)
@@ -170,6 +171,7 @@ class ResponsesDecoder(Decoder):
             return
         item.done, block = True, item.block
         self._working.discard(item)
+        self._reply.kept.add(fields)
         if block.kind is Text:
             parts = objects(fields.get("content"))
             self._refused |= any(part.get("type") == "refusal" for part in parts)

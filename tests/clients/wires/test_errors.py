@@ -215,3 +215,8 @@ async def test_a_message_is_short_and_safe_to_print():
     error = await error_of(Status(400, body=said("\x1b[2J\ud83d " + "word " * 5000)))
     assert str(error).isprintable()
     assert len(str(error)) < 2500
+
+
+async def test_a_407_blames_a_proxy_and_not_the_key():
+    with pytest.raises(ApiError, match="a proxy on the way"):
+        await read("openai-chat", Raw("Who are you?", status=407))
