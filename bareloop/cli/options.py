@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-m",
         "--model",
         metavar="PROVIDER:MODEL",
-        help="default: $BARELOOP_MODEL, config.toml, or else the embedded model, local:",
+        help="default: $BARELOOP_MODEL, config.toml, or else the local model, local:",
     )
     add("--base-url", metavar="URL", help="a server of your own")
     add("--api-key-env", metavar="NAME", type=_variable, help="send the key in this variable")

@@ -25,12 +25,15 @@ logger = logging.getLogger("bareloop")
 
 
 class McpTools(list[Tool]):
-    """The tools of MCP servers, and what else those servers had to say."""
+    """A list of the tools of MCP servers, with what else those servers had to say.
+
+    `instructions` is what the servers want the model to know, for a system prompt. It may be
+    empty. `problems` is a list of sentences for the user, about servers and tools that are left
+    out.
+    """
 
     def __init__(self) -> None:
-        #: What the servers want the model to know, for a system prompt. It may be empty.
         self.instructions = ""
-        #: Sentences for the user, about servers and tools that are left out.
         self.problems: list[str] = []
 
     @property
