@@ -21,7 +21,10 @@ _ARGUMENTS = {
     "max_tokens": "--max-tokens",
     "context_window": "--context-window",
 }
-_NO_FLAG = re.compile(r"; [^;]*ReplyLimits\(\w+=\.\.\.\)")
+_NO_FLAG = re.compile(
+    r"; [^;]*ReplyLimits\(\w+=\.\.\.\)| or verify="
+    r"|, or (?:use a|give the) StreamHandler (?:to do so automatically|a longer timeout)"
+)
 _WAYS_OUT = {
     ApiErrorKind.AUTH: ("--api-key-env", "NAME sends the key in that environment variable"),
     ApiErrorKind.CONTEXT_OVERFLOW: ("--context-window", "N keeps a conversation within N tokens"),

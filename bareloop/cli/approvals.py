@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from typing import TYPE_CHECKING, Literal
 
 from bareloop import Deny, ToolCall
@@ -17,7 +18,8 @@ _ALWAYS = {"a", "always"}
 _MAYBE_YES = re.compile(
     r"(?:y+|ye+[aps]*h?|yup|ya|a|always|all|k|ok(?:ay)?|sure|(?:approv|allow|accept|confirm)\w*"
     r"|go|do|run|fine|good|great|proceed|continue|alright|absolutely|definitely|certainly|lgtm"
-    r"|of course|why not|(?:looks|sounds|that's) (?:good|fine|ok|right))(?![\w'])"
+    r"|of course|why not|(?:looks|sounds|that's) (?:good|fine|ok|right)"
+    r"|np|no (?:problem|worries|objections?)|\d$)(?![\w'])"
 )
 _MANNERS = {"please", "pls", "thanks"}
 
@@ -64,7 +66,7 @@ def choices(question: "Question") -> str:
 
 def read_answer(line: str) -> Answer | None:
     """None if it sounds like consent but says more, so that it is best to ask again."""
-    words = re.findall(r"[\w'?]+", line.lower())
+    words = re.findall(r"[\w'?]+", unicodedata.normalize("NFKC", line).lower())
     plain = " ".join(word for word in words if word not in _MANNERS)
     if plain in _YES:
         return True

@@ -25,6 +25,7 @@ _SWITCHES = ("stream", "guard_mcp")
 _LISTS = ("tools", "mcp", "allow_command")
 _FOR_ONE_PROVIDER = ("base_url", "api_key_env", "reasoning", "context_window")
 _POWERS = ("allow", "allow_command", "tools", "mcp", "api_key_env", "store")
+_PASTED = {"\xa0": "a no-break space", "\u201c": "curly quotes", "```": "a Markdown fence"}
 
 
 def data_folder() -> Path:
@@ -56,13 +57,15 @@ def read_config() -> Layer:
     if (file := config_file()) is None or not os.path.exists(file):
         return {}
     try:
-        layer = parse_table(tomllib.loads(file.read_text("utf-8-sig")))
+        layer = parse_table(tomllib.loads(text := file.read_text("utf-8-sig")))
     except OSError as error:
         raise ConfigError(f"cannot read {file}: {error.strerror}") from None
     except UnicodeError:
         raise ConfigError(f"{file} is not in UTF-8; save it again in that encoding") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(f"{file} is not valid TOML: {error}") from None
+        found = [name for sign, name in _PASTED.items() if sign in text]
+        hint = f"; it has {' and '.join(found)}, which may be the cause" if found else ""
+        raise ConfigError(f"{file} is not valid TOML: {error}{hint}") from None
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
     if "model" not in layer and layer.keys() & {"base_url", "api_key_env"}:

@@ -77,6 +77,11 @@ def test_stdin_in_another_locale(monkeypatch, text, encoding):
     assert oneshot.read_prompt([]) == text
 
 
+def test_a_reply_that_is_no_stream_names_nothing_of_the_library(cli, server):
+    server.add(Status(200, body="<html>"), "Fine.")
+    assert cli.run("hi").stderr.endswith("ended before the reply did; try again\n")
+
+
 def test_a_pipe_gets_escapes_and_a_file_gets_the_exact_text(cli, server):
     reply = Say("a\x1b", "[2Jb\r", "\nc\rd\x9be\u202e\n")
     server.add(reply, reply)

@@ -92,11 +92,13 @@ def test_crlf_is_spelled_out_only_where_lines_differ_by_it(tmp_path, old, shown)
 @pytest.mark.parametrize(
     ("lines", "answer"),
     [
-        (["y", " Yes. ", "yes please", "OK, thanks!", "yup"], True),
+        (["y", " Yes. ", "yes please", "OK, thanks!", "yup", "\uff59"], True),
         (["a", "Always, please"], "always"),
         (["", "n", "No thanks"], Deny()),
         (["yes, but not in src", "go ahead", "a better way", "yes?", "?", "please"], None),
         (["looks good", "LGTM", "of course", "yess", "approved"], None),
+        (["no problem", "No worries, go on", "np", "1", "+1"], None),
+        (["2 files only"], Deny("The user said: 2 files only")),
         (["don't"], Deny("The user said: don't")),
         (["no, use git"], Deny("The user said: no, use git")),
     ],

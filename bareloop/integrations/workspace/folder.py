@@ -13,7 +13,7 @@ from bareloop.integrations.workspace.commands import Jobs, Shell
 from bareloop.integrations.workspace.files import Files
 from bareloop.integrations.workspace.root import Refused, Root
 from bareloop.integrations.workspace.search import MAX_SECONDS, Search
-from bareloop.integrations.workspace.text import shown, with_newline
+from bareloop.integrations.workspace.text import shown
 
 logger = logging.getLogger("bareloop")
 
@@ -79,7 +79,7 @@ class Workspace:
                 continue
             try:
                 data = project.read(str(path), MAX_NOTES_BYTES + 1)
-                text = with_newline(shown(data[:MAX_NOTES_BYTES]), "\n").strip()
+                text = "\n".join(shown(data[:MAX_NOTES_BYTES]).splitlines()).strip()
             except (Refused, OSError) as error:
                 logger.warning("%s is left out: %s", path, error)
                 continue

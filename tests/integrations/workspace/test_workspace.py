@@ -17,11 +17,12 @@ SERVER = "echo up; sleep 300 & echo $$ $! > pids; wait"
 
 def test_the_system_prompt(tmp_path, caplog):
     fill(tmp_path, {"AGENTS.md": "Not ours.", "repo/AGENTS.md": "Use tabs.\r\né".encode("utf-16")})
-    fill(tmp_path, {"repo/.git/HEAD": "", "repo/app/NOTES.md": "Run make." + "x" * 100_000})
+    fill(tmp_path, {"repo/.git/HEAD": "", "repo/app/NOTES.md": "Run\rmake." + "x" * 100_000})
     (notes := tmp_path / "repo/app/AGENTS.md").symlink_to("NOTES.md")
     workspace = Workspace(notes.parent)
     prompt = workspace.system_prompt()
-    assert prompt.index(str(notes.parent)) < prompt.index("Use tabs.\né") < prompt.index("Run make")
+    places = [prompt.index(each) for each in (str(notes.parent), "Use tabs.\né", "Run\nmake")]
+    assert places == sorted(places)
     assert (prompt.endswith("[The file goes on.]"), len(prompt) < 67_000) == (True, True)
     notes.unlink()
     notes.symlink_to(tmp_path / "AGENTS.md")
