@@ -1,5 +1,6 @@
 """What an answer about a call means, whether it comes from `approve`, a hook or `resolve`."""
 
+import logging
 from collections.abc import Mapping
 
 from attrs import evolve
@@ -12,6 +13,8 @@ from bareloop.conversation.rules import storable_result
 from bareloop.errors import ConfigError
 from bareloop.tools.context import Deny
 from bareloop.tools.definition import Tool
+
+logger = logging.getLogger("bareloop")
 
 
 def edited(call: ToolCall, answer: ToolCall) -> ToolCall:
@@ -27,6 +30,10 @@ def result_of(call: ToolCall, answer: object) -> ToolResult:
     """Anything but a result is a denial, so a callback that forgets to answer lets nothing run."""
     if isinstance(answer, ToolResult):
         return answer if answer.call_id == call.id else evolve(answer, call_id=call.id)
+    if answer is None:
+        logger.warning(
+            "%s was denied: approve or a hook gave None; return True to run it", call.name
+        )
     reason = (answer if isinstance(answer, Deny) else Deny()).reason
     return ToolResult(call.id, f"Denied: {reason}", Outcome.DENIED)
 
