@@ -12,7 +12,6 @@ import itertools
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -21,19 +20,19 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from tests.outside import program
+from tests.outside import kept_port, program
 
 USER = "tester"
 PASSWORD = "not-a-real-password"
 
 
 class PostgresServer:
-    def __init__(self, folder, settings):
+    def __init__(self, folder, port, settings):
         self._folder = folder
         self._settings = settings
         self._names = (f"test_{n}" for n in itertools.count())
         self._process = None
-        self.port = _free_port()
+        self.port = port
         (folder / "password").write_text(PASSWORD)
         self._account = _account_for(folder)
         options = [f"--username={USER}", "--pwfile=password", "--auth=scram-sha-256", "--no-sync"]
@@ -86,11 +85,6 @@ class PostgresServer:
             )
 
 
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def _account_for(folder):
     """Arguments for `Popen`. Neither PostgreSQL nor PgBouncer runs as root."""
     if os.geteuid():
@@ -120,8 +114,8 @@ def sql(url, statement):
 def run_postgres(**settings):
     """`settings` are the server's, such as `fsync="off"`."""
     # Not under pytest's folder, which the server's account could not enter.
-    with tempfile.TemporaryDirectory(prefix="bareloop-postgres-") as folder:
-        server = PostgresServer(Path(folder), settings)
+    with tempfile.TemporaryDirectory(prefix="bareloop-postgres-") as folder, kept_port() as port:
+        server = PostgresServer(Path(folder), port, settings)
         try:
             server.start()
             yield server
@@ -133,19 +127,18 @@ def run_postgres(**settings):
 def run_pgbouncer(server, url, **settings):
     """Gives the URL of the same database through a PgBouncer with these settings."""
     executable = shutil.which("pgbouncer", path="/usr/sbin") or program("pgbouncer")
-    port = _free_port()
-    url = url.replace(f":{server.port}/", f":{port}/")
-    settings = {
-        "listen_addr": "127.0.0.1",
-        "listen_port": port,
-        "unix_socket_dir": "",
-        "auth_type": "scram-sha-256",
-        "auth_file": "users",
-        **settings,
-    }
-    lines = ["[databases]", f"* = host=127.0.0.1 port={server.port}", "[pgbouncer]"]
-    lines += [f"{name} = {value}" for name, value in settings.items()]
-    with tempfile.TemporaryDirectory(prefix="bareloop-pgbouncer-") as name:
+    with tempfile.TemporaryDirectory(prefix="bareloop-pgbouncer-") as name, kept_port() as port:
+        url = url.replace(f":{server.port}/", f":{port}/")
+        settings = {
+            "listen_addr": "127.0.0.1",
+            "listen_port": port,
+            "unix_socket_dir": "",
+            "auth_type": "scram-sha-256",
+            "auth_file": "users",
+            **settings,
+        }
+        lines = ["[databases]", f"* = host=127.0.0.1 port={server.port}", "[pgbouncer]"]
+        lines += [f"{name} = {value}" for name, value in settings.items()]
         folder = Path(name)
         (folder / "users").write_text(f'"{USER}" "{PASSWORD}"\n')
         (folder / "settings").write_text("\n".join(lines) + "\n")

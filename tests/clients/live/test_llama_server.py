@@ -3,7 +3,6 @@
 import inspect
 import json
 import os
-import socket
 import subprocess
 import time
 import zlib
@@ -25,7 +24,7 @@ from bareloop import (
 from tests.clients.live import gguf_file
 from tests.clients.live.examples import CAPITALS, REPORTS
 from tests.integrations.local.model import model_folder
-from tests.outside import TOOLS, program
+from tests.outside import TOOLS, kept_port, program
 
 WINDOW = 4096
 
@@ -44,10 +43,14 @@ def converted_model():
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def port():
+    with kept_port() as port:
+        yield port
+
+
+@pytest.fixture(scope="module")
+def server(port, tmp_path_factory):
     command = [program("llama-server"), "--model", converted_model()]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     command += f"--host 127.0.0.1 --port {port} --ctx-size {WINDOW} --parallel 1".split()
     command += [
         "--threads",

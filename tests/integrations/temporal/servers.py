@@ -2,31 +2,18 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from tests.outside import ROOT, program
+from tests.outside import ROOT, kept_port, program
 
 
 def environment(**extra):
     """Nothing of this machine's settings may reach a child."""
     return {"PATH": os.environ.get("PATH", ""), **extra}
-
-
-@contextlib.contextmanager
-def kept_port():
-    """A port that refuses connections, and that only a server which asks for it by number gets."""
-    with socket.socket() as keeper:
-        keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        keeper.bind(("127.0.0.1", 0))
-        number = keeper.getsockname()[1]
-        if sys.platform != "linux":  # Elsewhere, no server could share it.
-            keeper.close()
-        yield number
 
 
 class Child:

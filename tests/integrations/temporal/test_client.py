@@ -20,7 +20,7 @@ from bareloop.integrations.bridge import open_bridge
 from bareloop.integrations.temporal import TurnProgress, open_temporal
 from bareloop.testing import Call, Say, Stall, Status
 from tests.integrations.temporal.conftest import until, until_it_says, until_progress
-from tests.integrations.temporal.servers import kept_port
+from tests.outside import kept_port
 
 STALL = Say("Let me", then=Stall())
 CHARGE = Call("charge", {"wait": True})

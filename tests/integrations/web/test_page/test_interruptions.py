@@ -4,9 +4,9 @@ import random
 import signal
 
 from bareloop.testing import Call, Say, Stall, fault_server_in_thread
-from tests.integrations.temporal.servers import kept_port
 from tests.integrations.web.process import FACTORY, open_serve
 from tests.integrations.web.test_page.tab import entered, expect
+from tests.outside import kept_port
 
 # Keeps every state of the answer that was ever on screen, through reloads.
 RECORD = """new MutationObserver(() => {
