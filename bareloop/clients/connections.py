@@ -166,11 +166,12 @@ class _Connection:
             self._hold(info.get("return_value"))
         elif event.endswith("start_tls.complete"):
             self._stream = info.get("return_value")
-        elif self.stale and event.endswith("receive_response_headers.started"):
+        elif self.stale and event.endswith("send_request_headers.started"):
             # httpcore fails in the same way for half of a head as for none, so watch one read.
             self.stale = False  # Until that read shows otherwise.
-            with suppress(AttributeError):
+            with suppress(AttributeError, KeyError):
                 self._stream.read = self._first_read
+                del info["request"].extensions["trace"]  # Eight more events, of no use to us.
 
     async def _first_read(self, *args: Any, **options: Any) -> bytes:
         del self._stream.read

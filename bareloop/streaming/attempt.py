@@ -27,6 +27,7 @@ FreshId = Callable[[str, Collection[str]], str]
 _CLOCK_STEP = 0.001
 # A client with a backlog may never block. Other tasks get their go after this many deltas.
 _FAIR_SHARE = 64
+_NO_USAGE = Usage()
 
 
 class Attempt:
@@ -53,7 +54,7 @@ class Attempt:
         self._end = self._now() + timeout
         self._scope = trio.CancelScope(relative_deadline=min(first_event_timeout, timeout))
         self._emitted = 0
-        self._usage = Usage(complete=False)
+        self._usage = _NO_USAGE
         self._status: int | None = None
         self._request_id: str | None = None
         self.outcome: Reply | ApiError | None = None
@@ -61,21 +62,22 @@ class Attempt:
         self.paused = 0.0
 
     async def run(self, client: ApiClient, request: Request) -> Reply:
-        request = evolve(request, timed_out=self._timed_out)
+        request, is_free = evolve(request, timed_out=self._timed_out), False
         try:
             with self._scope:
                 sent = await call_user(client.send, request, self._emit)
                 self.outcome = reply = require_result(client.send, sent, Reply)
-                self._usage = reply.usage
                 return reply
             raise self._timeout_error()
         except ApiError as error:
             await self._turn.proceed()  # A cancel that raced with the failure wins.
             self.outcome = error
             self._complete(error)
+            is_free = not self._had_output and (error.status or 0) >= 400  # It was refused.
             raise
         finally:
-            self._turn.usage += self._usage
+            whole = self.outcome if isinstance(self.outcome, Reply) else None
+            self._turn.usage += whole.usage if whole else evolve(self._usage, complete=is_free)
 
     @trio.lowlevel.enable_ki_protection
     async def _emit(self, delta: Delta) -> None:
@@ -129,8 +131,7 @@ class Attempt:
         self._scope.deadline = deadline + waited
 
     def _note(self, progress: Progress) -> None:
-        if progress.usage is not None:
-            self._usage = evolve(progress.usage, complete=False)
+        self._usage = progress.usage or self._usage
         self._status = progress.status or self._status
         self._request_id = progress.request_id or self._request_id
 
@@ -157,5 +158,3 @@ class Attempt:
         error.request_id = error.request_id or self._request_id
         if self._had_output:
             error.phase = Phase.STREAM
-        elif (error.status or 0) >= 400:
-            self._usage = evolve(self._usage, complete=True)  # A refused request costs nothing.

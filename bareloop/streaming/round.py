@@ -1,7 +1,5 @@
 """Getting one reply through a handler, in as many attempts as that makes."""
 
-from collections import deque
-
 import trio
 from attrs import evolve
 
@@ -40,7 +38,7 @@ class _Round:
         self._client = client
         self._draft = draft
         self._began = trio.current_time()
-        self._errors: deque[ApiError] = deque(maxlen=_EARLIER_ERRORS)
+        self._errors: tuple[ApiError, ...] = ()
         self._running = self._streamed = self._fallback = False
 
     @property
@@ -104,4 +102,4 @@ class _Round:
                     f"streaming failed ({error.earlier[-1]}), "
                     f"and so did the request without streaming ({error})",
                 )
-        self._errors.append(error)
+        self._errors = (*self._errors, error)[-_EARLIER_ERRORS:]

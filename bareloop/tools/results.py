@@ -22,6 +22,8 @@ _CUT = "[... cut: there are more items than fit in a result]"
 
 async def as_result(call_id: str, value: object, max_chars: int | None) -> ToolResult:
     """There is a checkpoint only if the value holds an iterator, so a cancel loses no other."""
+    if type(value) is str:
+        return ToolResult(call_id, value)
     bare = value.value if isinstance(value, Declared) else value
     if inspect.isroutine(bare):  # Its call was forgotten.
         raise no_json(bare)

@@ -95,7 +95,7 @@ async def test_a_socket_that_cannot_be_found_is_an_error_and_no_leak(monkeypatch
 
 
 async def test_a_renamed_event_is_noticed(without_events, patient):
-    without_events("receive_response_headers")
+    without_events("send_request_headers")
     async with open_fault_server(default="Hello") as server, server.client() as client:
         await ask(client)
         with pytest.warns(RuntimeWarning, match="closing connection"):

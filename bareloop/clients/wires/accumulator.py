@@ -61,7 +61,7 @@ class Accumulator:
         self._origin = origin
         self._id_stem = id_stem
         self._usage = _UNREPORTED
-        self._earlier_usage = Usage()
+        self._earlier_usage: Usage | None = None
         self._ids: set[str] = set()
         self._given_ids: set[str] = set()
         self._last_started: CallBlock | None = None
@@ -83,7 +83,9 @@ class Accumulator:
 
     def count(self, usage: Usage | None) -> None:
         """Take the running total of this response."""
-        if usage and (usage := usage + self._earlier_usage) != self._usage:
+        if usage and self._earlier_usage:
+            usage += self._earlier_usage
+        if usage and usage != self._usage:
             self._usage = usage
             self.deltas.append(Progress(usage=usage))
 

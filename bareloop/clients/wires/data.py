@@ -67,8 +67,10 @@ def any_objects(value: object) -> list[Json]:
 
 def count(source: object, *names: str) -> int:
     """The first of these token counts that is there."""
+    if not isinstance(source, dict):
+        return 0
     for name in names:
-        value = any_mapping(source).get(name)
+        value = source.get(name)
         if isinstance(value, str) and value.isdecimal() and len(value) < 16:
             value = int(value)
         if value and type(value) in (int, float) and 0 < value < 2**53:
