@@ -2,7 +2,8 @@
 
 import importlib.util
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Generic, TypeVar
 
@@ -11,6 +12,8 @@ import trio
 from bareloop.errors import ConfigError
 
 T = TypeVar("T")
+
+_PACE = 0.0003
 
 
 def require_trio() -> None:
@@ -73,6 +76,19 @@ async def aside(work: Callable[..., T], *args: object, large: bool = True) -> T:
         return work(*args)
     limiter = trio.CapacityLimiter(1)  # Hung calls may hold every place in the default one.
     return await trio.to_thread.run_sync(work, *args, abandon_on_cancel=True, limiter=limiter)
+
+
+def paced(items: Iterable[T]) -> Iterator[T]:
+    """For a long loop that may be `aside`, to offer the interpreter to trio's thread often.
+
+    That thread would otherwise wait 5 ms for it after each system call, which adds up in a crowd.
+    """
+    began = time.perf_counter()
+    for item in items:
+        if time.perf_counter() - began > _PACE and not trio.lowlevel.in_trio_run():
+            time.sleep(0)
+            began = time.perf_counter()
+        yield item
 
 
 def seconds(timeout: float | None) -> float:

@@ -8,16 +8,15 @@ from typing import Any
 
 from bareloop.conversation.text import parse_json
 
-_strict_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
-
 _FENCED = re.compile(r"(`{1,4}+)(?:json5?|python|js|javascript)?(.*)\1", re.I | re.S)
 # A string that is cut short matches too, so that nothing in it is taken for syntax.
 _LOOSE = re.compile(
-    r""""(?:[^"\\]|\\.)*+"?|'(?P<single>(?:[^'\\]|\\.)*+)(?P<closed>')?"""
+    r""""(?P<double>(?:[^"\\]+|\\.)*+)(?P<ended>"?)"""
+    r"|'(?P<single>(?:[^'\\]+|\\.)*+)(?P<closed>')?"
     r"|(?P<space>\\[nrt]|\xa0)|,(?=\s*+[}\]])|\b(?P<word>[A-Za-z_]\w*+)(?P<colon>\s*+:)?",
     re.S,
 )
-_IN_STRING = re.compile(r'\\.|["\x00-\x1f]', re.S)
+_IN_STRING = re.compile(r"\\.|[^\\]+", re.S)
 # A backslash that may begin an escape in some language, unlike those in `\d+\.py` or `C:\Users`.
 _ESCAPE = re.compile(r"\\(?:[abefnrtuvx]|U\d|N\{|[^A-Za-z.()[\]{}+*?|^])")
 _END_OF_CALL = re.compile(r"(?<=\})\s{0,9}(?:<\|\w+\|>|</(?:tool_call|function)>)\Z")
@@ -32,14 +31,17 @@ def parse_arguments(text: str) -> dict[str, object]:
     if not isinstance(arguments, dict):
         raise ValueError("they are not a JSON object")
     try:
-        _strict_json(arguments).encode()
+        escaped = "\\ud" in text or "\\uD" in text
+        (json.dumps(arguments, ensure_ascii=False) if escaped else text).encode()
     except UnicodeEncodeError:
         raise ValueError("they hold a lone surrogate, which is not valid Unicode") from None
     return arguments
 
 
 def arguments_problem(text: str) -> str | None:
-    return _remembered(text) if isinstance(text, str) and len(text) < 4096 else _problem(text)
+    if not isinstance(text, str):
+        return _problem(text)
+    return _of_short(text) if len(text) < 4096 else _of_long(text)
 
 
 def _problem(text: str) -> str | None:
@@ -50,7 +52,8 @@ def _problem(text: str) -> str | None:
     return None
 
 
-_remembered = functools.lru_cache(16)(_problem)  # A call is judged three times in a row.
+# A call is judged three times in a row. The caches keep their texts alive, so only one long one.
+_of_short, _of_long = functools.lru_cache(16)(_problem), functools.lru_cache(1)(_problem)
 
 
 def repair_arguments(text: str) -> str:
@@ -109,14 +112,14 @@ def _respell(token: re.Match[str]) -> str:
         return " "
     if token["closed"]:
         return f'"{_IN_STRING.sub(_escape, token["single"])}"'
-    if token[0].startswith('"'):
-        return _IN_STRING.sub(lambda found: '"' if found[0] == '"' else _escape(found), token[0])
+    if token["double"] is not None:
+        return f'"{_IN_STRING.sub(_escape, token["double"])}{token["ended"]}'
     return "" if token[0] == "," else token[0]
 
 
 def _escape(found: re.Match[str]) -> str:
-    if len(found[0]) == 1:
-        return json.dumps(found[0])[1:-1]
+    if not found[0].startswith("\\"):
+        return json.dumps(found[0], ensure_ascii=False)[1:-1]
     return "'" if found[0] == "\\'" else found[0]
 
 

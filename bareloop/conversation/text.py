@@ -1,6 +1,7 @@
 """Text and JSON from outside, made safe to keep."""
 
 import json
+import math
 from typing import Any
 
 #: How many levels deep JSON from a model or a server may nest.
@@ -68,7 +69,13 @@ def _integer(digits: str) -> int:
     return int(digits)
 
 
-_standard = json.JSONDecoder(parse_constant=_no_constant)
+def _finite(digits: str) -> float:
+    if math.isinf(number := float(digits)):
+        raise ValueError(f"the number {digits[:40]} is out of range")
+    return number
+
+
+_standard = json.JSONDecoder(parse_constant=_no_constant, parse_float=_finite)
 _with_nan = json.JSONDecoder()
 
 
@@ -86,9 +93,10 @@ def parse_json(
     if max_values is not None and has_more_values(text, max_values):
         raise ValueError(f"JSON holds more than {max_values:,} values")
     decoder = _with_nan if allow_nan else _standard
-    if len(text) > 16 * _SLICE:
-        # Long integers are slow to read, and other threads get a turn only in Python code.
-        decoder = json.JSONDecoder(parse_constant=decoder.parse_constant, parse_int=_integer)
+    if len(text) > _SLICE:
+        # Other threads get a turn only in Python code, so have it call some.
+        constant, real = decoder.parse_constant, decoder.parse_float
+        decoder = json.JSONDecoder(parse_constant=constant, parse_float=real, parse_int=_integer)
     try:
         # This runs for every delta, so spare it `decode`'s two searches for outer whitespace.
         value, end = decoder.raw_decode(text) if text[:1] == "{" else (None, -1)

@@ -13,6 +13,7 @@ from typing import Annotated, Any, get_args, get_origin
 import attrs
 
 from bareloop.conversation.messages import File, Image, Text
+from bareloop.support import paced
 from bareloop.tools import hints, models, objects
 from bareloop.tools.hints import NO_DEFAULT, Namespace
 from bareloop.tools.scalars import scalar_for
@@ -48,7 +49,7 @@ class Writer:
         if cls is float:
             return value if math.isfinite(value) else json.dumps(value)
         if cls is list:
-            return [self.write(item) for item in value]
+            return [self.write(item) for item in paced(value)]
         if cls is dict:
             return self._pairs(list(value.items()))  # A copy, as this may be in a thread.
         return self._other(value)
@@ -89,7 +90,7 @@ class Writer:
             items = [self.write(item) for item in value]
             return sorted(items) if {type(x) for x in items} in ({str}, {int}) else items
         if isinstance(value, _AT_HAND):
-            return [self.write(item) for item in value]
+            return [self.write(item) for item in paced(value)]
         if isinstance(value, abc.Iterable | abc.AsyncIterable) or objects.is_sequence(value):
             return self.later(value)
         return self.write(objects.content(value))

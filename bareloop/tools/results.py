@@ -9,7 +9,7 @@ from typing import Any
 import trio
 
 from bareloop.conversation.messages import Content, File, Image, Text, ToolResult
-from bareloop.support import aside
+from bareloop.support import aside, paced
 from bareloop.tools.objects import no_json
 from bareloop.tools.plain import Declared, Writer, as_plain
 
@@ -85,7 +85,7 @@ async def _surely(work: Callable[[Any], Any], value: object, large: bool) -> Any
 
 def _in_pieces(data: object) -> str:
     """`encode` is one call into C, during which no other thread runs."""
-    return "".join(_encoder.iterencode(data))
+    return "".join(paced(_encoder.iterencode(data)))
 
 
 class _Reader(Writer):

@@ -6,13 +6,13 @@ then a string that does not fit may be read as the JSON that it quotes.
 
 import decimal
 import dis
-import math
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from bareloop.conversation.arguments import read_json
+from bareloop.support import paced
 from bareloop.tools.scalars import Scalar
 
 
@@ -93,9 +93,9 @@ def is_left_out(data: object, reading: Reading) -> bool:
 
 
 def _was_rounded(text: str, number: float) -> bool:
-    """Whether a number only became whole, or infinite, by being made a float."""
+    """Whether a number only became whole by being made a float."""
     try:
-        return math.isinf(number) or (number.is_integer() and decimal.Decimal(text) != number)
+        return number.is_integer() and decimal.Decimal(text) != number
     except ArithmeticError:
         return True
 
@@ -220,7 +220,8 @@ def array(make: Callable[[Any], object], loads: Sequence[Load], *, repeat: bool)
             raise unexpected("an array", data)
         if not repeat and len(loads) != len(data):
             raise Mismatch(f"expected {len(loads)} items, got {len(data)}")
-        items = [at(f"[{n}]", loads[0 if repeat else n], x, reading) for n, x in enumerate(data)]
+        numbered = enumerate(paced(data))
+        items = [at(f"[{n}]", loads[0 if repeat else n], x, reading) for n, x in numbered]
         try:
             return make(items)
         except TypeError as exc:  # A list among the items of a set[Any].
