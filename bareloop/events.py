@@ -44,10 +44,11 @@ def stamped(event: E, turn_id: str, round: int) -> E:
     if (slots := _slots.get(cls)) is None:
         if cls.__module__ != __name__:
             return evolve(event, turn_id=turn_id, round=round)
-        slots = _slots[cls] = [vars(cls)[each.name] for each in fields(cls) if not each.inherited]
+        names = [each.name for each in fields(cls) if not each.inherited]
+        slots = _slots[cls] = [(name, vars(cls)[name].__set__) for name in names]
     copy = _new(cls)
-    for slot in slots:
-        slot.__set__(copy, slot.__get__(event))
+    for name, put in slots:
+        put(copy, getattr(event, name))
     _set_turn_id(copy, turn_id)
     _set_round(copy, round)
     return copy

@@ -9,7 +9,6 @@ import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from operator import attrgetter
 from typing import ClassVar
 from urllib.parse import urlsplit
 
@@ -218,8 +217,11 @@ class Wire(ABC):
         return known.values.get(id(first)) or known.put(first, LastRequest())
 
     def _history(self, request: Request, last: LastRequest) -> list[Encoded]:
-        messages = self._arranged(request.messages)
+        had_pause = last.has_pause
+        messages = self._arranged(request.messages) if had_pause else request.messages
         history = last.encode(messages, self._remembered)
+        if last.has_pause and not had_pause:
+            return self._history(request, last)
         if last.has_load:
             for index, count in self._capacity.shed([each.load for each in history]).items():
                 history[index] = self._lighter(messages[index], count, history[index].answers)
@@ -240,8 +242,6 @@ class Wire(ABC):
     def _arranged(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Only its origin can go on from a paused reply. Any other must be asked to."""
         pause = StopReason.PAUSE
-        if pause not in map(attrgetter("stop_reason"), messages):
-            return messages
         for index in reversed([n for n, m in enumerate(messages, 1) if m.stop_reason is pause]):
             answered = index < len(messages) and messages[index].role is not Role.ASSISTANT
             if messages[index - 1].origin != self.origin and not answered:

@@ -83,6 +83,8 @@ class ChatDecoder(Decoder):
                 pass
             elif self._text and len(delta) == 1 and type(text := delta.get("content")) is str:
                 self._reply.write(self._text, text)
+            elif len(delta) == 1 and type(calls := delta.get("tool_calls")) is list:
+                self._calls.add(objects(calls))
             else:
                 self._delta(mapping(delta))
             if reason := choice.get("finish_reason"):

@@ -36,10 +36,9 @@ def mapping(value: object) -> Json:
 
 def objects(value: object) -> list[Json]:
     """A field that should be an array of objects, less any nulls."""
-    if value is None or (
-        isinstance(value, list) and all(isinstance(x, dict | None) for x in value)
-    ):
-        return any_objects(value)
+    found = any_objects(value)
+    if value is None or (isinstance(value, list) and len(found) + value.count(None) == len(value)):
+        return found
     raise TypeError("expected an array of objects")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from bareloop.clients.wires.attachments import Load
-from bareloop.conversation.messages import Message, ToolCall
+from bareloop.conversation.messages import Message, StopReason, ToolCall
 
 T = TypeVar("T")
 
@@ -50,10 +50,8 @@ class Memo(Generic[T]):
 class LastRequest:
     """One conversation as it was last sent. It is kept for as long as its first message lives."""
 
-    __slots__ = ("_encoded", "_joined", "_opened", "_pieces", "_rest", "_taken", "has_load")
-
     def __init__(self) -> None:
-        self.has_load = False
+        self.has_load = self.has_pause = False
         self._rest: Sequence[Message] = ()  # Not the first, which must be free to die.
         self._encoded: list[Encoded] = []
         self._taken: set[str] = set()
@@ -70,12 +68,13 @@ class LastRequest:
         if len(encoded) != len(self._rest) + 1 or rest[: len(self._rest)] != self._rest:
             encoded.clear()
             self._taken.clear()
-            self.has_load = False
+            self.has_load = self.has_pause = False
         self._rest = rest
         for message in messages[len(encoded) :]:
             encoded.append(encode(message, encoded[-1].calls if encoded else (), self._taken))
             self._taken.update(call.id for call in encoded[-1].calls)
             self.has_load |= bool(encoded[-1].load)
+            self.has_pause |= message.stop_reason is StopReason.PAUSE
         return encoded.copy()
 
     def join(self, history: list[Encoded]) -> list[bytes]:
