@@ -27,17 +27,17 @@ PATHS = (
 )
 
 MEASUREMENTS = {
-    "burst": Measurement("throughput", (*PATHS, *_WIRES), 5, "one long reply at once"),
-    "paced": Measurement("throughput", PATHS[:3], 3, "many streams at a model's pace"),
-    "rounds": Measurement("throughput", PATHS, 7, "a tool round"),
+    "burst": Measurement("throughput", (*PATHS, *_WIRES), 15, "one long reply at once"),
+    "paced": Measurement("throughput", PATHS[:3], 5, "many streams at a model's pace"),
+    "rounds": Measurement("throughput", PATHS, 25, "a tool round"),
     "memory": Measurement("throughput", _PAIR, 1, "memory per open stream"),
     "memory_tenfold": Measurement("throughput", _ONE, 1, "the same, at ten times the streams"),
     "cancel": Measurement("latency", _ONE, 3, "from cancel() to settled"),
-    "cancel_all": Measurement("latency", (*_PAIR, "release"), 5, "cancelling many turns at once"),
+    "cancel_all": Measurement("latency", (*_PAIR, "release"), 9, "cancelling many turns at once"),
     "fairness": Measurement("latency", _ONE, 3, "how long a burst holds up other tasks"),
-    "crowd": Measurement("crowd", _ONE, 3, "how long a hostile conversation holds up the others"),
+    "crowd": Measurement("crowd", _ONE, 5, "how long a hostile conversation holds up the others"),
     "imports": Measurement("imports", _ONE, 9, "import time"),
-    "more_deltas": Measurement("throughput", _ONE, 1, "per delta, at ten times the deltas"),
+    "more_deltas": Measurement("throughput", _ONE, 3, "per delta, at ten times the deltas"),
     "more_history": Measurement("throughput", _PAIR, 3, "per round, at ten times the history"),
     "more_tools": Measurement("throughput", _PAIR, 5, "per round, at ten times the tools"),
     "more_calls": Measurement("throughput", _ONE, 5, "per call, at ten times the calls a round"),

@@ -107,7 +107,7 @@ class Log:
         extra, self._stored_usage = self.turn.usage - self._stored_usage, self.turn.usage
         ending = TurnClosed(self.turn.id, reason, error and storable_error(error), extra)
         known = self.history.ending
-        if known is None or ending != evolve(known, extra_usage=Usage()):
+        if error or known is None or ending != evolve(known, extra_usage=Usage()):
             self.record(ending)
 
     async def commit(self, *records: Record) -> None:

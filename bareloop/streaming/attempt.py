@@ -27,7 +27,7 @@ FreshId = Callable[[str, Collection[str]], str]
 _CLOCK_STEP = 0.001
 # A client with a backlog may never block. Other tasks get their go after this many deltas.
 _FAIR_SHARE = 64
-_NO_USAGE = Usage()
+_UNREPORTED = Usage(complete=False)
 
 
 class Attempt:
@@ -54,7 +54,7 @@ class Attempt:
         self._end = self._now() + timeout
         self._scope = trio.CancelScope(relative_deadline=min(first_event_timeout, timeout))
         self._emitted = 0
-        self._usage = _NO_USAGE
+        self._usage = _UNREPORTED
         self._status: int | None = None
         self._request_id: str | None = None
         self.outcome: Reply | ApiError | None = None
@@ -62,22 +62,25 @@ class Attempt:
         self.paused = 0.0
 
     async def run(self, client: ApiClient, request: Request) -> Reply:
-        request, is_free = evolve(request, timed_out=self._timed_out), False
+        request, is_known = evolve(request, timed_out=self._timed_out), False
         try:
             with self._scope:
                 sent = await call_user(client.send, request, self._emit)
                 self.outcome = reply = require_result(client.send, sent, Reply)
+                self._usage, is_known = reply.usage, reply.usage.complete
                 return reply
             raise self._timeout_error()
         except ApiError as error:
             await self._turn.proceed()  # A cancel that raced with the failure wins.
             self.outcome = error
             self._complete(error)
-            is_free = not self._had_output and (error.status or 0) >= 400  # It was refused.
+            is_known = not self._had_output and (error.status or 0) >= 400  # A refusal is free.
             raise
         finally:
-            whole = self.outcome if isinstance(self.outcome, Reply) else None
-            self._turn.usage += whole.usage if whole else evolve(self._usage, complete=is_free)
+            usage = self._usage
+            self._turn.usage += (
+                usage if usage.complete == is_known else evolve(usage, complete=is_known)
+            )
 
     @trio.lowlevel.enable_ki_protection
     async def _emit(self, delta: Delta) -> None:
