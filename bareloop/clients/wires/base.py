@@ -188,6 +188,9 @@ class Wire(ABC):
     def _adapt(self, request: Request) -> Request:
         return request
 
+    def _arranged(self, messages: Sequence[Message]) -> Sequence[Message]:
+        return messages
+
     def _system_message(self, request: Request) -> bytes:
         """For a wire whose system prompt opens the history, and is not one of the fields."""
         return b""
@@ -218,7 +221,9 @@ class Wire(ABC):
 
     def _history(self, request: Request, last: LastRequest) -> list[Encoded]:
         had_pause = last.has_pause
-        messages = self._arranged(request.messages) if had_pause else request.messages
+        messages = self._arranged(
+            self._unpaused(request.messages) if had_pause else request.messages
+        )
         history = last.encode(messages, self._remembered)
         if last.has_pause and not had_pause:
             return self._history(request, last)
@@ -239,7 +244,7 @@ class Wire(ABC):
             return Text(left_out(part, refusal))
         return self._document(part) if isinstance(part, File) and is_text(part) else part
 
-    def _arranged(self, messages: Sequence[Message]) -> Sequence[Message]:
+    def _unpaused(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Only its origin can go on from a paused reply. Any other must be asked to."""
         pause = StopReason.PAUSE
         for index in reversed([n for n, m in enumerate(messages, 1) if m.stop_reason is pause]):

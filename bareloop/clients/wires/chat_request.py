@@ -149,7 +149,6 @@ class ChatWire(Wire):
         return super()._takes_id(call_id, own)
 
     def _arranged(self, messages: Sequence[Message]) -> Sequence[Message]:
-        messages = super()._arranged(messages)
         return _alternating(messages) if self.preset.alternates else messages
 
     def _history(self, request: Request, last: LastRequest) -> list[Encoded]:
