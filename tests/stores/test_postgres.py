@@ -37,7 +37,7 @@ LOCKS = "FROM pg_locks WHERE locktype = 'advisory' AND mode = 'ExclusiveLock'"
 
 
 def posted(url):
-    return sql(url, "SELECT FROM bareloop_commands WHERE conversation <> 0")
+    return sql(url, "SELECT FROM bareloop_commands")
 
 
 async def test_cancel_and_steer_from_another_process(postgres_url):

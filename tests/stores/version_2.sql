@@ -42,3 +42,4 @@ CREATE TABLE bareloop_submissions (
     PRIMARY KEY (conversation, turn_key)
 );
 CREATE INDEX bareloop_waiting ON bareloop_submissions (conversation, arrival) WHERE ending IS NULL;
+CREATE UNLOGGED TABLE bareloop_channels (store bigint PRIMARY KEY, channel text NOT NULL);

@@ -4,7 +4,7 @@ A conversation's `owner` is the key of an advisory lock, which one store holds f
 conversations. The owner is alive for as long as nobody else can take that lock.
 
 Any role may see that key, and may listen and notify on any channel that it can name. So a store's
-channel has a random name, which it leaves in `bareloop_commands`, in a row for no conversation.
+channel has a random name, which it leaves in `bareloop_channels`.
 """
 
 from bareloop.stores.postgres.connection import Database
@@ -42,7 +42,7 @@ CREATE UNLOGGED TABLE bareloop_commands (
 );
 """
 
-# The new table goes beside the others, and whoever may use those may use it.
+# The new tables go beside the others, and whoever may use those may use them.
 _TO_FORMAT_2 = f"""
 SELECT set_config('search_path', relnamespace::regnamespace::text, true)
 FROM pg_class WHERE oid = 'bareloop_format'::regclass;
@@ -62,12 +62,15 @@ CREATE TABLE bareloop_submissions (
     PRIMARY KEY (conversation, turn_key)
 );
 CREATE INDEX bareloop_waiting ON bareloop_submissions (conversation, arrival) WHERE ending IS NULL;
+CREATE UNLOGGED TABLE bareloop_channels (store bigint PRIMARY KEY, channel text NOT NULL);
 DO $$ DECLARE privilege text; who text; BEGIN
     FOR privilege, who IN
         SELECT privilege_type, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC')
         FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
         WHERE oid = 'bareloop_records'::regclass
-    LOOP EXECUTE format('GRANT %s ON bareloop_submissions TO %s', privilege, who); END LOOP;
+    LOOP
+        EXECUTE format('GRANT %s ON bareloop_submissions, bareloop_channels TO %s', privilege, who);
+    END LOOP;
 END $$;
 UPDATE bareloop_format SET version = 2;
 """
@@ -86,14 +89,14 @@ def _gone(owner: str) -> str:
 
 def _channel(store: str) -> str:
     # A process of format 1 has only the channel that is named after its lock.
-    named = f"SELECT named.data FROM bareloop_commands AS named WHERE named.id = {store}"
+    named = f"SELECT channel FROM bareloop_channels WHERE store = {store}"
     return f"coalesce(({named}), 'bareloop_' || {store})"
 
 
 # The lock comes first, since the rows of a store without one are swept away.
 ARRIVE = """
 SELECT pg_advisory_lock({me});
-INSERT INTO bareloop_commands VALUES ({me}, {me}, {me}, 0, 0, '{channel}');
+INSERT INTO bareloop_channels VALUES ({me}, '{channel}');
 LISTEN {channel};
 LISTEN bareloop_{me};
 """
@@ -193,14 +196,14 @@ SELECT owner, pg_notify({_channel("posted.owner")}, id::text) FROM posted
 
 # By the owner to obey it, or by the sender to withdraw it: only one of them can.
 TAKE = """
-DELETE FROM bareloop_commands WHERE id = %(id)s AND %(me)s IN (owner, sender) AND conversation <> 0
+DELETE FROM bareloop_commands WHERE id = %(id)s AND %(me)s IN (owner, sender)
 RETURNING sender, conversation, turn_mark, data
 """
 
 ANSWER = f"SELECT pg_notify({_channel('%(sender)s::bigint')}, %(answer)s)"
 
 MAIL = """
-SELECT pg_notify(named.data, concat_ws(' ', 'mail', serial, %(me)s::bigint, piece))
+SELECT pg_notify(channel, concat_ws(' ', 'mail', serial, %(me)s::bigint, piece))
 FROM (
     SELECT m.serial, m.piece, coalesce(
         nullif(m.lease, 0), (SELECT owner FROM bareloop_conversations AS c WHERE c.key = m.key)
@@ -208,7 +211,7 @@ FROM (
     FROM unnest(%(leases)s::bigint[], %(keys)b::text[], %(pieces)b::text[])
     WITH ORDINALITY AS m (lease, key, piece, serial)
 ) AS addressed
-JOIN bareloop_commands AS named ON named.id = target ORDER BY serial
+JOIN bareloop_channels ON store = target ORDER BY serial
 """
 
 IS_GONE = f"SELECT {_gone('%(owner)s::bigint')}"
@@ -225,6 +228,7 @@ def prepare(db: Database, where: str) -> None:
         finally:
             db.execute(f"SELECT pg_advisory_unlock({_CREATION_LOCK})")
     db.execute(f"DELETE FROM bareloop_commands WHERE {_gone('owner')}")
+    db.execute(f"DELETE FROM bareloop_channels WHERE {_gone('store')}")
 
 
 def _format(db: Database, where: str) -> int:
