@@ -148,34 +148,38 @@ export class Chat {
 
   /** Loads the messages, then reads the running turn if there is one, and says if there was. */
   async #catchUp(signal) {
-    // In this order, a turn that ends between the two requests is seen by the second.
+    // A glimpse is too short to be spent on waiting for the messages.
+    const loadsFirst = this.busy && !tabs.mayStream();
+    if (loadsFirst) await this.#load(signal, true);
     const stream = await api.attach(this.id, signal);
-    try {
-      await this.#load(signal, stream);
-      if (!stream) return false;
+    if (!stream) {
+      await this.#load(signal, false); // It sees a turn that has only just ended.
+      return false;
+    }
+    await this.#hold(stream, signal, async () => {
+      if (!loadsFirst) await this.#load(signal, true);
       let answer;
-      await this.#read(stream, signal, async (chunk) => {
+      for await (const chunk of stream) {
+        if (signal.aborted) break;
         if (chunk.type === "start") {
           const find = () => this.messages.find(({ id }) => id === chunk.messageId);
-          if (!find()) await this.#load(signal, stream);
+          if (!find()) await this.#load(signal, true);
           if (!find()) this.messages.push(blankAnswer(chunk.messageId));
           answer = Object.assign(find(), blankAnswer(chunk.messageId));
           this.#on.replay();
         }
         apply(answer, chunk);
         this.#on.change(answer);
-      });
-      return true;
-    } finally {
-      stream?.close();
-    }
+      }
+    });
+    return true;
   }
 
-  async #load(signal, stream) {
+  async #load(signal, willReplay) {
     const stored = await api.messages(this.id, signal);
     signal.throwIfAborted();
     // The stored answer lacks the step that is streaming: show ours until the replay replaces it.
-    const ours = stream && this.messages?.find(running);
+    const ours = willReplay && this.messages?.find(running);
     this.messages = stored.map((theirs) =>
       running(theirs) && theirs.id === ours?.id ? ours : theirs,
     );
@@ -189,22 +193,26 @@ export class Chat {
       tabs.tellChanged(this.id);
       this.#on.turn();
     };
-    await this.#read(stream, signal, (chunk) => {
-      if (chunk.type === "start") {
-        answer.id = chunk.messageId;
-        tell();
+    await this.#hold(stream, signal, async () => {
+      for await (const chunk of stream) {
+        if (signal.aborted) break;
+        if (chunk.type === "start") {
+          answer.id = chunk.messageId;
+          tell();
+        }
+        apply(answer, chunk);
+        this.#on.change(answer);
       }
-      apply(answer, chunk);
-      this.#on.change(answer);
     });
     tell();
   }
 
-  async #read(stream, signal, take) {
+  /** Closes the stream once this tab may not keep it, even if `use` waits for a connection. */
+  async #hold(stream, signal, use) {
     const timer = setInterval(() => tabs.mayStream() || stream.close(), GLIMPSE_MS);
     signal.addEventListener("abort", stream.close);
     try {
-      for await (const chunk of stream) if (!signal.aborted) await take(chunk);
+      await use();
     } finally {
       clearInterval(timer);
       signal.removeEventListener("abort", stream.close);

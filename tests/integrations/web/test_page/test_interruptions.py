@@ -64,6 +64,23 @@ def test_stop_works_with_more_than_six_tabs_streaming(site, profile, gate):
     tabs[1].wait_for("running")
 
 
+def test_a_tab_lets_go_of_its_stream_while_its_messages_wait_for_a_connection(site, tab, gate):
+    """Or six tabs could each hold a connection and wait for a seventh."""
+    site.model.add(Say("One", then=Stall()))
+    tab.send("Go")
+    gate.allow(1)
+    expect(tab.texts).to_have_text(["One"])
+    waiting = []
+    tab.page.route("**/messages", lambda route: waiting.append(route), times=1)
+    with tab.page.expect_request("**/messages"):
+        tab.page.reload()
+    with tab.page.expect_event("requestfailed", on_stream):
+        tab.page.evaluate(HIDE, True)
+    waiting[0].continue_()
+    tab.page.evaluate(HIDE, False)
+    expect(tab.texts).to_have_text(["One"])
+
+
 def test_another_tab_follows_a_turn_lets_go_while_hidden_and_can_stop_it(site, profile, tab, gate):
     site.model.add(Say("One", " two", then=Stall()))
     other = profile.open(tab.page.url)
