@@ -92,7 +92,7 @@ class ReplyReader:
         while True:
             for at in range(0, len(chunk), LONG_TEXT):
                 pieces.append(decode(chunk[at : at + LONG_TEXT]))
-                values += sum(map(outline.feed(pieces[-1]).count, ",[{"))
+                values += outline.count_values(pieces[-1])
                 if values > self._limits.json_values:
                     raise self._too_many_values()
             await self._share()

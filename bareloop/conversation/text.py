@@ -47,15 +47,18 @@ class JsonOutline:
         self._in_string ^= len(runs) % 2 == 0
         return "".join(outside)
 
+    def count_values(self, piece: str) -> int:
+        """Feed a piece, and count its commas and opening brackets: each announces one value."""
+        return sum(map(self.feed(piece).count, ",[{"))
+
 
 def has_more_values(text: str, limit: int) -> bool:
-    """Count, without parsing, the commas and opening brackets: each announces one value."""
+    """Count the values in JSON text without parsing it."""
     if len(text) <= limit:
         return False
     outline = JsonOutline()
     for start in range(0, len(text), _SLICE):
-        marks = outline.feed(text[start : start + _SLICE])
-        limit -= marks.count(",") + marks.count("[") + marks.count("{")
+        limit -= outline.count_values(text[start : start + _SLICE])
         if limit < 0:
             return True
     return False
