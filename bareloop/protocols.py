@@ -59,6 +59,8 @@ class Reply:
     message: Message
     stop_reason: StopReason = field(default=StopReason.END_TURN, converter=StopReason)
     usage: Usage = field(default=Usage(complete=False))
+    #: The size of the prompt, where `usage` counts more, as it does with server-side tools.
+    context_tokens: int | None = field(default=None, kw_only=True, repr=False)
 
 
 @frozen(kw_only=True)

@@ -1,7 +1,6 @@
 """Several clients as one: the first that is in good health gets the request."""
 
 import copy
-import logging
 import math
 import weakref
 
@@ -11,9 +10,10 @@ from attrs import evolve
 from bareloop.conversation.messages import Message
 from bareloop.errors import ApiError, ApiErrorKind, ConfigError
 from bareloop.protocols import ApiClient, Delta, Emit, Progress, Reply, Request
+from bareloop.secrets import get_logger
 from bareloop.support import require_number
 
-logger = logging.getLogger("bareloop.failover")
+logger = get_logger("bareloop.failover")
 
 # These say nothing about a client's health.
 _CALLERS_FAULT = (ApiErrorKind.BAD_REQUEST, ApiErrorKind.CONTEXT_OVERFLOW)

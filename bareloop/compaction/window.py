@@ -1,18 +1,18 @@
 """How full the context window is, and when to compact."""
 
 import json
-import logging
 import math
 from collections.abc import Iterable, Sequence
 
 from bareloop.compaction.estimate import estimate_prompt, estimate_text, estimate_tokens
 from bareloop.conversation.history import History
-from bareloop.conversation.messages import Message, Usage
+from bareloop.conversation.messages import Message
 from bareloop.conversation.rules import check
 from bareloop.errors import ConfigError
-from bareloop.protocols import Ask, Compactor, Request, ToolSpec
+from bareloop.protocols import Ask, Compactor, Reply, Request, ToolSpec
+from bareloop.secrets import get_logger
 
-logger = logging.getLogger("bareloop")
+logger = get_logger()
 
 # Shares of the room that the system prompt and the tools leave in the window.
 _FULL = 0.85  # The rest is room for the reply, and for error in the estimate.
@@ -61,19 +61,20 @@ class Window:
             self._tool_tokens = estimate_text(json.dumps(specs))
         self._overhead = self._tool_tokens + estimate_text(request.system or "")
 
-    def after_reply(self, usage: Usage) -> None:
+    def after_reply(self, reply: Reply) -> None:
         """Call before the reply enters the history."""
         sent = self._estimate()
-        if usage.input_tokens:
-            self._unseen = max(usage.input_tokens - sent, 0)
+        counted = reply.usage.input_tokens if reply.context_tokens is None else reply.context_tokens
+        if counted:
+            self._unseen = max(counted - sent, 0)
         self._learned = max(self._learned, self.tokens)
-        if sent > 4000 and 0 < usage.input_tokens < sent / 5 and not self._warned:
+        if sent > 4000 and 0 < counted < sent / 5 and not self._warned:
             self._warned = True
             logger.warning(
                 "about %d tokens were sent and the server counted %d: it seems to be cutting the "
                 "prompt; raise its context size, or use a compactor with the real window",
                 sent,
-                usage.input_tokens,
+                counted,
             )
 
     def is_full(self, compactor: Compactor) -> bool:

@@ -1,6 +1,5 @@
 """A turn's events, on their way to its listeners, its reader and its output."""
 
-import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -8,8 +7,9 @@ import trio
 
 from bareloop.digest import Digest
 from bareloop.events import Event, ReasoningDelta, TextDelta, ToolCallDelta, ToolProgress, stamped
+from bareloop.secrets import get_logger
 
-logger = logging.getLogger("bareloop")
+logger = get_logger()
 
 BUFFERED_EVENTS = 256
 # A tool cannot be made to wait for the reader, so past this backlog its progress is dropped.

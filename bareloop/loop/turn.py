@@ -5,7 +5,6 @@ code (a client, a tool, a hook), which may block and so runs unprotected.
 """
 
 import contextlib
-import logging
 import sys
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -20,10 +19,11 @@ from bareloop.events import Event, TurnEnded, TurnStarted
 from bareloop.loop.control import TurnControl, stop_reason_of
 from bareloop.loop.feed import Feed, Listener
 from bareloop.output import TurnOutput
+from bareloop.secrets import get_logger
 from bareloop.support import Protected, open_plain_nursery, require_number, require_trio, seconds
 from bareloop.tools.answers import PartialAnswer
 
-logger = logging.getLogger("bareloop")
+logger = get_logger()
 
 T_co = TypeVar("T_co", covariant=True)
 Play = Callable[[], Awaitable[StopReason]]

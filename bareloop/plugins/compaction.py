@@ -48,7 +48,7 @@ class Compaction(Plugin):
                 window.overflowed_at(size)
                 request = evolve(request, messages=tuple(history.messages))
             else:
-                window.after_reply(reply.usage)
+                window.after_reply(reply)
                 return reply
 
     async def halve(self, request: Request, ask: Ask) -> None:

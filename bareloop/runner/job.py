@@ -6,7 +6,6 @@ least one of them sees the other.
 """
 
 import inspect
-import logging
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -26,11 +25,12 @@ from bareloop.protocols import Ask, Journal, Reply, Request, SharedJournal
 from bareloop.runner.broadcast import Broadcast
 from bareloop.runner.orders import Cancel, Ending, Order, Resolution, encode_ending, last_event
 from bareloop.runner.trace import Trace, begins, read_trace
+from bareloop.secrets import get_logger
 from bareloop.serial import from_dict
 from bareloop.stores.store import Store
 from bareloop.tools.definition import Tool
 
-logger = logging.getLogger("bareloop.runner")
+logger = get_logger("bareloop.runner")
 
 #: Makes the loop for one turn, as `BareLoop(..., journal=journal)`. It may be async.
 MakeLoop = Callable[[Journal], BareLoop | Awaitable[BareLoop]]

@@ -1,6 +1,5 @@
 """The policy for a reply that fails: retry, wait, fall back, or give up."""
 
-import logging
 import random
 
 from attrs import evolve, frozen
@@ -9,9 +8,10 @@ from bareloop.clients.non_answers import is_final, non_answer
 from bareloop.conversation.messages import Opaque, StopReason
 from bareloop.errors import ApiError, ApiErrorKind
 from bareloop.protocols import Reply, Round
+from bareloop.secrets import get_logger
 from bareloop.support import require_number, seconds
 
-logger = logging.getLogger("bareloop.retries")
+logger = get_logger("bareloop.retries")
 _jitter = random.Random()  # Our own, so as not to disturb a program that seeds the global one.
 
 

@@ -1,6 +1,5 @@
 """What an answer about a call means, whether it comes from `approve`, a hook or `resolve`."""
 
-import logging
 from collections.abc import Mapping
 
 from attrs import evolve
@@ -11,10 +10,11 @@ from bareloop.conversation.messages import Outcome, ToolCall, ToolResult
 from bareloop.conversation.records import CallResolved, CallSuspended
 from bareloop.conversation.rules import storable_result
 from bareloop.errors import ConfigError
+from bareloop.secrets import get_logger
 from bareloop.tools.context import Deny
 from bareloop.tools.definition import Tool
 
-logger = logging.getLogger("bareloop")
+logger = get_logger()
 
 
 def edited(call: ToolCall, answer: ToolCall) -> ToolCall:

@@ -1,7 +1,6 @@
 """Running one call under its timeout and its cancel policy."""
 
 import inspect
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +8,14 @@ import trio
 
 from bareloop.conversation.messages import Outcome, ToolResult
 from bareloop.conversation.rules import unfinished
+from bareloop.secrets import get_logger
 from bareloop.support import open_plain_nursery
 from bareloop.tools.context import ToolContext
 from bareloop.tools.definition import Tool
 from bareloop.tools.results import as_result
 from bareloop.tools.threads import NoThread, Place
 
-logger = logging.getLogger("bareloop")
+logger = get_logger()
 
 
 class Execution:

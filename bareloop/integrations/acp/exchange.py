@@ -1,7 +1,6 @@
 """One turn of an outside agent: a `session/prompt`, and all that comes until its answer."""
 
 import inspect
-import logging
 import math
 
 import trio
@@ -38,8 +37,9 @@ from bareloop.integrations.acp.rpc import (
     as_text,
 )
 from bareloop.integrations.acp.translate import Call, Past, Translator
+from bareloop.secrets import get_logger
 
-logger = logging.getLogger("bareloop")
+logger = get_logger()
 
 MAX_TURN_BYTES = 256 * 1024 * 1024
 QUIET = 0.1

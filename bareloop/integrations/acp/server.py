@@ -1,7 +1,6 @@
 """The agent's side: requests from an editor, and the sessions that they open and close."""
 
 import importlib.util
-import logging
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
@@ -17,8 +16,9 @@ from bareloop.integrations.acp.conversation import AcpContext, Conversation
 from bareloop.integrations.acp.rpc import Code, Json, Peer, Request, RpcError, as_list, as_object
 from bareloop.integrations.acp.stdio import Lines, Stdio
 from bareloop.integrations.mcp import McpTools, open_mcp
+from bareloop.secrets import get_logger
 
-logger = logging.getLogger("bareloop")
+logger = get_logger()
 
 FLUSH_DEADLINE = 2.0
 

@@ -8,7 +8,6 @@ import atexit
 import concurrent.futures
 import contextlib
 import contextvars
-import logging
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -17,8 +16,9 @@ from typing import Any
 import trio
 
 from bareloop import ConfigError
+from bareloop.secrets import get_logger
 
-logger = logging.getLogger("bareloop")
+logger = get_logger()
 
 EXIT_WAIT = 10.0
 _LONGEST_DELAY = 0.002

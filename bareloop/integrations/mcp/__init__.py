@@ -1,7 +1,6 @@
 """The tools of MCP servers. Needs the `mcp` extra."""
 
 import importlib
-import logging
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -18,10 +17,11 @@ from bareloop.adapters import (
     seconds,
 )
 from bareloop.integrations.mcp.config import ServerConfig, load_servers
+from bareloop.secrets import get_logger
 
 __all__ = ["McpTools", "open_mcp"]
 
-logger = logging.getLogger("bareloop")
+logger = get_logger()
 
 
 class McpTools(list[Tool]):

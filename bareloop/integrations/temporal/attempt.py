@@ -1,6 +1,5 @@
 """One worker's try at a turn, on trio: a `Job`, with heartbeats and a relay for its watchers."""
 
-import logging
 from datetime import timedelta
 
 import trio
@@ -25,8 +24,9 @@ from bareloop.integrations.bridge import on_asyncio
 from bareloop.integrations.temporal import payloads
 from bareloop.integrations.temporal.payloads import Beat, Orders
 from bareloop.integrations.temporal.relay import Relay
+from bareloop.secrets import get_logger
 
-logger = logging.getLogger("bareloop.temporal")
+logger = get_logger("bareloop.temporal")
 
 _BEATS_PER_TIMEOUT = 2.5  # So that one may be lost.
 _BEAT_CHARS = 256 * 1024  # Temporal stores each beat.

@@ -3,11 +3,10 @@
 The text of an error may quote a key, a path or a proxy's page, so none of it is passed on.
 """
 
-import logging
-
 from bareloop import ApiError, ConfigError, LimitExceeded, Outcome, SessionError, ToolResult
+from bareloop.secrets import get_logger
 
-logger = logging.getLogger("bareloop.web")
+logger = get_logger("bareloop.web")
 
 _SEE_LOG = "The server's log has the details."
 _BROKE_OFF = "The model's answer broke off. Try again."

@@ -1,6 +1,5 @@
 """`Workspace`, and the smaller `workspace_tools`."""
 
-import logging
 import os
 import platform
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
@@ -14,8 +13,9 @@ from bareloop.integrations.workspace.files import Files
 from bareloop.integrations.workspace.root import Refused, Root
 from bareloop.integrations.workspace.search import MAX_SECONDS, Search
 from bareloop.integrations.workspace.text import shown
+from bareloop.secrets import get_logger
 
-logger = logging.getLogger("bareloop")
+logger = get_logger()
 
 #: The `workspace_tools` that change nothing. An `approve` callback can let these through.
 READ_ONLY_TOOLS = frozenset({"read_file", "list_files"})

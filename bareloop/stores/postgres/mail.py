@@ -4,19 +4,19 @@ A notice is `mail SERIAL SENDER BOX LEFT PIECE`, where LEFT counts the pieces th
 one statement arrive together and in order, and the serial keeps the server from merging equal ones.
 """
 
-import logging
 from collections.abc import Awaitable, Callable
 
 import trio
 
 from bareloop.errors import SessionError
+from bareloop.secrets import get_logger
 from bareloop.stores.backend import Spawn
 from bareloop.stores.mail import Mail
 from bareloop.stores.postgres import schema
 from bareloop.stores.postgres.lease import Lease
 from bareloop.stores.rows import store_error
 
-logger = logging.getLogger("bareloop")
+logger = get_logger()
 
 _PIECE = 7500  # A notice must be under 8,000 bytes.
 

@@ -1,0 +1,18 @@
+"""Wall time, for deadlines and for the times of records."""
+
+from datetime import UTC, datetime, timedelta
+
+import trio
+
+# What the wall clock showed when a mock clock read zero.
+_mock_epoch = trio.lowlevel.RunVar[datetime | None]("bareloop mock epoch", default=None)
+
+
+def now() -> datetime:
+    """The time, in UTC. Under trio's `MockClock` it moves with that, so a test can skip a month."""
+    if not trio.lowlevel.in_trio_run() or not hasattr(trio.lowlevel.current_clock(), "jump"):
+        return datetime.now(UTC)
+    passed = timedelta(seconds=trio.current_time())
+    if (epoch := _mock_epoch.get()) is None:
+        _mock_epoch.set(epoch := datetime.now(UTC) - passed)
+    return epoch + passed
