@@ -31,6 +31,7 @@ from bareloop.tools import signatures
 from bareloop.tools.conform import Schema, conforming
 from bareloop.tools.context import ToolContext
 from bareloop.tools.signatures import Signature
+from bareloop.tools.state import Source
 from bareloop.tools.values import read, same_json
 
 # A tool is generic in its whole function, so that a list of different tools is still one of tools.
@@ -45,6 +46,8 @@ R = typing.TypeVar("R")
 S = typing.TypeVar("S")
 
 OnCancel = Literal["wait", "abandon", "shield"]
+OnCrash = Literal["interrupt", "retry"]
+Effect = Literal["read", "write", "command"]
 
 
 class ToolOptions(TypedDict, total=False):
@@ -55,6 +58,10 @@ class ToolOptions(TypedDict, total=False):
     grace: float
     alone: bool
     strict: bool
+    on_crash: OnCrash
+    defer: bool
+    effect: Effect | None
+    result_chars: int | None
 
 
 @frozen(kw_only=True, eq=False)
@@ -69,6 +76,13 @@ class Tool(Generic[F_co]):
     - "shield": after a cancel the tool gets `grace` more seconds (10 by default), and is then
       cancelled or abandoned.
 
+    `on_crash` says what becomes of a call that a crash or a deploy cut off: "interrupt" gives it
+    an `interrupted` result, and "retry" enters it again with the same `context.key`.
+
+    `effect` declares that the tool only reads ("read"), changes something ("write") or runs a
+    command ("command"). `result_chars` replaces `Limits.result_chars` for this tool. With
+    `defer=True`, its schema stays out of requests until the model finds it with `find_tools`.
+
     A tool that runs `alone` starts after the calls before it end, and ends before the next start.
     The option `strict=True` has the provider hold the arguments to the schema, where it can.
     """
@@ -80,6 +94,12 @@ class Tool(Generic[F_co]):
     on_cancel: OnCancel = "wait"
     grace: float = 10
     alone: bool = False
+    on_crash: OnCrash = "interrupt"
+    defer: bool = False
+    effect: Effect | None = None
+    result_chars: int | None = None
+    #: Makes the inner agent of one call. Only `agent_tool` sets it.
+    make_agent: Callable[[], Any] | None = field(default=None, repr=False)
     #: Whether this is a method that was taken from its class, and so cannot be called yet.
     needs_instance: bool = field(default=False, repr=False)
     _is_classmethod: bool = field(default=False, repr=False)
@@ -94,6 +114,15 @@ class Tool(Generic[F_co]):
         require_number("a tool's grace", self.grace)
         if self.on_cancel not in typing.get_args(OnCancel):
             raise ConfigError(f"on_cancel is 'wait', 'abandon' or 'shield', not {self.on_cancel!r}")
+        if self.on_crash not in typing.get_args(OnCrash):
+            raise ConfigError(f"on_crash is 'interrupt' or 'retry', not {self.on_crash!r}")
+        if self.effect not in (*typing.get_args(Effect), None):
+            raise ConfigError(f"effect is 'read', 'write', 'command' or None, not {self.effect!r}")
+        if not isinstance(self.defer, bool):
+            raise ConfigError(f"defer is True or False, not {self.defer!r}")
+        require_number(
+            "a tool's result_chars", self.result_chars, least=1, whole=True, optional=True
+        )
         if self.on_cancel == "abandon" and self.is_async:
             raise ConfigError(f"{self.name} is async: it can be cancelled, but not abandoned")
         function: Any = self.function
@@ -115,6 +144,7 @@ class Tool(Generic[F_co]):
     ) -> "Tool":
         """A tool whose function takes the arguments as one dict, and perhaps a `ToolContext`.
 
+        It may also take `State` and `Provided` parameters.
         The arguments are checked against `parameters`, a JSON schema; a keyword that cannot be
         judged refuses nothing. With None as its function, the tool is run by someone else: each
         valid call suspends the turn until it is resolved.
@@ -137,6 +167,16 @@ class Tool(Generic[F_co]):
     @property
     def name(self) -> str:
         return self.spec.name
+
+    @property
+    def states(self) -> tuple[type, ...]:
+        """The classes that it takes as `State[...]`."""
+        return self._signature.classes_from(Source.STATE)
+
+    @property
+    def provided(self) -> tuple[type, ...]:
+        """The classes that it takes as `Provided[...]`."""
+        return self._signature.classes_from(Source.PROVIDED)
 
     @property
     def is_async(self) -> bool:
@@ -167,6 +207,7 @@ class Tool(Generic[F_co]):
     def bind(self, arguments: dict[str, Any], context: ToolContext | None) -> Callable[[], Any]:
         """The function with the model's arguments filled in.
 
+        States and provided objects are fetched from `context` only when the function is called.
         A `ValueError` says what is wrong with them. Any other exception is a bug in a validator.
         """
         if self._signature.load:

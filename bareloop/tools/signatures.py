@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Unpack, get_args, get_origin
+from typing import Any, NamedTuple, Unpack, get_args, get_origin
 
 from attrs import frozen
 
@@ -16,7 +16,16 @@ from bareloop.tools.docstrings import parse_docstring
 from bareloop.tools.hints import Field, Namespace
 from bareloop.tools.plain import Declared, needs_hint
 from bareloop.tools.schema import Builder
+from bareloop.tools.state import Source, check_state_class
 from bareloop.tools.values import Load, Mismatch
+
+
+class Supplied(NamedTuple):
+    """A `State[cls]` or `Provided[cls]` parameter."""
+
+    name: str
+    source: Source
+    cls: type
 
 
 @frozen(kw_only=True)
@@ -27,16 +36,27 @@ class Signature:
     #: The parameters that go by position, with their defaults.
     positional: tuple[tuple[str, object], ...] = (("arguments", None),)
     contexts: tuple[str, ...] = ()
+    supplied: tuple[Supplied, ...] = ()
     #: The return hint, if the result cannot be written without it.
     returns: Any = None
 
+    def classes_from(self, source: Source) -> tuple[type, ...]:
+        return tuple(dict.fromkeys(each.cls for each in self.supplied if each.source is source))
+
     def fill(
-        self, function: Callable[..., Any], values: dict[str, Any], context: ToolContext | None
+        self, function: Callable[..., Any], values: dict[str, Any], context: Any
     ) -> Callable[[], Any]:
-        values = values | dict.fromkeys(self.contexts, context)
-        args = [values.pop(name, default) for name, default in self.positional]
-        call = functools.partial(function, *args, **values)
-        return call if self.returns is None else lambda: _declare(call(), self.returns)
+        def call() -> object:
+            keywords = values | dict.fromkeys(self.contexts, context)
+            for name, source, cls in self.supplied:
+                keywords[name] = (context.state if source is Source.STATE else context.provided)(
+                    cls
+                )
+            args = [keywords.pop(name, default) for name, default in self.positional]
+            result = function(*args, **keywords)
+            return result if self.returns is None else _declare(result, self.returns)
+
+        return call
 
 
 def _declare(value: object, hint: Any) -> object:
@@ -66,16 +86,33 @@ def of_raw_function(function: Callable[..., Any], local_names: Mapping[str, Any]
         parameters = _parameters(function)
     except ConfigError:  # A builtin.
         return Signature()
-    contexts = [each for each in parameters if _asks_for_context(each.annotation, namespace)]
-    positional = ["arguments"]
-    for each in contexts:
-        if each.kind is not each.KEYWORD_ONLY and each is parameters[0]:
-            positional.insert(0, each.name)
-        elif each.kind is each.POSITIONAL_ONLY:
+    label = getattr(innermost(function), "__name__", "the function")
+    given = function.keywords if isinstance(function, functools.partial) else {}
+    contexts, supplied, positional = [], [], []
+    takes_arguments = False
+    for each in parameters:
+        where = f"{label}.{each.name}"
+        hint = namespace.glance(each.annotation)
+        if each.name in given:
+            continue
+        if _asks_for_context(each.annotation, namespace):
+            contexts.append(each.name)
+        elif _source_of(hint, where):
+            supplied.append(_supplied(each.name, namespace.resolve(each.annotation, where), where))
+        elif not takes_arguments:
+            takes_arguments = True
+            positional.append("arguments")
+            continue
+        else:
+            continue
+        if each.kind is each.POSITIONAL_ONLY or not takes_arguments:
             positional.append(each.name)
+    if not takes_arguments:
+        raise ConfigError(f"{label} needs a parameter for the arguments, which come as one dict")
     return Signature(
         positional=tuple((name, None) for name in positional),
-        contexts=tuple(each.name for each in contexts),
+        contexts=tuple(contexts),
+        supplied=tuple(supplied),
     )
 
 
@@ -87,7 +124,7 @@ def of_typed_function(
     given = function.keywords if isinstance(function, functools.partial) else {}
     parameters = [each for each in _parameters(function)[is_method:] if each.name not in given]
     fields: list[Field] = []
-    contexts, starred = [], []
+    contexts, supplied, starred = [], [], []
     for each in parameters:
         where = f"{label}.{each.name}"
         if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
@@ -100,6 +137,8 @@ def of_typed_function(
             raise ConfigError(f"{where} has no type hint; add one, such as `{each.name}: str`")
         elif _is_context(hint := namespace.resolve(each.annotation, where)):
             contexts.append(each.name)
+        elif _source_of(hint, where):
+            supplied.append(_supplied(each.name, hint, where))
         else:
             fields.append(Field(each.name, hint, each.default is each.empty, each.default))
     if starred and not fields:  # Often a decorator that lacks functools.wraps.
@@ -119,6 +158,7 @@ def of_typed_function(
         load=load,
         positional=tuple((p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_ONLY),
         contexts=tuple(contexts),
+        supplied=tuple(supplied),
         returns=returns if needs_hint(returns) else None,
     )
     return signature, description, schema
@@ -161,6 +201,25 @@ def _docstring(function: Any) -> str:
     if inspect.isfunction(method := type(function).__call__) and not isinstance(function, type):
         return f"{doc}\n\n{inspect.cleandoc(method.__doc__ or '')}"
     return doc
+
+
+def _source_of(hint: Any, where: str) -> Source | None:
+    if sources := [note for note in hints.peel(hint)[1] if isinstance(note, Source)]:
+        return sources[0]
+    for inner in get_args(hint):
+        if source := _source_of(inner, where):  # The model would be asked for it.
+            raise ConfigError(f"{source.value}[...] must be the whole hint of {where}")
+    return None
+
+
+def _supplied(name: str, hint: Any, where: str) -> Supplied:
+    cls, notes = hints.peel(hint)
+    source = next(note for note in notes if isinstance(note, Source))
+    if cls is Any or not isinstance(cls, type):
+        raise ConfigError(f"{where} needs one class, as in {source.value}[MyClass], not {cls!r}")
+    if source is Source.STATE:
+        check_state_class(cls)
+    return Supplied(name, source, cls)
 
 
 def _is_context(hint: Any) -> bool:
