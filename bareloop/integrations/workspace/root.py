@@ -15,6 +15,7 @@ from typing import BinaryIO
 import trio
 
 from bareloop import ConfigError, Outcome, ToolResult
+from bareloop.integrations.workspace.sensitive import belongs_to_store
 
 
 class Refused(Exception):
@@ -76,7 +77,12 @@ class Root:
         finally:
             os.close(folder)
 
+    def refuse_store(self, place: Path) -> None:
+        if belongs_to_store(self.path / place):
+            raise Refused("it belongs to a database, which opening or replacing it could damage")
+
     def open_file(self, place: Path) -> BinaryIO:
+        self.refuse_store(place)
         with self.open_folder(place.parent) as folder:
 
             def opener(name: str, flags: int) -> int:
@@ -88,6 +94,7 @@ class Root:
 
     def replace(self, place: Path, data: bytes) -> None:
         """Leave the old content or the new, whatever happens, and keep the mode and owner."""
+        self.refuse_store(place)
         with self.open_folder(place.parent, create=True) as folder:
             old = None
             with suppress(FileNotFoundError):
