@@ -5,6 +5,8 @@ import functools
 import inspect
 import logging
 import os
+import re
+import secrets
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable
@@ -40,7 +42,8 @@ a factory like that of `bareloop worker`:
         async with open_client("provider:model") as client:
             yield lambda journal: BareLoop(client, journal=journal)
 
-With $BARELOOP_TOKEN set, every request needs that token: open the page as /?token=...
+Every request needs a token. It is $BARELOOP_TOKEN, or else one that is kept in your data folder
+and printed in the address.
 After Ctrl-C or a crash, unfinished turns go on at the next start."""
 
 _MAX_WAITING = 20
@@ -56,28 +59,31 @@ def main(argv: list[str]) -> int:
     from bareloop.integrations.web import serve
     from bareloop.integrations.web.guard import is_loopback
 
-    token = os.environ.pop("BARELOOP_TOKEN", "") or None  # No tool's command is to inherit it.
-    if not (token or is_loopback(args.host)):
+    given = os.environ.pop("BARELOOP_TOKEN", "")  # No tool's command is to inherit it.
+    if args.no_token and not is_loopback(args.host):
         raise ConfigError(
-            f"with --host {args.host!r}, other machines could use this agent; "
-            "set $BARELOOP_TOKEN to a long random text"
+            f"with --host {args.host!r}, other machines could use this agent; leave out --no-token"
         )
     location, agent = _location(args), _agent(args)
+    token = None if args.no_token else given or _kept_token()
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler])  # Unless the factory's module has done so.
 
     async def work(runner: Runner) -> None:
         options = {"token": token, "origins": args.origin, "ai_sdk": args.ai_sdk}
-        options |= {"host": args.host, "port": args.port, "show_tool_errors": args.show_tool_errors}
+        options |= {"host": args.host, "port": args.port}
+        # With the chat's options, the page shows what the terminal would.
+        options["show_tool_errors"] = args.show_tool_errors or not (args.factory or args.temporal)
         # Hypercorn cannot cancel a write, so a browser that does not read would keep us here.
         deadline = threading.Timer(_CLOSE_WITHIN, interrupts.force)
         async with AsyncExitStack() as stack:
             stack.callback(deadline.cancel)
             nursery = await stack.enter_async_context(open_plain_nursery())
             url = await nursery.start(functools.partial(serve, runner, **options))
-            hint = " (add ?token= and the token)" if token else ""
-            print(f"Serving on {url}{hint}", file=sys.stderr, flush=True)
+            if token:
+                url += " (add ?token= and $BARELOOP_TOKEN)" if given else f"?token={token}"
+            print(f"Serving on {url}", file=sys.stderr, flush=True)
             stack.callback(deadline.start)
             await trio.sleep_forever()
 
@@ -91,7 +97,8 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("factory", metavar="MODULE:FACTORY", nargs="?", help="looked for in the current folder too")
     add_store_argument(parser)
-    add("--host", default="127.0.0.1", help="default: %(default)s; any other needs a token")
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--no-token", action="store_true", help="let in every user of this machine")
     add("--port", metavar="N", type=_port, default=8000, help="default: 8000; 0 takes a free one")
     add("--origin", metavar="URL", action="append", default=[], help="let its pages use the routes")
     add("--ai-sdk", type=count, choices=(6, 7), default=7, help="your page's version; default: 7")
@@ -111,8 +118,25 @@ def _port(text: str) -> int:
     return int(text)
 
 
+def _kept_token() -> str:
+    """The same at each start, so that open pages and bookmarks go on working."""
+    try:
+        file = config.data_file("web-token")
+        file.touch(mode=0o600)
+        token = file.read_text("ascii", "replace").strip()
+        is_exposed = os.name == "posix" and file.stat().st_mode & 0o077
+        if is_exposed or not re.fullmatch(r"[\w-]{32,}", token):
+            file.chmod(0o600)
+            file.write_text(token := secrets.token_urlsafe(32))
+    except OSError as error:
+        raise ConfigError(
+            f"cannot keep a token in the data folder ({error}); set $BARELOOP_TOKEN"
+        ) from None
+    return token
+
+
 def _location(args: argparse.Namespace) -> str:
-    """The terminal's chats are private, and anyone on this machine can reach a port."""
+    """The terminal's chats are in another file, since the page may be shared with others."""
     location = args.store or os.environ.get("BARELOOP_STORE")
     if args.temporal and not (location or "").startswith(("postgresql://", "postgres://")):
         raise ConfigError("--temporal needs the workers' postgresql:// URL, in --store")

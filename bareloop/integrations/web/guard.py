@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import ipaddress
+import re
 from collections.abc import Iterable
 from urllib.parse import quote, urlsplit
 
@@ -22,6 +23,12 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
+    """Checks the host name, the peer, the origin and the token of each request.
+
+    A proxy on this machine is believed about the caller, the host and the scheme. A page can send
+    such headers too, so they never make a caller or a host count as local.
+    """
+
     def __init__(
         self,
         *,
@@ -48,25 +55,32 @@ class Guard:
     def check(self, request: Request) -> Response | None:
         """Raises `Refused`, or gives the response that turns a link's token into a cookie."""
         host = request.headers.get("host", "").lower()
-        if not self._knows(_hostname(host)):
+        public_hosts = _forwarded(request, "host") or [host]
+        if not (is_loopback(_hostname(host)) or self._knows(host)) or not all(
+            map(self._knows, public_hosts)
+        ):
             raise Refused(403, "This server does not answer to that host name.")
-        if not self._has_login and request.client and _is_remote(request.client.host):
+        if not self._has_login and not _is_local(request):
             raise Refused(403, "Without a token or authorize, this server serves only its machine.")
-        origin = request.headers.get("origin")
-        if origin is not None and origin.lower() not in self.origins and _netloc(origin) != host:
+        origin = request.headers.get("origin", "").lower()
+        if origin and origin not in self.origins and _netloc(origin) not in (host, *public_hosts):
             raise Refused(403, "Requests from that page's origin are not allowed.")
         if self._secret is None:
             return None
-        if request.method == "GET" and self._is_token(request.query_params.get("token", "")):
+        # People paste a token into the link as it is, also one with a +, & or % in it.
+        pasted = request.scope["query_string"].decode("latin-1").partition("token=")[2]
+        in_link = pasted, request.query_params.get("token", "").replace(" ", "+")
+        if request.method == "GET" and any(map(self._is_token, in_link)):
             return self._log_in(request, self._secret)
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and self._is_token(token.strip()):
             return None
         if hmac.compare_digest(ascii(request.cookies.get(self._cookie)), ascii(self._secret)):
             return None
-        raise Refused(401, "This chat needs its token. Open its address with ?token=... added.")
+        raise Refused(401, "This chat needs its token. Open the address with ?token=... in it.")
 
-    def _knows(self, name: str) -> bool:
+    def _knows(self, host: str) -> bool:
+        name = _hostname(host)
         if self._hosts is not None:
             return name in self._hosts
         # A page that points its own name at this machine has no login to go with it.
@@ -78,13 +92,32 @@ class Guard:
     def _log_in(self, request: Request, secret: str) -> Response:
         root = quote(request.scope.get("root_path", "").rstrip("/")) + "/"
         response = RedirectResponse(root, 303)
-        secure = request.scope["scheme"] == "https"
+        secure = "https" in (request.scope["scheme"], *_forwarded(request, "proto"))
         response.set_cookie(self._cookie, secret, path=root, httponly=True, secure=secure)
         return response
 
 
 def _is_plain(token: str) -> bool:
     return bool(token) and token.isascii() and token.isprintable() and " " not in token
+
+
+def _forwarded(request: Request, field: str) -> list[str]:
+    """What proxies say of the "for", "host" or "proto" of a request, if the last one is local."""
+    # Uvicorn puts the caller in the place of a proxy that it trusts, with a port of 0.
+    if request.client and request.client.port and _is_remote(request.client.host):
+        return []
+    headers = request.headers
+    lines = headers.getlist(f"x-forwarded-{field}")
+    lines += headers.getlist("x-real-ip") if field == "for" else []
+    lines += re.findall(rf'(?i)\b{field}="?([^";,]*)', ",".join(headers.getlist("forwarded")))
+    return [each.strip().lower() for line in lines for each in line.split(",")]
+
+
+def _is_local(request: Request) -> bool:
+    if request.client and _is_remote(request.client.host):
+        return False
+    callers = _forwarded(request, "for")
+    return all(is_loopback(each) or is_loopback(_hostname(each)) for each in callers)
 
 
 def _is_remote(peer: str) -> bool:

@@ -57,8 +57,11 @@ async def open_process(*arguments, home, **environment):
     )
     try:
         server = Server(process)
-        server.url = (await server.read_until(r"on (http://127\.0\.0\.1:\d+)\D"))[1] + "/"
-        async with Browser(server.url) as server.browser:
+        found = await server.read_until(r"on (http://127\.0\.0\.1:\d+)(/\?token=(\S+))?(/?\s)")
+        server.url, server.token = found[1] + "/", found[3]
+        server.link = found[1] + (found[2] or "/")
+        login = {"authorization": f"Bearer {server.token}"} if server.token else {}
+        async with Browser(server.url, headers=login) as server.browser:
             yield server
     finally:
         process.kill()

@@ -72,6 +72,35 @@ async def test_another_machine_needs_a_login():
             await serve(site.runner, host="0.0.0.0")
 
 
+async def test_a_local_proxy_is_believed_about_its_caller():
+    async with open_site() as site:
+        for name, value, status in (
+            ("x-forwarded-for", "192.0.2.1", 403),
+            ("x-forwarded-for", "127.0.0.1, 192.0.2.1", 403),
+            ("x-real-ip", "192.0.2.1", 403),
+            ("forwarded", 'proto=http;For="[2001:db8::1]:80"', 403),
+            ("forwarded", "for=unknown", 403),
+            ("x-forwarded-host", "chat.example", 403),
+            ("x-forwarded-for", "::1, 127.0.0.1", 200),
+            ("forwarded", 'for="[::1]:80";host=localhost', 200),
+        ):
+            response = await site.browser.get("api/chat", headers={name: value})
+            assert response.status_code == status, value
+        renamed = {"host": "other.example", "x-forwarded-host": "localhost"}
+        assert (await site.browser.get("api/chat", headers=renamed)).status_code == 403
+
+
+@pytest.mark.parametrize("link", ["a+b/c&d%41=", "a%2Bb%2Fc%26d%2541%3D"])
+async def test_a_link_works_behind_a_proxy_that_rewrites_the_host(link):
+    async with open_site(token="a+b/c&d%41=", hosts=["chat.example"]) as site:
+        web = site.browser
+        web.headers.update({"x-forwarded-host": "chat.example", "x-forwarded-proto": "https"})
+        cookie = (await web.get(f"?token={link}")).headers["set-cookie"]
+        assert "Secure" in cookie
+        headers = {"cookie": cookie.partition(";")[0], "origin": "https://chat.example"}
+        assert (await web.get("api/chat", headers=headers)).status_code == 200
+
+
 @pytest.mark.parametrize("prefix", ["", "/my/chat"])
 async def test_a_token_guards_every_route(prefix):
     async with open_site(token="s3cret", prefix=prefix, model=ScriptedClient(default="Hi")) as site:

@@ -23,15 +23,21 @@ async def test_a_reply_and_an_approval_survive_a_kill(tmp_path):
             server.browser.begin("hi") as frames,
         ):
             await frames.until("text-delta")
+            token = server.token
+            stranger = await server.browser.get("api/chat", headers={"authorization": ""})
+            assert stranger.status_code == 401
             await server.end(signal.SIGKILL)
             with pytest.raises(httpx.TransportError):
                 await frames.rest()
         async with open_serve(FACTORY, "--store", "a.db", **options) as server:
+            assert server.token == token
+            assert (tmp_path / "bareloop" / "web-token").stat().st_mode & 0o777 == 0o600
             await server.browser.get("api/chat/c/stream")
             waiting = await server.browser.messages()
             assert waiting[1]["metadata"] == {"status": "waiting"}
             await server.end(signal.SIGKILL)
-        async with open_serve(FACTORY, "--store", "a.db", **options) as server:
+        async with open_serve(FACTORY, "--store", "a.db", "--no-token", **options) as server:
+            assert server.token is None
             assert await server.browser.messages() == waiting
             assert text_of(await server.browser.say(responded(waiting[1]))) == "Done."
         sent = [each["content"] for each in model.requests[-1].json["messages"]]
@@ -48,7 +54,8 @@ async def test_a_browser_that_does_not_read_cannot_keep_the_server(tmp_path):
         ) as server,
         await trio.open_tcp_stream("127.0.0.1", server.browser.base_url.port) as stream,
     ):
-        await stream.send_all(b"GET /api/chat/c/messages HTTP/1.1\r\nhost: localhost\r\n\r\n")
+        head = f"host: localhost\r\nauthorization: Bearer {server.token}"
+        await stream.send_all(f"GET /api/chat/c/messages HTTP/1.1\r\n{head}\r\n\r\n".encode())
         while b"xxx" not in await stream.receive_some(1000):
             pass
         with trio.fail_after(20):
@@ -87,7 +94,7 @@ async def test_the_chats_options_a_token_a_full_window_and_ctrl_c(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("--host 0.0.0.0", "BARELOOP_TOKEN"),
+        ("--host 0.0.0.0 --no-token", "other machines"),
         ("--port 70000", "65535"),
         ("a:b --model x:y", "--model has no effect"),
         ("nothing_here:factory", "cannot load"),

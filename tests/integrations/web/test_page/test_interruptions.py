@@ -111,7 +111,7 @@ def test_the_page_outlives_a_server_killed_in_mid_reply_and_while_a_call_waits(p
 
     with fault_server_in_thread(*script) as model, kept_port() as port:
         with serve() as server:
-            tab = profile.open(server.url)
+            tab = profile.open(server.link)
             tab.ask("Hi")
             tab.send("Refund it")
             expect(tab.texts).to_have_text(["Hello", "Lost words"])
