@@ -105,8 +105,10 @@ if TYPE_CHECKING:
     from bareloop.runner.local import open_runner
     from bareloop.runner.turns import SubmittedTurn
     from bareloop.serial import from_dict, to_dict
+    from bareloop.stores.catalog import Conversation
     from bareloop.stores.opening import open_store
-    from bareloop.stores.store import Conversation, Store, Transcript
+    from bareloop.stores.reader import Transcript
+    from bareloop.stores.store import Store
 else:
     _ON_DEMAND = {
         "agent_tool": "agents",

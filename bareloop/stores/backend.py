@@ -23,6 +23,9 @@ T = TypeVar("T")
 #: the failure is a certain one, after which the journal can go on.
 BUSY_TIMEOUT = 8
 
+#: How long a cancel or a steer waits for an owner that is alive and does not answer.
+COMMAND_TIMEOUT = 60
+
 #: In place of a count of rows, when the answer of the database was lost.
 UNKNOWN = -1
 
@@ -46,7 +49,7 @@ class Uncertain(SessionError):
     """The connection broke during a statement, which may or may not have had its effect."""
 
 
-async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
+async def retry_while_busy(attempt: Callable[[], Awaitable[T]]) -> T:
     """Wait out `Busy` between attempts, so that the connection serves others meanwhile."""
     began = trio.current_time()
     while True:
@@ -123,6 +126,13 @@ class Claim:
             await turn.save()
         return taken
 
+    async def answer(self, mark: int, command: Command) -> str:
+        """Obey another store's command, if the turn with that mark still runs, and say so."""
+        try:
+            return "yes" if mark == self.turn_mark and await self.obey(command) else "no"
+        except SessionError:
+            return "failed"
+
 
 class Write(NamedTuple):
     """Rows to follow the claim's last, and the position of the last snapshot once they do."""
@@ -171,6 +181,9 @@ class Backend(Protocol):
     def where(self) -> str:
         """Its name in messages, without any secret."""
 
+    def is_owned(self, alias: str) -> str:
+        """SQL for whether the row of `bareloop_conversations` with this alias has a live owner."""
+
     async def connect(self) -> None:
         """Create or upgrade the tables, or refuse a format that is newer."""
 
@@ -201,8 +214,12 @@ class Backend(Protocol):
 
     async def erase(self, claim: Claim) -> None: ...
 
-    async def send(self, session_id: str, command: Command) -> bool:
-        """Have the owner `obey`, when that is not this store."""
+    async def send(self, session_id: str, command: Command) -> str:
+        """Have an owner that is not this store `obey`.
+
+        The answer is "yes", "no", "withdrawn" if the owner stayed silent and will never get the
+        command, or "failed" if the owner took it and said no more.
+        """
 
 
 def random_id() -> int:

@@ -20,7 +20,7 @@ from bareloop.stores.backend import (
     Write,
     pause,
 )
-from bareloop.stores.rows import store_error
+from bareloop.stores.rows import Damaged, store_error
 
 _COMMIT_BYTES = 4_000_000  # A commit takes no further write once it is this large.
 
@@ -40,6 +40,8 @@ class _Pending:
 
 
 class Committer:
+    """Callers queue their work with `commit` or `change`, and `run` hands it to the backend."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._fresh: deque[_Pending] = deque()
@@ -78,7 +80,8 @@ class Committer:
             pending.done.set()
             self._unfinished.remove(pending)
         if (error := pending.error) is not None:  # A copy: each turn puts its output on the error.
-            raise SessionError(str(error), kind=error.kind) from error
+            cls = Damaged if isinstance(error, Damaged) else SessionError
+            raise cls(str(error), kind=error.kind) from error
         if pending.count == UNKNOWN:
             where = self._backend.where
             raise store_error(f"the connection to {where} broke during a write; try it again")

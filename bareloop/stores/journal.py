@@ -33,6 +33,11 @@ class StoredJournal:
     def session_id(self) -> str:
         return self._claim.session_id
 
+    @property
+    def position(self) -> int:
+        """How many records the conversation holds in all."""
+        return self._claim.length
+
     def load(self) -> Sequence[Record]:
         self._claim.check()
         journals_loaded.get([]).append(self)

@@ -11,11 +11,25 @@ from bareloop.conversation.records import Record
 from bareloop.errors import ConfigError, SessionError, SessionErrorKind
 from bareloop.serial import from_dict, to_dict
 
-FORMAT = 2
+FORMAT = 3
 MAX_WRITE_BYTES = 500_000_000  # Both databases stop at a gigabyte.
 HEAD_LENGTH = 200  # How much of an id is in the indexes, whose entries must be short.
 #: SQL for a conversation that exists, and was not merely opened. The indexes hold only these.
 KNOWN = "(length <> 0 OR metadata <> '{}')"
+
+#: These read the same on both databases.
+INDEXES_OF_FORMAT_3 = (
+    "CREATE INDEX bareloop_inbox ON bareloop_conversations (moment, key, head) WHERE waiting = 1",
+    "CREATE INDEX bareloop_deadlines ON bareloop_conversations (deadline) "
+    "WHERE deadline IS NOT NULL",
+    "CREATE INDEX bareloop_unindexed ON bareloop_conversations (id) WHERE indexed_to <> length",
+    "CREATE INDEX bareloop_due ON bareloop_submissions (due, arrival) "
+    "WHERE ending IS NULL AND held IS NULL",
+    "CREATE INDEX bareloop_held ON bareloop_submissions (conversation) "
+    "WHERE ending IS NULL AND held IS NOT NULL",
+    "CREATE INDEX bareloop_turns_by_number ON bareloop_turns (conversation, number, position)",
+    "CREATE INDEX bareloop_turns_by_id ON bareloop_turns (conversation, turn_key, position)",
+)
 
 _FIELDS_OF_FORMAT_2 = ('"citations":', '"usage":', '"model":', '"before":')
 
@@ -32,8 +46,13 @@ def store_error(message: str) -> SessionError:
     return SessionError(message, kind=SessionErrorKind.STORE)
 
 
-def damaged(what: str, how: object) -> SessionError:
-    return store_error(f"{what} is damaged ({how}) and was left as it is; restore a backup")
+class Damaged(SessionError):
+    """Stored data is not as it was written, so trying again will not help."""
+
+
+def damaged(what: str, how: object) -> Damaged:
+    message = f"{what} is damaged ({how}) and was left as it is; restore a backup"
+    return Damaged(message, kind=SessionErrorKind.STORE)
 
 
 def check_format(where: str, version: object) -> int:

@@ -11,7 +11,7 @@ from bareloop.conversation.records import Record
 from bareloop.errors import ConfigError, SessionError, SessionErrorKind
 from bareloop.protocols import Journal
 from bareloop.stores import catalog
-from bareloop.stores.backend import Backend, Claim, Command, Copy, Write
+from bareloop.stores.backend import COMMAND_TIMEOUT, Backend, Claim, Command, Copy, Write
 from bareloop.stores.catalog import Conversation
 from bareloop.stores.committer import Committer
 from bareloop.stores.journal import StoredJournal
@@ -19,8 +19,6 @@ from bareloop.stores.reader import Entry, Reader, Transcript
 from bareloop.stores.rows import KNOWN, encode, key_of, store_error
 from bareloop.stores.submissions import Submissions
 from bareloop.support import require_trio
-
-__all__ = ["Conversation", "Store", "Transcript"]
 
 
 class Store:
@@ -31,7 +29,8 @@ class Store:
         self._committer = committer
         self._claims: dict[str, Claim] = {}
         self._reader = Reader(backend)
-        self._closed = False
+        #: Whether its `async with` block has ended.
+        self.closed = False
         #: The turns that a runner was asked for.
         self.submissions = Submissions(backend, committer, self._check_open)
         #: Passing messages to other stores on the same database.
@@ -138,12 +137,24 @@ class Store:
         self._check_open()
         claim = self._claims.get(key_of(session_id))
         if claim is None or claim.lost or not claim.acquired:
-            return await self._backend.send(session_id, command)
+            return await self._send_elsewhere(session_id, command)
         # No schedule point, or a later turn could begin.
         await trio.lowlevel.checkpoint_if_cancelled()
         taken = await claim.obey(command)
         await trio.lowlevel.cancel_shielded_checkpoint()
         return taken
+
+    async def _send_elsewhere(self, session_id: str, command: Command) -> bool:
+        what = f"the {command.action} of {session_id!r}"
+        try:
+            answer = await self._backend.send(session_id, command)
+        except SessionError as error:
+            raise store_error(f"{what} may or may not have arrived: {error}") from None
+        if answer == "withdrawn":
+            raise store_error(f"{what} was withdrawn: its owner was silent for {COMMAND_TIMEOUT} s")
+        if answer not in ("yes", "no"):
+            raise store_error(f"{what} reached its owner, which then failed; check the history")
+        return answer == "yes"
 
     @asynccontextmanager
     async def _own(self, session_id: str) -> AsyncIterator[Claim]:
@@ -182,10 +193,10 @@ class Store:
 
     def _check_open(self) -> None:
         require_trio()
-        if self._closed:
+        if self.closed:
             raise store_error("the store was closed when its `async with` block ended")
 
     def _close(self) -> None:
-        self._closed = True
+        self.closed = True
         for claim in self._claims.values():
             claim.lose("this journal was closed when its store's `async with` block ended")

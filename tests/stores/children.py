@@ -114,6 +114,11 @@ async def start_together(pipe, location, session_id):
             pipe.send(error.kind)
 
 
+async def count_records(pipe, location):
+    async with open_store(location) as store:
+        pipe.send(len(await store.export("chat")))
+
+
 async def own_and_spawn(pipe, location, how):
     async with open_journal(location):
         if how == "exec":

@@ -10,7 +10,6 @@ from collections import Counter
 
 import psycopg
 import pytest
-import trio
 
 from bareloop import (
     BareLoop,
@@ -76,7 +75,7 @@ async def check_whole(store, conversations):
 async def test_a_sample_still_works(location, path, stored):
     restore(stored.SAMPLE, location, path)
     async with open_store(location) as store, open_store(location) as other:
-        assert version(location) == 2
+        assert version(location) == 3
         assert {each.session_id for each in await store.list()} == set(stored.CONVERSATIONS)
         assert [each.session_id for each in await store.list(prefix="é")] == [ODD_ID]
         await check_whole(store, stored.CONVERSATIONS)
@@ -154,38 +153,6 @@ async def test_a_running_process_of_format_1_leaves_the_tables_whole(location):
         assert [each.updated.timestamp() for each in await store.list(prefix="ol")] == [2]
 
 
-async def test_commands_pass_to_and_from_a_running_process_of_format_1(postgres_url):
-    """It listens and notifies only on the channels that are named after the locks."""
-
-    async def hear():
-        return await trio.to_thread.run_sync(lambda: [*old.notifies(timeout=60, stop_after=1)])
-
-    async def obey():
-        [notice] = await hear()
-        take = "DELETE FROM bareloop_commands WHERE id = %s RETURNING sender"
-        [(sender,)] = old.execute(take, [int(notice.payload)])
-        old.execute(f"NOTIFY bareloop_{sender}, '{notice.payload} yes'")
-
-    with psycopg.connect(postgres_url, autocommit=True) as old:
-        old.execute("SELECT pg_advisory_lock(7); LISTEN bareloop_7")
-        async with open_store(postgres_url) as store, store.open("chat") as journal:
-            async with mid_stream(BareLoop(ScriptedClient(STALLING), journal=journal)) as running:
-                old.execute(
-                    """WITH posted AS (
-                        INSERT INTO bareloop_commands
-                        SELECT 9, 7, owner, id, turn_mark, '["cancel", "old", null]'
-                        FROM bareloop_conversations RETURNING owner
-                    ) SELECT pg_notify('bareloop_' || owner, '9') FROM posted"""
-                )
-                assert (await running.ending()).reason == "old"
-                assert [each.payload for each in await hear()] == ["9 yes"]
-            await store.submissions.add("theirs", "t1", {})
-            old.execute("UPDATE bareloop_conversations SET owner = 7 WHERE name = 'theirs'")
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(obey)
-                assert await store.cancel("theirs")
-
-
 async def test_many_processes_upgrade_at_once(location, path):
     restore(sample.SAMPLE, location, path)
     with contextlib.ExitStack() as stack:
@@ -208,7 +175,7 @@ async def test_a_kill_before_any_statement_of_the_upgrade_changes_nothing(path):
             if await upgrader.hear() == "upgraded":
                 break
         assert (version(path), sql(path, "SELECT * FROM sqlite_master")) == (1, tables)
-    assert statements > 8 and version(path) == 2
+    assert statements > 8 and version(path) == 3
     async with open_store(path) as store:
         await check_whole(store, sample.CONVERSATIONS)
 

@@ -40,55 +40,6 @@ def posted(url):
     return sql(url, "SELECT FROM bareloop_commands")
 
 
-async def test_cancel_and_steer_from_another_process(postgres_url):
-    async with open_store(postgres_url) as store:
-        with child(children.run_turn, postgres_url, "tool") as owner:
-            await owner.hear()
-            assert await store.steer("chat", "mind the gap")
-            assert await store.cancel("chat", "the stop button")
-            assert (await owner.hear()).reason == "the stop button"
-    history = await history_of(postgres_url)
-    assert outcomes(history) == ["ok", "interrupted", "not_started"]
-    assert history[-1].text == "mind the gap"
-    assert not posted(postgres_url)
-
-
-async def test_an_acknowledged_steer_survives_its_owner(postgres_url):
-    async with open_store(postgres_url) as store:
-        with child(children.run_turn, postgres_url, "stream") as owner:
-            await owner.hear()
-            assert await store.steer("chat", "mind the gap")
-        assert texts(await history_of(postgres_url)) == ["go", "mind the gap"]
-        assert not await store.cancel("chat")
-
-
-async def test_a_cancel_whose_owner_dies_before_reading_it_is_false(postgres_url):
-    async def kill():
-        await until(lambda: posted(postgres_url))
-        owner.kill()
-
-    async with open_store(postgres_url) as store, trio.open_nursery() as nursery:
-        with child(children.run_turn, postgres_url, "stream") as owner:
-            await owner.hear()
-            os.kill(owner.process.pid, signal.SIGSTOP)
-            nursery.start_soon(kill)
-            assert not await store.cancel("chat")
-    assert not posted(postgres_url)
-
-
-async def test_a_silent_owner_is_an_error_and_the_cancel_is_withdrawn(postgres_url, monkeypatch):
-    async with open_store(postgres_url) as store:
-        with child(children.run_turn, postgres_url, "stream", 600) as owner:
-            await owner.hear()
-            os.kill(owner.process.pid, signal.SIGSTOP)
-            with monkeypatch.context() as patch, refused("withdrawn"):
-                patch.setattr("bareloop.stores.postgres.commands._PATIENCE", 0)
-                await store.cancel("chat", "first")
-            os.kill(owner.process.pid, signal.SIGCONT)
-            assert await store.cancel("chat", "second")
-            assert (await owner.hear()).reason == "second"
-
-
 async def test_paused_owners_wake_after_a_takeover_and_an_idle_one_keeps_its_own(postgres_url):
     async def take_over(where, owner):
         async with store.open(where) as journal:
@@ -235,10 +186,17 @@ async def test_commits_are_synchronous_whatever_the_role_says(postgres_url):
     await fill(f"{postgres_url}?options=-csynchronous_commit%3Doff", said("a"))
 
 
+async def test_a_store_beside_a_publication_of_all_tables(postgres_url):
+    sql(postgres_url, "CREATE PUBLICATION everything FOR ALL TABLES")
+    await fill(postgres_url, said("a" * 5000))
+    async with open_store(postgres_url) as store:
+        assert await store.delete("chat")
+
+
 async def test_a_newer_format(postgres_url):
     await fill(postgres_url)
-    sql(postgres_url, "UPDATE bareloop_format SET version = 3")
-    with refused("newer format 3"):
+    sql(postgres_url, "UPDATE bareloop_format SET version = 4")
+    with refused("newer format 4"):
         await fill(postgres_url)
 
 

@@ -12,7 +12,17 @@ import trio
 from bareloop import BareLoop, CallFinished, CallStarted, Snapshot, open_store
 from bareloop.testing import ScriptedClient
 from tests.stores import children
-from tests.stores.helpers import child, fill, history_of, open_journal, outcomes, refused, texts
+from tests.stores.helpers import (
+    child,
+    fill,
+    history_of,
+    open_journal,
+    outcomes,
+    refused,
+    sql,
+    texts,
+    until,
+)
 
 
 @pytest.mark.parametrize(
@@ -33,6 +43,60 @@ async def test_the_lock_dies_with_its_owner_and_the_history_is_repaired_once(
     assert outcomes(loop.history) == expected
     assert texts(loop.history).count("go") == 1
     assert sum(isinstance(r, CallFinished) for r in await export(location, "chat")) == len(expected)
+
+
+def posted(location):
+    return sql(location, "SELECT 1 FROM bareloop_commands")
+
+
+async def test_cancel_and_steer_from_another_process(location):
+    async with open_store(location) as store:
+        with child(children.run_turn, location, "tool") as owner:
+            await owner.hear()
+            assert await store.steer("chat", "mind the gap")
+            assert await store.cancel("chat", "the stop button")
+            assert (await owner.hear()).reason == "the stop button"
+    history = await history_of(location)
+    assert outcomes(history) == ["ok", "interrupted", "not_started"]
+    assert history[-1].text == "mind the gap"
+    assert not posted(location)
+
+
+async def test_an_acknowledged_steer_survives_its_owner(location):
+    async with open_store(location) as store:
+        with child(children.run_turn, location, "stream") as owner:
+            await owner.hear()
+            assert await store.steer("chat", "mind the gap")
+        assert texts(await history_of(location)) == ["go", "mind the gap"]
+        assert not await store.cancel("chat")
+
+
+async def test_a_cancel_whose_owner_dies_before_reading_it_is_false(location):
+    async def kill():
+        await until(lambda: posted(location))
+        owner.kill()
+
+    async with open_store(location) as store, trio.open_nursery() as nursery:
+        with child(children.run_turn, location, "stream") as owner:
+            await owner.hear()
+            os.kill(owner.process.pid, signal.SIGSTOP)
+            nursery.start_soon(kill)
+            assert not await store.cancel("chat")
+    assert not posted(location)
+
+
+async def test_a_silent_owner_is_an_error_and_the_cancel_is_withdrawn(location, monkeypatch):
+    async with open_store(location) as store:
+        with child(children.run_turn, location, "stream", 600) as owner:
+            await owner.hear()
+            os.kill(owner.process.pid, signal.SIGSTOP)
+            with monkeypatch.context() as patch, refused("withdrawn"):
+                for name in ("postgres", "sqlite"):
+                    patch.setattr(f"bareloop.stores.{name}.commands.COMMAND_TIMEOUT", 0)
+                await store.cancel("chat", "first")
+            os.kill(owner.process.pid, signal.SIGCONT)
+            assert await store.cancel("chat", "second")
+            assert (await owner.hear()).reason == "second"
 
 
 async def export(location, session_id):

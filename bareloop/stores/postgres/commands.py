@@ -2,8 +2,7 @@
 
 The sender posts a command, stamped with the mark of the conversation's running turn, and notifies
 the owner. The owner takes it, obeys only if that very turn is still running, and notifies back.
-A notice is the command's id, followed by the answer if it is one. It may come from any role,
-but only the id of a posted command has an effect, and that cannot be guessed.
+A notice is the command's id, followed by the answer if it is one.
 """
 
 import contextlib
@@ -13,21 +12,22 @@ from functools import partial
 import trio
 
 from bareloop.errors import SessionError
-from bareloop.stores.backend import Command, Spawn, random_id
+from bareloop.stores.backend import COMMAND_TIMEOUT, Command, Spawn, random_id
 from bareloop.stores.postgres import schema
 from bareloop.stores.postgres.lease import Lease
-from bareloop.stores.rows import key_of, store_error
+from bareloop.stores.rows import key_of
 
-_PATIENCE = 15  # More than the owner may need to store a steer.
 _LOOK_EVERY = 0.25  # For the death of an owner that has not answered yet.
 
 
-class Commands:
+class PostgresCommands:
+    """Both ends of the exchange, for one store."""
+
     def __init__(self, spawn: Spawn) -> None:
         self._spawn = spawn
         self._waiting: dict[str, trio.MemorySendChannel[str]] = {}
 
-    async def send(self, lease: Lease, session_id: str, command: Command) -> bool:
+    async def send(self, lease: Lease, session_id: str, command: Command) -> str:
         number = random_id()
         post = {
             "id": number,
@@ -35,20 +35,12 @@ class Commands:
             "key": key_of(session_id),
             "data": json.dumps(command),
         }
-        what = f"the {command.action} of {session_id!r}"
         self._waiting[str(number)], answers = trio.open_memory_channel[str](1)
         try:
             posted = await lease.quick.query(schema.POST, post, repeatable=False)
-            answer = await _wait(lease, number, posted[0][0], answers) if posted else "no"
-        except SessionError as error:
-            raise store_error(f"{what} may or may not have arrived: {error}") from None
+            return await _wait(lease, number, posted[0][0], answers) if posted else "no"
         finally:
             del self._waiting[str(number)]
-        if answer == "withdrawn":
-            raise store_error(f"{what} was withdrawn: its owner was silent for {_PATIENCE} s")
-        if answer not in ("yes", "no"):
-            raise store_error(f"{what} reached its owner, which then failed; check the history")
-        return answer == "yes"
 
     def on_notice(self, lease: Lease, notice: str) -> None:
         number, _, answer = notice.partition(" ")
@@ -61,7 +53,8 @@ class Commands:
     async def _serve(self, lease: Lease, number: int) -> None:
         try:
             for sender, row, mark, data in await _take(lease, number):
-                answer = await _answer(lease, row, mark, Command(*json.loads(data)))
+                claim, command = lease.claims.get(row), Command(*json.loads(data))
+                answer = await claim.answer(mark, command) if claim else "no"
                 values = {"sender": sender, "answer": f"{number} {answer}"}
                 await lease.quick.query(schema.ANSWER, values)
         except SessionError:
@@ -71,7 +64,7 @@ class Commands:
 async def _wait(
     lease: Lease, number: int, owner: int, answers: trio.MemoryReceiveChannel[str]
 ) -> str:
-    gone, deadline = False, trio.current_time() + _PATIENCE
+    gone, deadline = False, trio.current_time() + COMMAND_TIMEOUT
     while True:
         with trio.move_on_after(_LOOK_EVERY):
             return await answers.receive()
@@ -85,13 +78,3 @@ async def _wait(
 
 async def _take(lease: Lease, number: int) -> list[tuple[int, int, int, str]]:
     return await lease.quick.query(schema.TAKE, {"id": number, "me": lease.id})
-
-
-async def _answer(lease: Lease, row: int, mark: int, command: Command) -> str:
-    claim = lease.claims.get(row)
-    if claim is None or claim.turn_mark != mark:
-        return "no"
-    try:
-        return "yes" if await claim.obey(command) else "no"
-    except SessionError:
-        return "failed"

@@ -11,7 +11,7 @@ from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 
 from bareloop.errors import ConfigError, SessionError, SessionErrorKind
-from bareloop.stores.backend import BUSY_TIMEOUT, Busy, Uncertain, patiently
+from bareloop.stores.backend import BUSY_TIMEOUT, Busy, Uncertain, retry_while_busy
 from bareloop.stores.rows import damaged, store_error
 from bareloop.stores.worker import Worker
 
@@ -88,7 +88,9 @@ class Connection:
 
     async def query(self, statement: str, values: Values, *, repeatable: bool = True) -> list[Any]:
         """`attempt`, and wait out a lock."""
-        return await patiently(partial(self.attempt, statement, values, repeatable=repeatable))
+        return await retry_while_busy(
+            partial(self.attempt, statement, values, repeatable=repeatable)
+        )
 
     async def attempt(
         self, statement: str, values: Values, *, repeatable: bool = True

@@ -10,7 +10,7 @@ import trio
 from bareloop.errors import SessionError
 from bareloop.stores.backend import UNKNOWN, Change, Claim, Command, Copy, Spawn, Uncertain, Write
 from bareloop.stores.postgres import schema
-from bareloop.stores.postgres.commands import Commands
+from bareloop.stores.postgres.commands import PostgresCommands
 from bareloop.stores.postgres.connection import Address, Database
 from bareloop.stores.postgres.lease import Lease
 from bareloop.stores.postgres.mail import PostgresMail
@@ -21,6 +21,8 @@ _PAUSES = (0, 0.05, 0.15)
 
 
 class Postgres:
+    """A `Backend`. Each claim lives and dies with the lease under which it was acquired."""
+
     now = schema.NOW
     hold = "FOR KEY SHARE"
     sees_endings = False
@@ -30,13 +32,16 @@ class Postgres:
         self.where = self._address.name
         self._takeover_after = takeover_after
         self._spawn = spawn
-        self._commands = Commands(spawn)
+        self._commands = PostgresCommands(spawn)
         self.mail = PostgresMail(self._live_lease, spawn)
         self._lease: Lease | None = None
         self._lease_of: dict[Claim, Lease] = {}
         self._connecting = trio.Lock()
         self._failure: SessionError | None = None
         self._closed = False
+
+    def is_owned(self, alias: str) -> str:
+        return f"(NOT {schema.gone(f'{alias}.owner')})"
 
     async def connect(self) -> None:
         await self._live_lease()
@@ -67,9 +72,8 @@ class Postgres:
             self._spawn(lease.keep)
             return lease
 
-    def _on_notice(self, lease: Lease, notice: str, is_private: bool) -> None:
-        if is_private:
-            self.mail.on_notice(notice)  # Each of the two ignores what is not its own.
+    def _on_notice(self, lease: Lease, notice: str) -> None:
+        self.mail.on_notice(notice)  # Each of the two ignores what is not its own.
         self._commands.on_notice(lease, notice)
 
     async def read(self, query: str, *values: object) -> list[Any]:
@@ -127,7 +131,7 @@ class Postgres:
         if not await lease.bulk.query(schema.ERASE, values, repeatable=False):
             raise store_error(f"{claim.session_id!r} was taken over before it could be deleted")
 
-    async def send(self, session_id: str, command: Command) -> bool:
+    async def send(self, session_id: str, command: Command) -> str:
         return await self._commands.send(await self._live_lease(), session_id, command)
 
 

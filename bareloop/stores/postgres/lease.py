@@ -15,7 +15,7 @@ import psycopg
 import trio
 
 from bareloop.errors import SessionError
-from bareloop.stores.backend import BUSY_TIMEOUT, Claim, patiently, random_id
+from bareloop.stores.backend import BUSY_TIMEOUT, Claim, random_id, retry_while_busy
 from bareloop.stores.postgres import schema
 from bareloop.stores.postgres.connection import Address, Connection, Database, catch_up
 from bareloop.stores.rows import encode_id, store_error
@@ -25,10 +25,12 @@ _RELEASE_PAUSES = (0, 0.01, 0.05, 0.25)  # Before each try, after which a task g
 
 
 class Lease:
+    """Three connections, of which one holds the lock, and the claims that depend on that lock."""
+
     _listener: psycopg.pq.abc.PGconn
 
     def __init__(
-        self, address: Address, duration: float, on_notice: Callable[["Lease", str, bool], None]
+        self, address: Address, duration: float, on_notice: Callable[["Lease", str], None]
     ) -> None:
         self.id = random_id()
         self._channel = f"bareloop_{os.urandom(16).hex()}"
@@ -62,7 +64,7 @@ class Lease:
 
         for connection in (self.quick, self.bulk):
             await connection.run(lambda db: None)
-        self._listener = await patiently(lambda: self._holder.run(take_lock))
+        self._listener = await retry_while_busy(lambda: self._holder.run(take_lock))
         # From here on, that connection is used without a thread, and never blocks.
         self._confirmed = trio.current_time()
         self._beat()
@@ -110,7 +112,7 @@ class Lease:
             async with self._acquiring:
                 return await self.quick.attempt(schema.ACQUIRE, values)
 
-        if rows := await patiently(attempt):
+        if rows := await retry_while_busy(attempt):
             self.check()
             [(claim.row, claim.start, claim.length)] = rows
             self.claims[claim.row] = claim
@@ -174,8 +176,7 @@ class Lease:
                 if listener.get_result() is None:
                     self._confirmed, self._beat_sent = self._beat_sent, None
             while notice := listener.notifies():
-                is_private = notice.relname == self._channel.encode()
-                self._on_notice(self, notice.extra.decode(errors="replace"), is_private)
+                self._on_notice(self, notice.extra.decode(errors="replace"))
         except psycopg.Error:
             self._lapse()
 

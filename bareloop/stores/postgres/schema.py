@@ -8,7 +8,7 @@ channel has a random name, which it leaves in `bareloop_channels`.
 """
 
 from bareloop.stores.postgres.connection import Database
-from bareloop.stores.rows import FORMAT, HEAD_LENGTH, KNOWN, check_format
+from bareloop.stores.rows import FORMAT, HEAD_LENGTH, INDEXES_OF_FORMAT_3, KNOWN, check_format
 
 _CREATION_LOCK = int.from_bytes(b"bareloop")  # Even, so never an owner's.
 
@@ -42,10 +42,30 @@ CREATE UNLOGGED TABLE bareloop_commands (
 );
 """
 
-# The new tables go beside the others, and whoever may use those may use them.
-_TO_FORMAT_2 = f"""
+# New tables go beside the others.
+_IN_THEIR_SCHEMA = """
 SELECT set_config('search_path', relnamespace::regnamespace::text, true)
 FROM pg_class WHERE oid = 'bareloop_format'::regclass;
+"""
+
+
+def _copy_grants(tables: str) -> str:
+    """Whoever may use the table of records may use these new ones."""
+    return f"""
+    DO $$ DECLARE privilege text; who text; BEGIN
+        FOR privilege, who IN
+            SELECT privilege_type, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC')
+            FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
+            WHERE oid = 'bareloop_records'::regclass
+        LOOP
+            EXECUTE format('GRANT %s ON {tables} TO %s', privilege, who);
+        END LOOP;
+    END $$;
+    """
+
+
+_TO_FORMAT_2 = f"""
+{_IN_THEIR_SCHEMA}
 ALTER TABLE bareloop_conversations
     ADD metadata text NOT NULL DEFAULT '{{}}',
     ADD head text COLLATE "C" GENERATED ALWAYS AS (left(name, {HEAD_LENGTH})) STORED,
@@ -63,34 +83,64 @@ CREATE TABLE bareloop_submissions (
 );
 CREATE INDEX bareloop_waiting ON bareloop_submissions (conversation, arrival) WHERE ending IS NULL;
 CREATE UNLOGGED TABLE bareloop_channels (store bigint PRIMARY KEY, channel text NOT NULL);
-DO $$ DECLARE privilege text; who text; BEGIN
-    FOR privilege, who IN
-        SELECT privilege_type, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC')
-        FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
-        WHERE oid = 'bareloop_records'::regclass
-    LOOP
-        EXECUTE format('GRANT %s ON bareloop_submissions, bareloop_channels TO %s', privilege, who);
-    END LOOP;
-END $$;
-UPDATE bareloop_format SET version = 2;
+{_copy_grants("bareloop_submissions, bareloop_channels")}
+"""
+
+_TO_FORMAT_3 = f"""
+{_IN_THEIR_SCHEMA}
+ALTER TABLE bareloop_conversations
+    ADD indexed_to bigint NOT NULL DEFAULT 0,
+    ADD totals text NOT NULL DEFAULT '{{}}',
+    ADD waiting integer NOT NULL DEFAULT 0,
+    ADD deadline double precision;
+ALTER TABLE bareloop_submissions
+    ADD due double precision NOT NULL DEFAULT 0,
+    ADD tries integer NOT NULL DEFAULT 0,
+    ADD cancel text,
+    ADD notes text,
+    ADD held bigint,
+    ADD outline text;
+CREATE TABLE bareloop_texts (
+    conversation bigint NOT NULL REFERENCES bareloop_conversations ON DELETE CASCADE,
+    digest text NOT NULL,
+    position bigint NOT NULL,
+    data bytea NOT NULL,
+    PRIMARY KEY (conversation, digest)
+);
+CREATE TABLE bareloop_turns (
+    conversation bigint NOT NULL REFERENCES bareloop_conversations ON DELETE CASCADE,
+    position bigint NOT NULL,
+    number bigint NOT NULL,
+    said bigint NOT NULL,
+    start bigint NOT NULL,
+    is_first integer NOT NULL,
+    turn_key text NOT NULL,
+    PRIMARY KEY (conversation, position, number)
+);
+{";".join(INDEXES_OF_FORMAT_3)};
+{_copy_grants("bareloop_texts, bareloop_turns")}
+"""
+
+# This table has no key, and a publication for all tables allows no update without an identity.
+_SET_FORMAT = f"""
+ALTER TABLE bareloop_format REPLICA IDENTITY FULL;
+UPDATE bareloop_format SET version = {FORMAT};
 """
 
 # Step N leads from format N to the next. A step only adds, so that a process of the release before
 # it can go on with the conversations that it understands.
-_STEPS = (_CREATE, _TO_FORMAT_2)
+_STEPS = (_CREATE, _TO_FORMAT_2, _TO_FORMAT_3)
 
 NOW = "extract(epoch FROM now())"
 
 
-def _gone(owner: str) -> str:
+def gone(owner: str) -> str:
     # Shared, so that two who ask at once do not take each other for the owner.
     return f"coalesce(pg_try_advisory_xact_lock_shared({owner}), true)"
 
 
-def _channel(store: str) -> str:
-    # A process of format 1 has only the channel that is named after its lock.
-    named = f"SELECT channel FROM bareloop_channels WHERE store = {store}"
-    return f"coalesce(({named}), 'bareloop_' || {store})"
+def _notify(store: str, notice: str) -> str:
+    return f"(SELECT pg_notify(channel, {notice}) FROM bareloop_channels WHERE store = {store})"
 
 
 # The lock comes first, since the rows of a store without one are swept away.
@@ -98,7 +148,6 @@ ARRIVE = """
 SELECT pg_advisory_lock({me});
 INSERT INTO bareloop_channels VALUES ({me}, '{channel}');
 LISTEN {channel};
-LISTEN bareloop_{me};
 """
 
 # It is already ours if a release is still due, or if this statement is being repeated.
@@ -106,7 +155,7 @@ ACQUIRE = f"""
 INSERT INTO bareloop_conversations AS c (key, name, created, updated, owner)
 VALUES (%(key)s, %(name)s, {NOW}, {NOW}, %(me)s)
 ON CONFLICT (key) DO UPDATE SET owner = %(me)s, turn_mark = 0
-WHERE c.owner = %(me)s OR {_gone("c.owner")}
+WHERE c.owner = %(me)s OR {gone("c.owner")}
 RETURNING id, start, length
 """
 
@@ -132,7 +181,7 @@ WITH fenced AS (
         %(ids)s::bigint[], %(lengths)s::bigint[], %(added)s::bigint[],
         %(starts)s::bigint[], %(marks)s::bigint[]
     ) AS w (id, length, added, start, turn_mark)
-    WHERE c.id = w.id AND c.length = w.length AND c.owner = %(me)s AND NOT {_gone("c.owner")}
+    WHERE c.id = w.id AND c.length = w.length AND c.owner = %(me)s AND NOT {gone("c.owner")}
     RETURNING c.id
 ), stored AS (
     INSERT INTO bareloop_records
@@ -148,7 +197,7 @@ SELECT id FROM fenced
 # After a write whose answer was lost.
 LENGTHS = f"""
 SELECT id, length FROM bareloop_conversations
-WHERE id = ANY(%(ids)s) AND owner = %(me)s AND NOT {_gone("owner")}
+WHERE id = ANY(%(ids)s) AND owner = %(me)s AND NOT {gone("owner")}
 """
 
 COPY = f"""
@@ -171,7 +220,7 @@ SELECT id FROM fenced
 """
 
 IN_TURN = f"""
-SELECT id FROM bareloop_conversations WHERE id = %(row)s AND turn_mark <> 0 AND NOT {_gone("owner")}
+SELECT id FROM bareloop_conversations WHERE id = %(row)s AND turn_mark <> 0 AND NOT {gone("owner")}
 """
 
 ERASE = """
@@ -183,15 +232,15 @@ WITH fenced AS (
 SELECT id FROM fenced
 """
 
-# The command is in a table because a notification is small, and may come from any role.
+# The command is in a table because a notification is small.
 POST = f"""
 WITH posted AS (
     INSERT INTO bareloop_commands
     SELECT %(id)s, %(me)s, owner, id, turn_mark, %(data)s FROM bareloop_conversations
-    WHERE key = %(key)s AND NOT {_gone("owner")}
+    WHERE key = %(key)s AND NOT {gone("owner")}
     RETURNING id, owner
 )
-SELECT owner, pg_notify({_channel("posted.owner")}, id::text) FROM posted
+SELECT owner, {_notify("posted.owner", "posted.id::text")} FROM posted
 """
 
 # By the owner to obey it, or by the sender to withdraw it: only one of them can.
@@ -200,7 +249,7 @@ DELETE FROM bareloop_commands WHERE id = %(id)s AND %(me)s IN (owner, sender)
 RETURNING sender, conversation, turn_mark, data
 """
 
-ANSWER = f"SELECT pg_notify({_channel('%(sender)s::bigint')}, %(answer)s)"
+ANSWER = f"SELECT {_notify('%(sender)s::bigint', '%(answer)s')}"
 
 MAIL = """
 SELECT pg_notify(channel, concat_ws(' ', 'mail', serial, %(me)s::bigint, piece))
@@ -214,7 +263,7 @@ FROM (
 JOIN bareloop_channels ON store = target ORDER BY serial
 """
 
-IS_GONE = f"SELECT {_gone('%(owner)s::bigint')}"
+IS_GONE = f"SELECT {gone('%(owner)s::bigint')}"
 
 
 def prepare(db: Database, where: str) -> None:
@@ -224,11 +273,11 @@ def prepare(db: Database, where: str) -> None:
         try:
             if steps := _STEPS[_format(db, where) :]:  # Another process may have been first.
                 # While this waits for a lock, so does every write behind it.
-                db.execute("SET LOCAL lock_timeout = '500ms';" + "".join(steps))
+                db.execute("SET LOCAL lock_timeout = '500ms';" + "".join(steps) + _SET_FORMAT)
         finally:
             db.execute(f"SELECT pg_advisory_unlock({_CREATION_LOCK})")
-    db.execute(f"DELETE FROM bareloop_commands WHERE {_gone('owner')}")
-    db.execute(f"DELETE FROM bareloop_channels WHERE {_gone('store')}")
+    db.execute(f"DELETE FROM bareloop_commands WHERE {gone('owner')}")
+    db.execute(f"DELETE FROM bareloop_channels WHERE {gone('store')}")
 
 
 def _format(db: Database, where: str) -> int:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from bareloop.errors import SessionError, SessionErrorKind
+from bareloop.errors import SessionError
 from bareloop.stores.backend import (
     BUSY_TIMEOUT,
     Busy,
@@ -22,15 +22,17 @@ from bareloop.stores.backend import (
     Copy,
     Spawn,
     Write,
-    patiently,
+    retry_while_busy,
 )
 from bareloop.stores.mail import Mail
-from bareloop.stores.rows import FORMAT, check_format, damaged, key_of, store_error
-from bareloop.stores.sqlite import schema
+from bareloop.stores.rows import FORMAT, check_format, damaged, store_error
+from bareloop.stores.sqlite import lockfile, schema
+from bareloop.stores.sqlite.commands import SqliteCommands
 from bareloop.stores.sqlite.lockfile import LockFile, create_private
 from bareloop.stores.worker import Worker
 
 T = TypeVar("T")
+Job = Callable[[sqlite3.Connection], T]
 
 _OLDEST_SQLITE = (3, 31)  # The first with generated columns.
 _SMALLEST_DATABASE = 512
@@ -50,6 +52,7 @@ class Sqlite:
     hold = ""
     sees_endings = True
     _locks: LockFile
+    _commands: SqliteCommands
     _file: os.stat_result
 
     def __init__(self, path: str, spawn: Spawn) -> None:
@@ -62,29 +65,51 @@ class Sqlite:
         self._sweeping = False
         self._closed = False
 
+    def is_owned(self, alias: str) -> str:
+        return f"is_owned({alias}.id)"
+
     async def connect(self) -> None:
         await self._run(lambda db: None)
+        self._commands = SqliteCommands(self._locks, self.read, self._change, self._spawn)
         await self._sweep()  # An earlier process may have had to leave it undone.
 
     async def aclose(self) -> None:
         self._closed = True
-        for claim in list(self._claims):
-            self._unlock(claim)
-        await self._worker.aclose(patience=BUSY_TIMEOUT)
+        try:
+            if hasattr(self, "_commands"):
+                await self._commands.aclose()
+        finally:
+            for claim in list(self._claims):
+                self._unlock(claim)
+            await self._worker.aclose(patience=BUSY_TIMEOUT)
 
     async def read(self, query: str, *values: object) -> list[Any]:
         return await self._run(lambda db: db.execute(query, values).fetchall())
 
+    async def _change(self, statement: str, *values: object) -> int:
+        return await self._run(self._as_writer(lambda db: db.execute(statement, values).rowcount))
+
     async def acquire(self, claim: Claim) -> bool:
+        query = "SELECT id, start, length FROM bareloop_conversations WHERE key = ?"
+
+        def add(db: sqlite3.Connection) -> Any:
+            with schema.transaction(db):
+                schema.add(claim, db)
+                return db.execute(query, [claim.key]).fetchone()
+
+        def find_or_add(db: sqlite3.Connection) -> Any:
+            found = db.execute(query, [claim.key]).fetchone()
+            return found or self._as_writer(add)(db)
+
         # What was read before the lock was taken may be stale, down to the row having gone.
         while True:
-            row, start, length = await self._run(partial(schema.find_or_add, claim))
+            row, start, length = await self._run(find_or_add)
             claim.check()
             if not isinstance(start, int) or not isinstance(length, int):
                 raise damaged(self.where, f"the entry of {claim.session_id!r} is unreadable")
             if row == claim.row:
                 claim.start, claim.length = start, length
-                claim.on_turn = partial(self._locks.show_turn, claim)
+                claim.on_turn = partial(self._commands.on_turn, claim)
                 return True
             self._unlock(claim)
             claim.row = row
@@ -99,34 +124,39 @@ class Sqlite:
     def _unlock(self, claim: Claim) -> None:
         if claim in self._claims:
             self._claims.remove(claim)
+            claim.on_turn = None
+            self._commands.on_turn(claim, False)
             self._locks.release(claim)
 
     async def write(self, works: Sequence[Write | Change]) -> list[int]:
-        def commit(db: sqlite3.Connection) -> list[int]:
-            self._check_file()
-            return schema.write(works, db)
-
         with self._explained():
-            return await self._worker.run(commit)
+            return await self._worker.run(self._as_writer(partial(schema.write, works)))
 
     async def copy(self, copy: Copy) -> bool:
-        def commit(db: sqlite3.Connection) -> bool:
-            self._check_file()
-            return schema.copy(copy, db)
+        return await self._run(self._as_writer(partial(schema.copy, copy)))
 
-        return await self._run(commit)
+    def _as_writer(self, job: Job[T]) -> Job[T]:
+        """The job, made to raise `Busy` unless it is the only one that writes to the file."""
 
-    def _check_file(self) -> None:
-        # SQLite would go on writing to a file that nobody can open again.
-        if not (os.path.exists(self.where) and os.path.samestat(self._file, os.stat(self.where))):
-            raise store_error(f"{self.where} was deleted or replaced; open the store again")
+        def write(db: sqlite3.Connection) -> T:
+            # SQLite would go on writing to a file that nobody can open again.
+            if not (
+                os.path.exists(self.where) and os.path.samestat(self._file, os.stat(self.where))
+            ):
+                raise store_error(f"{self.where} was deleted or replaced; open the store again")
+            with self._locks.writing() as is_writer:
+                if not is_writer:
+                    raise Busy(self.where, for_all=True)
+                return job(db)
+
+        return write
 
     async def in_turn(self, row: int) -> bool:
         with self._explained():
             return not self._closed and self._locks.in_turn(row)
 
     async def erase(self, claim: Claim) -> None:
-        await self._run(partial(schema.erase, claim))
+        await self._run(self._as_writer(partial(schema.erase, claim)))
         await self._sweep()
 
     async def _sweep(self) -> None:
@@ -142,29 +172,18 @@ class Sqlite:
 
     async def _swept(self) -> bool:
         try:
-            return await self._attempt(schema.empty_the_log)
+            return await self._attempt(self._as_writer(schema.empty_the_log))
         except SessionError:
             return False
 
-    async def send(self, session_id: str, command: Command) -> bool:
-        await trio.lowlevel.checkpoint_if_cancelled()
-        if claim := self._locks.claim_here(session_id):
-            return await _obey_in_its_thread(claim, command)
-        query = "SELECT id FROM bareloop_conversations WHERE key = ?"
-        rows = await self.read(query, key_of(session_id))
+    async def send(self, session_id: str, command: Command) -> str:
         with self._explained():
-            if rows and not self._closed and self._locks.held_elsewhere(rows[0][0]):
-                raise SessionError(
-                    f"conversation {session_id!r} is open in another process, which a SQLite "
-                    f"store cannot reach; {command.action} it there, or use a PostgreSQL store",
-                    kind=SessionErrorKind.OWNED,
-                )
-        return False
+            return await self._commands.send(session_id, command)
 
-    async def _run(self, job: Callable[[sqlite3.Connection], T]) -> T:
-        return await patiently(partial(self._attempt, job))
+    async def _run(self, job: Job[T]) -> T:
+        return await retry_while_busy(partial(self._attempt, job))
 
-    async def _attempt(self, job: Callable[[sqlite3.Connection], T]) -> T:
+    async def _attempt(self, job: Job[T]) -> T:
         async with self._not_writing:
             with self._explained():
                 return await self._worker.run(job)
@@ -175,34 +194,50 @@ class Sqlite:
         path = os.path.realpath(self.where)  # Every name of the file must lead to one lock file.
         if os.path.isdir(path):
             raise store_error(f"{self.where} is a folder; name a file in it, such as agent.db")
-        self._file = create_private(path)
-        # SQLite would take a file of one byte for an empty one.
-        if not stat.S_ISREG(self._file.st_mode) or 0 < self._file.st_size < _SMALLEST_DATABASE:
-            raise self._not_a_database()
-        db = sqlite3.connect(
-            path, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
-        )
-        try:
+        with lockfile.opening, contextlib.ExitStack() as undo:
+            self._file = create_private(path)
+            # SQLite would take a file of one byte for an empty one.
+            if not stat.S_ISREG(self._file.st_mode) or 0 < self._file.st_size < _SMALLEST_DATABASE:
+                raise self._not_a_database()
+            db = sqlite3.connect(
+                path, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
+            )
+            undo.callback(db.close)
             db.text_factory = partial(bytes.decode, errors="replace")  # Checksums find the damage.
             for setting in _SETTINGS:
                 db.execute(f"PRAGMA {setting}")
+            version = self._format(db)  # It refuses another's file before any is put beside it.
+            self._locks = LockFile.open(path)
+            undo.callback(self._close, db)
             db.create_function("now", 0, time.time)
-            if (version := self._format(db)) < FORMAT:
-                if not version:
-                    os.chmod(path, 0o600)
-                with schema.transaction(db):
-                    schema.upgrade(db, self._format(db))  # Another process may have been first.
-            db.execute("PRAGMA journal_mode = WAL")
+            db.create_function("is_owned", 1, self._locks.is_owned)
+            if version < FORMAT:
+                self._as_writer(self._upgrade)(db)
+            if db.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
+                raise store_error(
+                    f"{self.where} is on a file system where SQLite cannot keep its write-ahead "
+                    "log, such as a network share; put the store on a local disk"
+                )
+            self._format(db)  # The first read creates the log's files.
+            self._locks.protect()
             db.execute("PRAGMA busy_timeout = 0")
-            self._locks = LockFile.open(path + "-lock")
-        except BaseException:
-            db.close()
-            raise
+            undo.pop_all()
         return db
 
+    def _upgrade(self, db: sqlite3.Connection) -> None:
+        with schema.transaction(db):
+            if not (version := self._format(db)):  # Another process may have been first.
+                os.chmod(self.where, 0o600)
+            schema.upgrade(db, version)
+
     def _close(self, db: sqlite3.Connection) -> None:
-        self._locks.close()
-        db.close()
+        with lockfile.opening:
+            try:
+                with self._locks.writing(patience=BUSY_TIMEOUT):
+                    self._locks.unprotect()
+                    db.close()
+            finally:
+                self._locks.close()
 
     def _format(self, db: sqlite3.Connection) -> int:
         """0 for a blank database. Raises unless it is that, or a store that this version knows."""
@@ -250,21 +285,3 @@ class Sqlite:
         else:
             problem = f"{error}; check the file, its folder and their permissions"
         return store_error(f"cannot use the store {self.where}: {problem}")
-
-
-async def _obey_in_its_thread(claim: Claim, command: Command) -> bool:
-    if claim.trio_token is trio.lowlevel.current_trio_token():
-        return await claim.obey(command)
-    mark = claim.turn_mark
-
-    async def obey() -> bool:
-        return claim.turn_mark == mark and await claim.obey(command)
-
-    def call() -> bool:
-        try:
-            return trio.from_thread.run(obey, trio_token=claim.trio_token)
-        except (trio.RunFinishedError, trio.Cancelled):
-            return False
-
-    limiter = trio.CapacityLimiter(1)
-    return await trio.to_thread.run_sync(call, limiter=limiter, abandon_on_cancel=True)

@@ -4,10 +4,9 @@ import contextlib
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from bareloop.stores.backend import Change, Claim, Copy, Write
-from bareloop.stores.rows import HEAD_LENGTH, KNOWN, encode_id
+from bareloop.stores.rows import HEAD_LENGTH, INDEXES_OF_FORMAT_3, KNOWN, encode_id
 
 APPLICATION_ID = int.from_bytes(b"brlp")
 
@@ -55,6 +54,49 @@ _STEPS = (
         """CREATE TRIGGER bareloop_erase AFTER DELETE ON bareloop_conversations
         BEGIN DELETE FROM bareloop_submissions WHERE conversation = old.id; END""",
     ),
+    (
+        "ALTER TABLE bareloop_conversations ADD turn_mark INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE bareloop_conversations ADD indexed_to INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE bareloop_conversations ADD totals TEXT NOT NULL DEFAULT '{}'",
+        "ALTER TABLE bareloop_conversations ADD waiting INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE bareloop_conversations ADD deadline REAL",
+        "ALTER TABLE bareloop_submissions ADD due REAL NOT NULL DEFAULT 0",
+        "ALTER TABLE bareloop_submissions ADD tries INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE bareloop_submissions ADD cancel TEXT",
+        "ALTER TABLE bareloop_submissions ADD notes TEXT",
+        "ALTER TABLE bareloop_submissions ADD held INTEGER",
+        "ALTER TABLE bareloop_submissions ADD outline TEXT",
+        """CREATE TABLE bareloop_texts (
+            conversation INTEGER NOT NULL,
+            digest TEXT NOT NULL,
+            position INTEGER NOT NULL,
+            data BLOB NOT NULL,
+            PRIMARY KEY (conversation, digest)
+        )""",
+        """CREATE TABLE bareloop_turns (
+            conversation INTEGER NOT NULL,
+            position INTEGER NOT NULL,
+            number INTEGER NOT NULL,
+            said INTEGER NOT NULL,
+            start INTEGER NOT NULL,
+            is_first INTEGER NOT NULL,
+            turn_key TEXT NOT NULL,
+            PRIMARY KEY (conversation, position, number)
+        ) WITHOUT ROWID""",
+        """CREATE TABLE bareloop_commands (
+            id INTEGER PRIMARY KEY,
+            conversation INTEGER NOT NULL,
+            turn_mark INTEGER NOT NULL,
+            data TEXT NOT NULL,
+            answer TEXT
+        )""",
+        *INDEXES_OF_FORMAT_3,
+        """CREATE TRIGGER bareloop_erase_more AFTER DELETE ON bareloop_conversations BEGIN
+            DELETE FROM bareloop_texts WHERE conversation = old.id;
+            DELETE FROM bareloop_turns WHERE conversation = old.id;
+            DELETE FROM bareloop_commands WHERE conversation = old.id;
+        END""",
+    ),
 )
 
 
@@ -72,17 +114,12 @@ def upgrade(db: sqlite3.Connection, version: int) -> None:
             db.execute(statement)
 
 
-def find_or_add(claim: Claim, db: sqlite3.Connection) -> Any:
-    query = "SELECT id, start, length FROM bareloop_conversations WHERE key = ?"
-    if found := db.execute(query, [claim.key]).fetchone():
-        return found
-    with transaction(db):
-        db.execute(
-            "INSERT OR IGNORE INTO bareloop_conversations (key, name, created, updated) "
-            "VALUES (:key, :name, :now, :now)",
-            {"key": claim.key, "name": encode_id(claim.session_id), "now": time.time()},
-        )
-        return db.execute(query, [claim.key]).fetchone()
+def add(claim: Claim, db: sqlite3.Connection) -> None:
+    db.execute(
+        "INSERT OR IGNORE INTO bareloop_conversations (key, name, created, updated) "
+        "VALUES (:key, :name, :now, :now)",
+        {"key": claim.key, "name": encode_id(claim.session_id), "now": time.time()},
+    )
 
 
 def write(works: Sequence[Write | Change], db: sqlite3.Connection) -> list[int]:
@@ -127,9 +164,9 @@ def _append(db: sqlite3.Connection, write: Write, copied: int = 0) -> int:
     if claim.lost:  # It may have been released while this thread waited for the database.
         return 0
     moved = db.execute(
-        "UPDATE bareloop_conversations SET start = ?, length = length + ?, updated = ? "
-        "WHERE id = ? AND length = ?",
-        (start, copied + len(rows), time.time(), claim.row, claim.length),
+        "UPDATE bareloop_conversations SET start = ?, length = length + ?, updated = ?, "
+        "turn_mark = ? WHERE id = ? AND length = ?",
+        (start, copied + len(rows), time.time(), claim.turn_mark, claim.row, claim.length),
     ).rowcount
     if moved:
         insert = "INSERT INTO bareloop_records VALUES (?, ?, ?, ?)"
