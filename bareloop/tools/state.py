@@ -14,15 +14,17 @@ import json
 import math
 import types
 from collections import abc
-from typing import Annotated, Any, TypeAlias, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar, get_args, get_origin
 
 import attrs
-import cattrs
 
 from bareloop.errors import ConfigError
 from bareloop.tools import hints, models
 from bareloop.tools.hints import Namespace
 from bareloop.tools.scalars import scalar_for
+
+if TYPE_CHECKING:
+    import cattrs
 
 T = TypeVar("T")
 
@@ -233,7 +235,9 @@ def _is_scalar(cls: Any) -> bool:
 
 
 @functools.cache
-def _converter() -> cattrs.Converter:
+def _converter() -> "cattrs.Converter":
+    import cattrs
+
     converter = cattrs.Converter(detailed_validation=False, forbid_extra_keys=True)
     for cls in (str, bytes, int, float, bool):
         converter.register_structure_hook(cls, _load_scalar)

@@ -11,7 +11,11 @@ ToolChoice = Literal["auto", "none", "required"] | ToolSpec
 
 
 class ToolSet:
-    """Changes take effect at the next round. Plain functions are passed through `@tool`."""
+    """Changes take effect at the next round. Plain functions are passed through `@tool`.
+
+    If `tools` has a method `keep_current`, as the tools of an MCP server do, it is given this set,
+    so that it can add and remove tools later.
+    """
 
     def __init__(self, tools: Iterable[Tool | Callable[..., Any]] = ()) -> None:
         if not isinstance(tools, Iterable):
@@ -20,6 +24,8 @@ class ToolSet:
         self.by_name: Mapping[str, Tool] = {}
         for each in tools:
             self.add(each)
+        if keep_current := getattr(tools, "keep_current", None):
+            keep_current(self)
 
     def add(self, new: Tool | Callable[..., Any], /) -> None:
         new = new if isinstance(new, Tool) else tool(new)
