@@ -1,287 +1,340 @@
-"""Connections that survive cancellation. All that we do to work around httpx is in this file.
+"""An httpx transport for HTTP/1.1, on trio's streams and the parser of httptools.
 
-- Its pool loses a slot when a request is cancelled, and its cost is quadratic. So each of our
-  transports holds one connection, and the idle ones wait on a stack.
-- It leaves the socket open if the TLS handshake is cancelled, and sets no socket options behind a
-  proxy. So we take hold of the socket through the `trace` extension.
-- Its generators do not close one another. So a request body is a plain iterator, and a response
-  body is always run to its end, if need be in a cancelled scope.
+httpx's own transport can lose a pool slot or leave a socket open when a request is cancelled, and
+the cost of its pool is quadratic. This one keeps to these rules:
 
-httpcore promises nothing about its trace events or its streams. If they change, we fall back on
-what it does promise, and warn.
+- A connection carries one `_Exchange` at a time. It is kept for the next only if nothing is left
+  to send, the response was read to its end, and nothing followed it.
+- Otherwise its socket is closed. That takes no checkpoint, so a cancel cannot prevent it.
+- A request is sent by a task of its own while the response is read, because a server may refuse a
+  request without reading the rest. Only reading reports that a connection has failed.
+- A server may close an idle connection just as we send on it. That is the one case in which a
+  request is sent again.
 """
 
 import socket
 import ssl
-import warnings
+from base64 import b64encode
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
-from types import ModuleType
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
+import httptools
 import httpx
 import trio
 
-from bareloop.clients.compression import decompressed
-from bareloop.clients.environment import Verify, proxy_for, tls_context
-from bareloop.errors import ConfigError
-from bareloop.support import open_plain_nursery
+from bareloop.clients.environment import port_of, system_context
 
 CONNECT_TIMEOUT = 30.0
 IDLE_TIMEOUT = 60.0
-DRAIN_TIMEOUT = 0.1
 #: A connection that breaks later than this was not closed while idle: the server was at work.
 RACE_WINDOW = 10.0
 
+# The most that a server may send with no byte of a body in it, as in a head that never ends.
+_LONGEST_HEAD = 100 * 1024
+# TLS keeps a buffer as large as its largest write for as long as the connection lasts.
+_TLS_WRITE = 64 * 1024
 # Probe after 30 s of silence, and give up a minute later. macOS has its own name for the first.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
-# More than one read can hold. A mock transport may never end, and never notice a cancel either.
-_MOST_BUFFERED_CHUNKS = 1 << 14
-_WAY_OUT = "upgrade bareloop, or run: pip install httpcore==1.0.9"
-_ONE = httpx.Limits(max_connections=1, keepalive_expiry=IDLE_TIMEOUT)
+_GONE = (trio.BrokenResourceError, trio.ClosedResourceError)
+
+_Fields = list[tuple[bytes, bytes]]
 
 
-class Connections(Protocol):
-    @property
-    def library(self) -> ModuleType:
-        """httpx or httpx2, whichever's exceptions are raised."""
+class _Tcp(trio.abc.Stream):
+    """A TCP stream that ignores a failure to send, after which TLS would refuse to read."""
 
-    @property
-    def proxy(self) -> httpx.URL | None: ...
+    def __init__(self, stream: trio.SocketStream) -> None:
+        self._stream = stream
 
-    @property
-    def closed(self) -> bool: ...
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        with suppress(trio.BrokenResourceError):
+            await self._stream.send_all(data)
 
-    async def post(self, url: httpx.URL, headers: Mapping[str, str], body: bytes) -> "Response":
-        """Send a request and wait for the head of its response, which the caller must close."""
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        return await self._stream.receive_some(max_bytes)
 
+    async def wait_send_all_might_not_block(self) -> None:
+        await self._stream.wait_send_all_might_not_block()
 
-class Response:
-    def __init__(self, response: httpx.Response, connection: "_Connection | None" = None) -> None:
-        self.status = response.status_code
-        self.headers = dict(response.headers.items())  # In lower case, and quicker to search.
-        self._response = response
-        self._connection = connection
-        # A borrowed client's hook or mock transport may have read and decoded the body already.
-        stream = Once(response.content) if response.is_stream_consumed else response.stream
-        assert isinstance(stream, AsyncIterable)
-        self._raw = aiter(stream)
-
-    def chunks(self) -> AsyncIterator[bytes]:
-        if self._response.is_stream_consumed:
-            return self._raw
-        return decompressed(self._raw, self.headers.get("content-encoding", ""))
-
-    async def aclose(self, *, drain: bool) -> None:
-        """Only a body that is read to its end leaves the connection fit for another request."""
-        ended = False
-        if not drain and self._connection and getattr(self._raw, "ag_frame", True) is None:
-            self._connection.release(keep=False)  # The generators have unwound, as after a cancel.
-            return
-        try:
-            scope = trio.CancelScope(relative_deadline=DRAIN_TIMEOUT * drain, shield=not drain)
-            with scope, suppress(Exception):
-                for _ in range(_MOST_BUFFERED_CHUNKS):
-                    if await anext(self._raw, None) is None:
-                        ended = drain
-                        break
-        finally:
-            if not (ended and self._response.is_closed):
-                with trio.CancelScope(shield=True), suppress(Exception):
-                    if isinstance(self._raw, AsyncGenerator):
-                        await self._raw.aclose()
-                    await self._response.aclose()
-            if self._connection:
-                self._connection.release(keep=ended)
-
-
-class Once(httpx.AsyncByteStream):
-    """A body of one piece, which can be sent again until `content` is dropped."""
-
-    def __init__(self, content: bytes) -> None:
-        self.content = content
-        self._sent = False
-
-    def __aiter__(self) -> "Once":
-        self._sent = False
-        return self
-
-    async def __anext__(self) -> bytes:
-        if self._sent:
-            raise StopAsyncIteration
-        self._sent = True
-        return self.content
+    async def aclose(self) -> None:
+        await self._stream.aclose()
 
 
 class _Connection:
-    def __init__(self, pool: "_Pool", transport: httpx.AsyncHTTPTransport) -> None:
-        self.expires = 0.0
-        #: The request went out on a kept-alive connection, and not a byte has come back.
-        self.stale = False
-        self.closed = False
-        self._pool = pool
-        self._transport = transport
-        self._socket: trio.socket.SocketType | None = None
-        self._stream: Any = None
-        self._awaits_read = False
+    def __init__(self, tcp: trio.SocketStream) -> None:
+        self.socket = tcp.socket
+        self.stream: trio.abc.Stream = _Tcp(tcp)
+        self.idle_until = 0.0
+        with suppress(OSError):  # Old systems name options that they do not have.
+            tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name, value in _KEEP_ALIVE.items():
+                if hasattr(socket, name):
+                    tcp.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
-    async def send(self, url: httpx.URL, headers: Mapping[str, str], content: bytes) -> Response:
-        self.stale = self._awaits_read = self._socket is not None
-        body = Once(content)
-        defaults = {"host": url.netloc.decode(), "user-agent": "bareloop"}
-        request = httpx.Request(
-            "POST",
-            url,
-            headers={**defaults, **headers, "content-length": str(len(content))},
-            stream=body,
-            extensions={"trace": self._trace, "timeout": {"connect": CONNECT_TIMEOUT}},
+    async def start_tls(self, context: ssl.SSLContext, url: httpx.URL) -> None:
+        context.set_alpn_protocols(["http/1.1"])
+        self.stream = tls = trio.SSLStream(
+            self.stream, context, server_hostname=url.raw_host.decode(), https_compatible=True
         )
-        response = await self._transport.handle_async_request(request)
-        body.content = b""  # httpcore keeps the request for as long as the reply streams.
-        if self._socket is None:
-            await self._find_socket(response)
-        elif self._awaits_read:
-            _warn("a request that meets a closing connection may fail")
-        return Response(response, self)
+        await tls.do_handshake()
 
-    async def _find_socket(self, response: httpx.Response) -> None:
-        self._hold(response.extensions.get("network_stream"))
-        if self._socket is None:
-            await self._transport.aclose()
-            raise ConfigError(f"bareloop cannot close this httpcore's connections; {_WAY_OUT}")
-        _warn("a cancel before the reply begins may leave a socket open")
 
-    def _hold(self, stream: object) -> None:
-        self._stream, self._socket = stream, socket_of(stream)
-        if self._socket is not None:
-            _keep_alive(self._socket)
-        if self.closed:
-            self.close()
+class _Exchange(httpx.AsyncByteStream):
+    """One request and its response. To iterate it gives the body, as much at a time as has come.
 
-    async def _trace(self, event: str, info: dict[str, Any]) -> None:
-        if event.endswith("connect_tcp.started"):
-            self.stale = self._awaits_read = False
-        elif event.endswith("connect_tcp.complete"):
-            self._hold(info.get("return_value"))
-        elif event.endswith("start_tls.complete"):
-            self._stream = info.get("return_value")
-        elif self.stale and event.endswith("send_request_headers.started"):
-            # httpcore fails in the same way for half of a head as for none, so watch one read.
-            self.stale = False  # Until that read shows otherwise.
-            with suppress(AttributeError, KeyError):
-                self._stream.read = self._first_read
-                del info["request"].extensions["trace"]  # Eight more events, of no use to us.
+    The methods whose names begin with `on_` are the parser's callbacks.
+    """
 
-    async def _first_read(self, *args: Any, **options: Any) -> bytes:
-        del self._stream.read
-        self.stale, self._awaits_read = True, False
-        data: bytes = await self._stream.read(*args, **options)
-        self.stale = not data
+    def __init__(self, connection: _Connection, release: Callable[[_Connection, bool], None]):
+        self.status = 0
+        self.fields: _Fields = []
+        self.has_answer = False
+        self._connection = connection
+        self._release = release
+        self._sent = trio.Event()
+        self._pieces: list[bytes] = []
+        self._bytes_without_body = 0
+        self._complete = self._keep_alive = self._read_to_end = False
+        self._failure = ""
+        self.on_body = self._pieces.append
+        self._parser = httptools.HttpResponseParser(self)
+        # These are dangerous in a proxy, which the next hop may read otherwise. We pass nothing on.
+        self._parser.set_dangerous_leniencies(
+            lenient_headers=True,
+            lenient_chunked_length=True,
+            lenient_optional_cr_before_lf=True,
+            lenient_spaces_after_chunk_size=True,
+        )
+
+    def on_message_begin(self) -> None:
+        if self._complete:
+            raise httpx.RemoteProtocolError("a second response came")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self.status:  # Later ones are trailers.
+            self.fields.append((name.lower(), value.strip()))
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200:
+            self.status = status
+        else:
+            self.fields.clear()
+
+    def on_message_complete(self) -> None:
+        self._complete = bool(self.status)
+        self._keep_alive = self._parser.should_keep_alive()
+
+    @trio.lowlevel.enable_ki_protection
+    async def send(self, data: bytes) -> None:
+        stream = self._connection.stream
+        step = _TLS_WRITE if isinstance(stream, trio.SSLStream) else len(data)
+        # Closing the socket is what stops this task, also for a turn that is shielded.
+        with trio.CancelScope(shield=True), suppress(*_GONE):
+            for start in range(0, len(data), step):
+                await stream.send_all(data[start : start + step])
+        self._sent.set()
+
+    async def read_head(self) -> None:
+        while not self.status:
+            await self._read()
+
+    def __aiter__(self) -> "_Exchange":
+        return self
+
+    async def __anext__(self) -> bytes:
+        while not self._pieces:
+            if self._complete:
+                self._read_to_end = True
+                raise StopAsyncIteration
+            await self._read()
+        data = b"".join(self._pieces)
+        self._pieces.clear()
+        self._bytes_without_body = 0
         return data
 
-    def close(self) -> None:
-        """The socket is all that a transport holds, and closing that takes no checkpoint."""
-        self.closed = True
-        if self._socket is not None:
-            self._socket.close()
+    async def _read(self) -> None:
+        if self._failure:
+            raise httpx.RemoteProtocolError(f"it is not valid HTTP/1.1: {self._failure}")
+        if self._bytes_without_body > _LONGEST_HEAD:
+            raise httpx.RemoteProtocolError(f"its headers are over {_LONGEST_HEAD:,} bytes long")
+        try:
+            data = await self._connection.stream.receive_some()
+        except _GONE as error:
+            raise httpx.ReadError(str(error)) from error
+        if not data:
+            if not self.status or self._announces_its_end():
+                raise httpx.RemoteProtocolError("the server closed the connection")
+            self._complete, self._keep_alive = True, False
+            return
+        self.has_answer = True
+        self._bytes_without_body += len(data)
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            # What came before the fault is handed on first.
+            self._failure = str(error) if self.status else f"{error} in {data[:200]!r}"
 
-    def release(self, *, keep: bool) -> None:
-        if not keep:
-            self.close()
-        self._pool.release(self)
+    def _announces_its_end(self) -> bool:
+        fields = dict(self.fields)
+        coding = fields.get(b"transfer-encoding", b"").lower()
+        return b"content-length" in fields or coding.endswith(b"chunked")
+
+    async def aclose(self) -> None:
+        del self._parser  # It refers back to us, which would leave both to the garbage collector.
+        keep = self._read_to_end and self._keep_alive and not self._failure
+        if keep and not self._sent.is_set():
+            await trio.lowlevel.cancel_shielded_checkpoint()  # The sender may be about to end.
+        self._release(self._connection, keep and self._sent.is_set())
+        if not self._sent.is_set():
+            with trio.CancelScope(shield=True):
+                await self._sent.wait()
 
 
-def socket_of(stream: Any) -> trio.socket.SocketType | None:
-    """The socket under one of httpcore's streams."""
-    sock = stream.get_extra_info("socket") if hasattr(stream, "get_extra_info") else None
-    return sock if isinstance(sock, trio.socket.SocketType) else None
+class Pool(httpx.AsyncBaseTransport):
+    """Any number of connections to one origin, directly or through an HTTP or HTTPS proxy.
 
-
-def _warn(effect: str) -> None:
-    text = f"this httpcore is not one that bareloop knows, so {effect}; {_WAY_OUT}"
-    warnings.warn(text, RuntimeWarning, stacklevel=1)
-
-
-def _keep_alive(sock: Any) -> None:
-    with suppress(OSError):  # Old systems name options that they do not have.
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in _KEEP_ALIVE.items():
-            if hasattr(socket, name):
-                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-
-
-class _Pool:
-    """Any number of connections to one origin."""
+    Its tasks run in `nursery`, which it cancels when it is closed. Without `tls`, it trusts the
+    system's CAs.
+    """
 
     library = httpx
 
-    def __init__(self, origin: httpx.URL, verify: Verify) -> None:
-        # Given a transport, httpx no longer reads the proxy variables.
-        self._proxy = proxy_for(origin)
-        self.proxy = self._proxy.url if self._proxy else None
-        has_tls = any(url and url.scheme == "https" for url in (origin, self.proxy))
-        # Without a context, httpx would load its CAs for each connection, even a plain one.
-        self._tls = tls_context(verify if has_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    def __init__(
+        self, nursery: trio.Nursery, proxy: httpx.Proxy | None, tls: ssl.SSLContext | None
+    ) -> None:
+        self.proxy = proxy
+        self._nursery = nursery
+        self._tls = tls
         self.closed = False
-        self._busy: set[_Connection] = set()
-        self._idle: deque[_Connection] = deque()
+        self._open: set[_Connection] = set()
+        self._idle: deque[_Connection] = deque()  # The most recently used is last.
         self._some_idle = trio.Event()
+        nursery.start_soon(self._expire_idle)
+        self._proxy_fields: _Fields = []
+        if proxy and proxy.raw_auth:
+            login = b64encode(b":".join(proxy.raw_auth))
+            self._proxy_fields = [(b"proxy-authorization", b"Basic " + login)]
 
-    async def post(self, url: httpx.URL, headers: Mapping[str, str], body: bytes) -> Response:
-        connection = self._idle.pop() if self._idle else self._connection()
+    async def post(self, url: httpx.URL, headers: Mapping[str, str], body: bytes) -> httpx.Response:
+        headers = {"user-agent": "bareloop", **headers}
+        request = httpx.Request("POST", url, headers=headers, content=body)
+        return await self.handle_async_request(request)
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        url, target, fields = request.url, request.url.raw_path, request.headers.raw
+        if self.proxy and url.scheme == "http":
+            target, fields = b"http://" + url.netloc + target, fields + self._proxy_fields
+        data = _head(request.method.encode(), target, fields) + request.content
+
+        kept = self._take_idle()
         too_late = trio.current_time() + RACE_WINDOW
         while True:
-            self._busy.add(connection)
-            connection.closed = self.closed
+            exchange = _Exchange(kept or await self._connect(url), self._release)
+            self._nursery.start_soon(exchange.send, data)
             try:
-                return await connection.send(url, headers, body)
+                await exchange.read_head()
+                return httpx.Response(exchange.status, headers=exchange.fields, stream=exchange)
             except BaseException as error:
-                dropped = isinstance(error, httpx.TransportError) and not connection.closed
-                connection.release(keep=False)
-                if not (dropped and connection.stale and trio.current_time() < too_late):
+                await exchange.aclose()
+                broke = isinstance(error, httpx.TransportError) and not self.closed
+                was_stale = kept and not exchange.has_answer and trio.current_time() < too_late
+                if not (broke and was_stale):
                     raise
-            # The server closed it as we sent. The other idle ones are older still.
-            connection = self._connection()
+            kept = None  # The other idle connections are older still.
 
-    def _connection(self) -> _Connection:
-        tls = self._tls()
-        if self._proxy and self._proxy.url.scheme == "https":
-            self._proxy.ssl_context = tls
-        transport = httpx.AsyncHTTPTransport(verify=tls, proxy=self._proxy, limits=_ONE)
-        return _Connection(self, transport)
+    async def _connect(self, url: httpx.URL) -> _Connection:
+        first_hop = self.proxy.url if self.proxy else url
+        has_tls, connection = "https" in (url.scheme, first_hop.scheme), None
+        try:
+            # Loading the CAs takes a file descriptor, so it comes before the socket takes one.
+            tls = (self._tls or system_context()) if has_tls else None
+            with trio.fail_after(CONNECT_TIMEOUT):
+                tcp = await trio.open_tcp_stream(first_hop.raw_host.decode(), port_of(first_hop))
+                self._open.add(connection := _Connection(tcp))
+                if tls and first_hop.scheme == "https":
+                    await connection.start_tls(tls, first_hop)
+                if tls and self.proxy and url.scheme == "https":
+                    await self._open_tunnel(connection, url)
+                    await connection.start_tls(tls, url)
+            if self.closed:
+                raise trio.ClosedResourceError("the client is closed")
+            return connection
+        except BaseException as error:
+            if connection:
+                self._release(connection, False)
+            if isinstance(error, trio.TooSlowError):
+                raise httpx.ConnectTimeout("it took too long") from None
+            if isinstance(error, (OSError, *_GONE)):
+                raise httpx.ConnectError(str(error)) from error
+            raise
 
-    def release(self, connection: _Connection) -> None:
-        self._busy.discard(connection)
-        if not connection.closed:
-            connection.expires = trio.current_time() + IDLE_TIMEOUT
+    async def _open_tunnel(self, connection: _Connection, url: httpx.URL) -> None:
+        server = url.netloc if url.port else b"%s:443" % url.netloc
+        exchange = _Exchange(connection, self._release)
+        await exchange.send(_head(b"CONNECT", server, [(b"host", server), *self._proxy_fields]))
+        await exchange.read_head()
+        if exchange.status >= 300:
+            reason = httpx.codes.get_reason_phrase(exchange.status)
+            raise httpx.ProxyError(f"{exchange.status} {reason}".strip())
+
+    def _take_idle(self) -> _Connection | None:
+        while self._idle:
+            if not (connection := self._idle.pop()).socket.is_readable():
+                return connection
+            self._release(connection, False)  # The server has closed it, or is about to.
+        return None
+
+    def _release(self, connection: _Connection, keep: bool) -> None:
+        if keep and not self.closed:
+            connection.idle_until = trio.current_time() + IDLE_TIMEOUT
             self._idle.append(connection)
             self._some_idle.set()
+        else:
+            self._open.discard(connection)
+            connection.socket.close()
 
-    async def expire_idle(self) -> None:
+    async def _expire_idle(self) -> None:
         while True:
             if not self._idle:
                 self._some_idle = trio.Event()
                 await self._some_idle.wait()
-            elif self._idle[0].expires <= trio.current_time():
-                self._idle.popleft().close()
+            elif self._idle[0].idle_until <= trio.current_time():
+                self._release(self._idle.popleft(), False)
             else:
-                await trio.sleep_until(self._idle[0].expires)
+                await trio.sleep_until(self._idle[0].idle_until)
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
         self.closed = True
-        for connection in (*self._idle, *self._busy):
-            connection.close()
         self._idle.clear()
+        while self._open:
+            self._open.pop().socket.close()
+        self._nursery.cancel_scope.cancel()
 
 
-@asynccontextmanager
-async def open_pool(origin: httpx.URL, verify: Verify) -> AsyncIterator[Connections]:
-    pool = _Pool(origin, verify)
-    async with open_plain_nursery() as nursery:
-        nursery.start_soon(pool.expire_idle)
-        try:
-            yield pool
-        finally:
-            pool.close()
-            nursery.cancel_scope.cancel()
+def _head(method: bytes, target: bytes, fields: Iterable[tuple[bytes, bytes]]) -> bytes:
+    """httpx has quoted the target, and `Credentials` has refused a line break in any header."""
+    lines = [b"%s %s HTTP/1.1" % (method, target), *map(b": ".join, fields)]
+    return b"\r\n".join(lines) + b"\r\n\r\n"
+
+
+class _Resolver(trio.abc.HostnameResolver):
+    """Looks up names as trio does, but not in the default threads, which users' code may hold."""
+
+    def __init__(self) -> None:
+        limiter = trio.CapacityLimiter(40)
+        self._run = partial(trio.to_thread.run_sync, abandon_on_cancel=True, limiter=limiter)
+
+    async def getaddrinfo(self, *args: Any, **options: Any) -> Any:
+        return await self._run(partial(socket.getaddrinfo, *args, **options))
+
+    async def getnameinfo(self, *args: Any, **options: Any) -> Any:
+        return await self._run(partial(socket.getnameinfo, *args, **options))
+
+
+def reserve_threads_for_dns() -> None:
+    """For the rest of this `trio.run`, unless the program has set a resolver of its own."""
+    if earlier := trio.socket.set_custom_hostname_resolver(_Resolver()):
+        trio.socket.set_custom_hostname_resolver(earlier)

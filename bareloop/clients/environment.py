@@ -7,7 +7,6 @@ import os
 import ssl
 import sys
 import urllib.request
-from collections.abc import Callable
 from pathlib import Path
 
 import httpx
@@ -36,6 +35,10 @@ def proxy_for(url: httpx.URL) -> httpx.Proxy | None:
     return proxy
 
 
+def port_of(url: httpx.URL) -> int:
+    return url.port or (443 if url.scheme == "https" else 80)
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -58,7 +61,7 @@ def _covers(entry: str, url: httpx.URL) -> bool:
         return True
     name, colon, port = entry.rpartition(":")
     if colon and port.isdecimal() and (name.endswith("]") or ":" not in name):
-        if int(port) != (url.port or (443 if url.scheme == "https" else 80)):
+        if int(port) != port_of(url):
             return False
     else:
         name = entry
@@ -69,39 +72,24 @@ def _covers(entry: str, url: httpx.URL) -> bool:
         return f".{url.host.rstrip('.')}".endswith(f".{name.strip('*.')}")
 
 
-def tls_context(verify: Verify) -> Callable[[], ssl.SSLContext]:
-    """A function that gives the context.
-
-    Loading the machine's CAs takes 30 ms, so it waits for a connection, and all clients share them.
-    """
+def chosen_context(verify: Verify) -> ssl.SSLContext | None:
+    """The CAs that `verify` or the environment names, or None to trust the system's."""
     if isinstance(verify, ssl.SSLContext):
-        return lambda: verify
-    if verify is not None:
-        path = os.fspath(verify)
-        places = (None, path) if os.path.isdir(path) else (path, None)
-        context = _loader("verify", *places)()
-        return lambda: context
-    file, folder = os.environ.get("SSL_CERT_FILE") or None, os.environ.get("SSL_CERT_DIR") or None
-    return _loader("SSL_CERT_FILE", file, folder) if file or folder else _system_context
-
-
-def _loader(source: str, file: str | None, folder: str | None) -> Callable[[], ssl.SSLContext]:
-    problem = f"{source} must name a PEM file of CA certificates, but {file!r} gave:"
+        return verify
+    if verify is None:
+        source = "SSL_CERT_FILE"
+        file, folder = os.getenv(source) or None, os.getenv("SSL_CERT_DIR") or None
+        if not (file or folder):
+            return None
+    else:
+        source, path = "verify", os.fspath(verify)
+        file, folder = (None, path) if os.path.isdir(path) else (path, None)
     try:
-        content = b"" if file is None else Path(file).read_bytes()
+        return _named_context(file, folder, b"" if file is None else Path(file).read_bytes())
     except (OSError, ValueError) as error:
-        raise ConfigError(f"{problem} {error}") from None
-
-    @functools.cache
-    def load() -> ssl.SSLContext:
-        try:
-            return _named_context(file, folder, content)
-        except (ssl.SSLError, FileNotFoundError) as error:
-            raise ConfigError(f"{problem} {error}") from None
-
-    if file and b"CERTIFICATE-----" not in content:
-        load()  # Refuse it now.
-    return load
+        raise ConfigError(
+            f"{source} must name a PEM file of CA certificates, but {file!r} gave: {error}"
+        ) from None
 
 
 @functools.lru_cache(maxsize=8)
@@ -111,12 +99,14 @@ def _named_context(file: str | None, folder: str | None, content: bytes) -> ssl.
 
 
 @functools.cache
-def _system_context() -> ssl.SSLContext:
+def system_context() -> ssl.SSLContext:
+    """Loading the CAs takes 30 ms, so it waits for a connection, and all clients share them."""
     if sys.platform == "darwin":  # OpenSSL cannot read the keychain.
         import truststore
 
         return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    # On top of certifi's CAs, since a slim container has none of its own.
+    # Not truststore, which on Linux loads every CA again for each connection, in about 40 ms.
+    # The system's CAs come on top of certifi's, since a slim container has none of its own.
     context = httpx.create_ssl_context(trust_env=False)
     context.load_default_certs()
     return context

@@ -1,28 +1,41 @@
-"""The `ApiClient` that carries a wire over HTTP."""
+"""The `ApiClient` that carries a wire over HTTP, and its words for what goes wrong on the way."""
 
-from contextlib import suppress
-from typing import Any
+import errno
+import re
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
+from typing import Any, cast
 
 import httpx
 import trio
 from attrs import evolve, fields_dict
 
 from bareloop.clients.addresses import is_vendors
-from bareloop.clients.connections import Connections, Response
+from bareloop.clients.borrowed import Borrowed
+from bareloop.clients.connections import (
+    CONNECT_TIMEOUT,
+    IDLE_TIMEOUT,
+    Pool,
+    reserve_threads_for_dns,
+)
 from bareloop.clients.credentials import Credentials
-from bareloop.clients.faults import is_out_of_files, name_proxy, transport_error
+from bareloop.clients.environment import Verify, chosen_context, proxy_for, system_context
 from bareloop.clients.limits import ReplyLimits, too_large
 from bareloop.clients.presets import PRESETS
-from bareloop.clients.reading import LONG_TEXT, ReplyReader
+from bareloop.clients.reading import ReplyReader, decompressed
 from bareloop.clients.routes import needs_chat, sibling
 from bareloop.clients.wires import Settings, make_wire
-from bareloop.clients.wires.errors import request_id_of
+from bareloop.clients.wires.errors import request_id_of, tidy
 from bareloop.conversation.messages import Message
 from bareloop.errors import ApiError, ApiErrorKind, ConfigError
 from bareloop.protocols import Emit, Progress, Reply, Request
-from bareloop.support import aside, require_trio
+from bareloop.support import open_plain_nursery, require_trio
 
+#: How long the rest of a body gets after the reply has ended, so that its connection can be kept.
+DRAIN_TIMEOUT = 0.1
 ERROR_BODY_TIMEOUT = 5.0
+_MOST_DRAINED_CHUNKS = 1000
 _MAX_REDIRECTS = 5
 
 # Compressing a stream makes proxies hold it back, and costs 40 KiB for as long as it is open.
@@ -30,8 +43,38 @@ _STREAMED = {"accept": "text/event-stream, application/json", "accept-encoding":
 _WHOLE = {"accept": "application/json", "accept-encoding": "gzip"}
 
 
+#: Each has `post`, whose response must be closed, and `library`, whose exceptions it raises.
+Transport = Pool | Borrowed
+
+
+@asynccontextmanager
+async def open_transport(
+    url: httpx.URL, http_client: object, verify: Verify
+) -> AsyncIterator[Transport]:
+    reserve_threads_for_dns()
+    if http_client is not None:
+        with closing(Borrowed(http_client)) as borrowed:
+            yield borrowed
+        return
+    proxy = proxy_for(url)
+    has_tls = url.scheme == "https" or (proxy and proxy.url.scheme == "https")
+    tls = chosen_context(verify) if has_tls else None
+    if proxy and proxy.url.scheme.startswith("socks"):
+        limits = httpx.Limits(max_connections=None, keepalive_expiry=IDLE_TIMEOUT)
+        socks = httpx.AsyncHTTPTransport(proxy=proxy, verify=tls or system_context(), limits=limits)
+        async with httpx.AsyncClient(transport=socks, timeout=CONNECT_TIMEOUT) as ours:
+            yield Borrowed(ours, proxy)
+    else:
+        async with open_plain_nursery() as nursery, Pool(nursery, proxy, tls) as pool:
+            yield pool
+
+
 class HttpClient:
-    """`ModelClient` documents it."""
+    """The `ModelClient` for a model behind HTTP.
+
+    Its wire encodes a request, its transport carries it, and a `ReplyReader` reads the response.
+    Every failure leaves `send` as an `ApiError` with the credentials taken out.
+    """
 
     def __init__(
         self,
@@ -39,7 +82,7 @@ class HttpClient:
         model: str,
         settings: Settings,
         credentials: Credentials,
-        connections: Connections,
+        transport: Transport,
         limits: ReplyLimits,
     ) -> None:
         route, url = provider, credentials.url
@@ -47,17 +90,13 @@ class HttpClient:
         if at_openai and not needs_chat(model, settings):
             # The name goes into each reply's origin, so neither wire replays the other's data.
             route = "openai-responses"
-        self._provider = provider
+        self.provider = provider
         self._settings = settings
         self._wire = make_wire(route, PRESETS[route], model, settings, base_url=str(url))
         self._credentials = credentials
-        self._connections = connections
+        self._transport = transport
         self._limits = limits
         self._urls: dict[str, httpx.URL] = {}
-
-    @property
-    def provider(self) -> str:
-        return self._provider
 
     @property
     def model(self) -> str:
@@ -76,12 +115,12 @@ class HttpClient:
                 f"using() changes the model and {', '.join(known)}, "
                 f"not {' or '.join(sorted(unknown))}; open another client for anything else"
             )
-        name = self.model if model is None else sibling(self._provider, model)
+        name = self.model if model is None else sibling(self.provider, model)
         if name != self.model:
             settings.setdefault("profile", None)  # It described the other model.
         changed = evolve(self._settings, **settings)
         return HttpClient(
-            self._provider, name, changed, self._credentials, self._connections, self._limits
+            self.provider, name, changed, self._credentials, self._transport, self._limits
         )
 
     def __repr__(self) -> str:
@@ -103,18 +142,14 @@ class HttpClient:
                     rest = reader.continued(self._wire.encode(request))
                     response = await self._post(request, key, rest)
                 return reply
-            except Exception as error:
-                # A first request loads modules and CAs, which takes a file descriptor too.
-                broken = isinstance(error, self._connections.library.HTTPError)
-                if not (broken or is_out_of_files(error)):
-                    raise
+            except self._transport.library.HTTPError as error:
                 answered, url = response is not None, self._credentials.url
-                raise transport_error(error, url, self._connections, answered=answered) from None
+                raise _network_error(error, url, self._transport, answered=answered) from None
         except ApiError as error:
             if response is not None:
-                error.status = response.status
-                error.request_id = request_id_of(response.headers) or error.request_id
-            if self._connections.closed:
+                error.status = response.status_code
+                error.request_id = request_id_of(dict(response.headers)) or error.request_id
+            if self._transport.closed:
                 error.args = (f"the client was closed during the request ({error})",)
                 error.retryable = False
             self._credentials.scrub(error, key)
@@ -124,8 +159,8 @@ class HttpClient:
             raise
 
     @trio.lowlevel.enable_ki_protection
-    async def _post(self, request: Request, key: str, body: bytes) -> Response:
-        if self._connections.closed:
+    async def _post(self, request: Request, key: str, body: bytes) -> httpx.Response:
+        if self._transport.closed:
             raise ConfigError(
                 "this client is closed; use it inside its `async with open_client(...)` block, "
                 "and keep any http_client open for as long"
@@ -134,21 +169,21 @@ class HttpClient:
         accept = _STREAMED if request.stream else _WHOLE
         headers = accept | self._wire.headers(self._credentials.headers(key))
         for _ in range(_MAX_REDIRECTS + 1):
-            response = await self._connections.post(url, headers, body)
-            if not 300 <= response.status < 400:
+            response = await self._transport.post(url, headers, body)
+            if not 300 <= (status := response.status_code) < 400:
                 return response
-            await response.aclose(drain=True)
+            await _close(response, _chunks(response))
             target = _location(url, response)
             # Neither the key nor the conversation goes anywhere that the user did not name.
-            if not target or response.status < 307 or _origin(target) != _origin(url):
+            if not target or status < 307 or _origin(target) != _origin(url):
                 break
             url = target
         where = f"{_origin(target)}{target.raw_path.decode().split('?')[0]}" if target else "?"
         raise ApiError(
-            f"the server answered {response.status}, a redirect to {where[:300]}, which was not "
+            f"the server answered {status}, a redirect to {where[:300]}, which was not "
             "followed; if you trust that address, correct base_url to match",
             kind=ApiErrorKind.BAD_REQUEST,
-            status=response.status,
+            status=status,
         )
 
     def _url(self, path: str) -> httpx.URL:
@@ -161,49 +196,139 @@ class HttpClient:
         return self._urls[path]
 
     @trio.lowlevel.enable_ki_protection
-    async def _receive(self, response: Response, reader: ReplyReader, emit: Emit) -> Reply | None:
-        drain = False
+    async def _receive(
+        self, response: httpx.Response, reader: ReplyReader, emit: Emit
+    ) -> Reply | None:
+        status, headers = response.status_code, dict(response.headers.items())
+        raw, rest = _chunks(response), None
         try:
-            request_id = request_id_of(response.headers)
-            await emit(Progress(status=response.status, request_id=request_id))
-            if not 200 <= response.status < 300:
-                error, drain = await self._refusal(response)
-                raise error
-            reply = await reader.read(response.chunks(), response.headers.get("content-type", ""))
-            drain = True
+            await emit(Progress(status=status, request_id=request_id_of(headers)))
+            if not 200 <= status < 300:
+                raise await self._refusal(status, headers, raw)
+            reply = await reader.read(decompressed(raw, headers), headers.get("content-type", ""))
+            rest = raw
             return reply
         finally:
-            await response.aclose(drain=drain)
+            await _close(response, rest)
 
-    async def _refusal(self, response: Response) -> tuple[ApiError, bool]:
-        """The error, and whether its body was read. The status counts even if the body fails."""
-        limit, body, whole = self._limits.error_bytes, bytearray(), False
-        broken = self._connections.library.HTTPError
+    async def _refusal(
+        self, status: int, headers: dict[str, str], raw: AsyncIterator[bytes]
+    ) -> ApiError:
+        """The error for a status. The status counts even if its body fails."""
+        limit, body = self._limits.error_bytes, bytearray()
+        broken = self._transport.library.HTTPError
         with trio.move_on_after(ERROR_BODY_TIMEOUT), suppress(broken, ApiError):
-            async for chunk in response.chunks():
+            async for chunk in decompressed(raw, headers):
                 body += chunk
                 if len(body) > limit:
                     break
-                await trio.lowlevel.checkpoint()  # One read can hold thousands of chunks.
-            else:
-                whole = True
         # Not "utf-8-sig", which is loaded on first use, when no file descriptor may be free.
         text = body[:limit].decode(errors="replace").removeprefix("\ufeff")
-        large = len(text) > LONG_TEXT
-        error = await aside(self._wire.error, response.status, response.headers, text, large=large)
-        name_proxy(error, text, self._credentials.url, self._connections.proxy)
+        error = self._wire.error(status, headers, text)
+        _mention_proxy(error, text, self._credentials.url, self._transport.proxy)
         if len(body) > limit:
             error.args = (f"{error}; {too_large('its body', 'error_bytes', limit)}",)
             error.retryable = False
-        return error, whole
+        return error
+
+
+def _chunks(response: httpx.Response) -> AsyncIterator[bytes]:
+    """The body as the transport gives it. httpx's own iterators are not safe to cancel."""
+    return aiter(cast(httpx.AsyncByteStream, response.stream))
+
+
+async def _close(response: httpx.Response, rest: AsyncIterator[bytes] | None) -> None:
+    """Close a response. Its connection is kept if `rest`, what is unread of it, ends soon."""
+    try:
+        if rest is not None:
+            with trio.move_on_after(DRAIN_TIMEOUT), suppress(Exception):
+                for _ in range(_MOST_DRAINED_CHUNKS):
+                    await anext(rest)
+    finally:
+        await response.aclose()
 
 
 def _origin(url: httpx.URL) -> str:
     return f"{url.scheme}://{url.netloc.decode()}"
 
 
-def _location(url: httpx.URL, response: Response) -> httpx.URL | None:
+def _location(url: httpx.URL, response: httpx.Response) -> httpx.URL | None:
     try:
         return url.join(response.headers["location"])
     except (KeyError, ValueError, httpx.InvalidURL):
         return None
+
+
+def _network_error(
+    error: Exception, url: httpx.URL, transport: Transport, *, answered: bool
+) -> ApiError:
+    """httpx often has no words for what went wrong, while the root cause does."""
+    causes = _causes(error)
+    detail = next(filter(None, map(str, reversed(causes))), type(error).__name__)[:300]
+    library, proxy = transport.library, transport.proxy
+    server = url.netloc.decode()
+    route = f"{server} through {_proxy_name(proxy)}" if proxy else server
+    advice = _proxy_advice(url) if proxy else "check the address and the network"
+
+    kind, retryable = ApiErrorKind.NETWORK, True
+    if any(getattr(cause, "errno", None) in (errno.EMFILE, errno.ENFILE) for cause in causes):
+        text = (
+            f"could not connect to {server} (Too many open files); "
+            "run fewer turns at once, or raise this program's limit on open files"
+        )
+    elif any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
+        retryable = False
+        text = (
+            f"the certificate of {route} is not trusted ({detail}); "
+            "if a private CA issued it, name that CA's file in SSL_CERT_FILE or verify="
+        )
+    elif isinstance(causes[-1], ssl.SSLError) and re.search("ALERT.*(CERTIFICATE|_CA)", detail):
+        retryable = False
+        text = (
+            f"{route} wants a client certificate that it trusts ({detail}); "
+            "load one into an ssl.SSLContext, and pass that as verify="
+        )
+    elif isinstance(error, library.ProxyError):
+        retryable = not detail.startswith(("403", "407"))
+        text = f"{_proxy_name(proxy)} refused to connect to {server} ({detail}); {advice}"
+    elif isinstance(error, library.ConnectError | library.ConnectTimeout):
+        detail = "it took too long" if isinstance(error, library.ConnectTimeout) else detail
+        text = f"could not connect to {route} ({detail}); {advice}"
+    elif answered and isinstance(error, library.RemoteProtocolError):
+        kind = ApiErrorKind.TRUNCATED
+        text = f"the reply from {route} ended early ({detail}); try again"
+    else:
+        text = f"the connection to {route} broke ({detail}); try again"
+    return ApiError(text, kind=kind, retryable=retryable)
+
+
+def _mention_proxy(error: ApiError, body: str, url: httpx.URL, proxy: httpx.Proxy | None) -> None:
+    """Without TLS, a proxy can answer in the server's place. A model's API answers in JSON."""
+    if proxy is None or url.scheme == "https":
+        return
+    if body.lstrip().startswith(("{", "[")):
+        error.args = (f"{error}; the request went through {_proxy_name(proxy)}",)
+    else:
+        error.args = (
+            f"{_proxy_name(proxy)}, or {url.netloc.decode()} behind it, answered {error.status}: "
+            f"{tidy(body, 300) or 'no reason given'} ({_proxy_advice(url)})",
+        )
+
+
+def _proxy_name(proxy: httpx.Proxy | None) -> str:
+    return f"the proxy at {proxy.url.netloc.decode()}" if proxy else "the proxy"
+
+
+def _proxy_advice(url: httpx.URL) -> str:
+    return f"check the proxy, or add {url.host} to NO_PROXY"
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    causes = [error]
+    for cause in causes:
+        # httpx's own pool drops an error's cause, but leaves it as the first argument.
+        inside = cause.exceptions if isinstance(cause, BaseExceptionGroup) else cause.args
+        inner = next((e for e in (cause.__cause__, *inside) if isinstance(e, Exception)), None)
+        if inner is not None and inner not in causes:
+            causes.append(inner)
+    return causes

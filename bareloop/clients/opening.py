@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 
 from bareloop.clients.limits import ReplyLimits
@@ -107,9 +107,8 @@ async def open_client(
     # httpx takes longer to import than the whole of bareloop.
     import ssl
 
-    from bareloop.clients.connections import Connections, open_pool
     from bareloop.clients.credentials import Credentials
-    from bareloop.clients.http import HttpClient
+    from bareloop.clients.http import HttpClient, open_transport
     from bareloop.clients.wires import Settings
 
     if not isinstance(limits, ReplyLimits | None):
@@ -126,17 +125,10 @@ async def open_client(
     )
     has_auth = getattr(http_client, "auth", None) is not None
     credentials = Credentials(provider, base_url, api_key, headers, has_auth=has_auth)
-    async with AsyncExitStack() as stack:
-        connections: Connections
-        if http_client is None:
-            connections = await stack.enter_async_context(open_pool(credentials.url, verify))
-        else:
-            from bareloop.clients.borrowed import Borrowed
-
-            _refuse("an http_client has its own certificates", verify=verify)
-            connections = stack.enter_context(closing(Borrowed(http_client)))
-        limits = limits or ReplyLimits()
-        yield HttpClient(provider, name, settings, credentials, connections, limits)
+    if http_client is not None:
+        _refuse("an http_client has its own certificates", verify=verify)
+    async with open_transport(credentials.url, http_client, verify) as transport:
+        yield HttpClient(provider, name, settings, credentials, transport, limits or ReplyLimits())
 
 
 def _refuse(reason: str, **options: object) -> None:

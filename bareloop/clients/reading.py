@@ -1,34 +1,33 @@
-"""From the bodies of responses to a reply, within the limits and without holding up other tasks."""
+"""From the bodies of responses to a reply, in bounded memory and linear time.
 
-from codecs import BOM_UTF8, getincrementaldecoder
-from collections.abc import AsyncIterator, Callable, Sequence
+A body is decompressed, and then cut into JSON texts: one for each event of a stream, or else one
+for the whole body. The wire's decoder turns each text into deltas. Sizes are checked as the bytes
+come, and a text's values are counted before it is parsed.
+"""
+
+import zlib
+from codecs import BOM_UTF8
+from collections.abc import AsyncIterator, Mapping, Sequence
 from math import inf
-from typing import TypeVar
 
 import trio
 from attrs import evolve
 
 from bareloop.clients.limits import ReplyLimits, too_large
-from bareloop.clients.sse import Failure, SseDecoder
+from bareloop.clients.sse import ErrorEvent, SseDecoder, StrayLines
 from bareloop.clients.wires import Wire
 from bareloop.clients.wires.data import to_bytes
 from bareloop.clients.wires.decoder import PING
 from bareloop.conversation.text import JsonOutline, has_more_values
-from bareloop.errors import ApiError
+from bareloop.errors import ApiError, ApiErrorKind
 from bareloop.protocols import Delta, Emit, Reply, Request
-from bareloop.support import aside
-
-T = TypeVar("T")
 
 _PADDING = b" \t\r\n" + BOM_UTF8
 # Pings alone keep a reply alive for this many seconds, so that it ends even without a handler.
 _LONGEST_SILENCE = 3600
-# Decoding this many characters at once, or joining this much, can take ten milliseconds.
-LONG_TEXT = 1 << 16
-_LONG_REPLY = 1 << 20
-_MANY_PARTS = 1000
-# One read can hold thousands of chunks or events that give no delta, and so never yield in `emit`.
+# One read can hold thousands of events that give no delta, and so never yield in `emit`.
 _FAIR_SHARE = 256
+_PIECE = 64 * 1024
 
 
 class ReplyReader:
@@ -41,32 +40,40 @@ class ReplyReader:
         self._limits = limits
         # A reply that was asked for whole is shown whole, however it comes.
         self._emit = emit if request.stream else _discard
-        self._room = limits.reply_bytes
-        self._quiet = 0
-        self._shown = False  # For a reply that comes in one piece, the loop makes the deltas.
+        self._size = 0
+        self._pings_count_until = inf
+        self._in_pieces = False  # For a reply that comes in one piece, the loop makes the deltas.
 
     async def read(self, chunks: AsyncIterator[bytes], content_type: str) -> Reply | None:
         """Read a successful response. None means: post `continued(body)`, and read that too."""
-        decoder, start = self._decoder, b""
+        decoder, limits = self._decoder, self._limits
+        sse, whole, outline, values = None, bytearray(), JsonOutline(), 0
         async for chunk in chunks:
-            self._spend(len(chunk))
-            if start := chunk.lstrip(_PADDING):
+            self._size += len(chunk)
+            if self._size > limits.reply_bytes:
+                raise too_large("the reply", "reply_bytes", limits.reply_bytes)
+            if not (sse or whole):
+                chunk = chunk.lstrip(_PADDING)
+                if chunk and _is_stream(chunk, content_type):
+                    sse, self._in_pieces = SseDecoder(limits.event_bytes), True
+            if sse:
+                await self._take_events(sse.feed(chunk))
+            else:
+                whole += chunk
+                values += outline.count_values(chunk.decode("latin-1"))  # Only ASCII counts.
+                if values > limits.json_values:
+                    raise self._too_many_values()
+            if decoder.done:
                 break
-            await self._share()
-        if _is_stream(start, content_type):
-            self._shown = True
-            await self._stream(start, chunks)
+            del chunk  # Or every stream that waits would hold on to its last read.
         else:
-            await self._whole(start, chunks)
-        self._check_counts()
+            if sse:
+                await self._take_events(sse.finish())
+            elif whole:
+                await self._take_whole(whole.decode(errors="replace"))
         if decoder.continuation:
             return None
-        size = self._limits.reply_bytes - self._room
-        heavy = size > _LONG_REPLY or len(decoder.blocks) > _MANY_PARTS
-        deltas = await aside(decoder.flush) if heavy else decoder.flush()
-        if self._shown:
-            for delta in deltas:
-                await self._emit(delta)
+        await self._show(decoder.flush())
         reply = decoder.finish()
         if reply.message.model:
             return reply
@@ -76,99 +83,46 @@ class ReplyReader:
         """The first request's body, changed to ask for the rest of the reply."""
         return body[:-1] + b"," + to_bytes(self._decoder.resume())[1:]
 
-    async def _whole(self, start: bytes, chunks: AsyncIterator[bytes]) -> None:
-        text = await self._text(start, chunks)
-        deltas = await aside(self._decoder.take, text, large=len(text) >= LONG_TEXT)
+    async def _take_whole(self, text: str) -> None:
+        deltas = self._decoder.take(text)
         self._check_counts()
-        self._shown |= bool(self._decoder.continuation)
-        if self._shown:
+        self._in_pieces |= bool(self._decoder.continuation)
+        await self._show(deltas)
+
+    async def _take_events(self, events: list[str]) -> None:
+        decoder = self._decoder
+        for number, event in enumerate(events, 1):
+            if not number % _FAIR_SHARE:
+                await trio.lowlevel.checkpoint()
+            if has_more_values(event, self._limits.json_values):
+                raise self._too_many_values()
+            if type(event) is ErrorEvent:
+                decoder.fail(event)
+            elif type(event) is StrayLines:
+                decoder.stray(event)
+            elif (deltas := decoder.feed(event)) is PING:
+                await self._ping()
+            else:
+                for delta in deltas:
+                    self._pings_count_until = inf
+                    await self._emit(delta)
+            if decoder.done:
+                break
+        self._check_counts()
+
+    async def _ping(self) -> None:
+        now = trio.current_time()
+        self._pings_count_until = min(self._pings_count_until, now + _LONGEST_SILENCE)
+        if now <= self._pings_count_until:
+            await self._show(PING)
+
+    async def _show(self, deltas: Sequence[Delta]) -> None:
+        if self._in_pieces:
             for delta in deltas:
                 await self._emit(delta)
 
-    async def _text(self, start: bytes, chunks: AsyncIterator[bytes]) -> str:
-        """The body. Its values are counted as it comes, so that a bomb is never inflated."""
-        decode, outline = getincrementaldecoder("utf-8")("replace").decode, JsonOutline()
-        pieces, values, chunk = list[str](), 0, start
-        while True:
-            for at in range(0, len(chunk), LONG_TEXT):
-                pieces.append(decode(chunk[at : at + LONG_TEXT]))
-                values += outline.count_values(pieces[-1])
-                if values > self._limits.json_values:
-                    raise self._too_many_values()
-            await self._share()
-            if (following := await anext(chunks, None)) is None:
-                return "".join([*pieces, decode(b"", True)])
-            self._spend(len(chunk := following))
-
-    async def _stream(self, start: bytes, chunks: AsyncIterator[bytes]) -> None:
-        decoder, emit = self._decoder, self._emit
-        sse = SseDecoder(self._limits.event_bytes)
-        short = min(LONG_TEXT, self._limits.json_values)
-        events, ended = sse.feed(start), False
-        patience = inf
-        unchecked, step = 0, min(LONG_TEXT, self._room)
-        while True:
-            for event in events:
-                if type(event) is not str:
-                    take = decoder.fail if isinstance(event, Failure) else decoder.stray
-                    await self._decode(take, event)
-                    await self._share()
-                    continue
-                if len(event) < short:
-                    deltas: Sequence[Delta] = decoder.feed(event)
-                else:
-                    deltas = await self._decode(decoder.feed, event)
-                if deltas is PING:
-                    patience = min(patience, trio.current_time() + _LONGEST_SILENCE)
-                    if trio.current_time() > patience:
-                        await self._share()
-                        continue
-                elif deltas:
-                    patience = inf
-                else:
-                    await self._share()
-                for delta in deltas:
-                    await emit(delta)
-                if decoder.done:
-                    ended = True
-                    break
-            if ended:
-                return self._spend(unchecked)
-            if not events:
-                await self._share()
-            events.clear()
-            try:
-                chunk = await chunks.__anext__()
-            except StopAsyncIteration:
-                events, ended = await aside(sse.finish, large=sse.held >= LONG_TEXT), True
-            else:
-                # The limits are looked at only now and then, which spares every delta the cost.
-                if (unchecked := unchecked + len(chunk)) > step:
-                    self._spend(unchecked)
-                    self._check_counts()
-                    unchecked, step = 0, min(LONG_TEXT, self._room)
-                events = sse.feed(chunk)
-
-    async def _decode(self, decode: Callable[[str], T], text: str) -> T:
-        def checked() -> T:
-            if has_more_values(text, self._limits.json_values):
-                raise self._too_many_values()
-            return decode(text)
-
-        return checked() if len(text) < LONG_TEXT else await aside(checked)
-
     def _too_many_values(self) -> ApiError:
         return too_large("the reply", "json_values", self._limits.json_values, "JSON values")
-
-    async def _share(self) -> None:
-        self._quiet += 1
-        if not self._quiet % _FAIR_SHARE:
-            await trio.lowlevel.checkpoint()
-
-    def _spend(self, size: int) -> None:
-        self._room -= size
-        if self._room < 0:
-            raise too_large("the reply", "reply_bytes", self._limits.reply_bytes)
 
     def _check_counts(self) -> None:
         if self._decoder.calls > self._limits.calls:
@@ -181,8 +135,68 @@ def _is_stream(start: bytes, content_type: str) -> bool:
     """Servers ignore `stream` and mislabel what they send, so go by how the body begins."""
     if "text/event-stream" in content_type.lower():
         return start[:1] not in (b"{", b"[")
-    return start[:1] in b"deir:"  # data, event, id, retry, a comment, or nothing at all.
+    return start[:1] in b"deir:"  # data, event, id, retry, or a comment.
 
 
 async def _discard(delta: Delta) -> None:
     pass
+
+
+def decompressed(chunks: AsyncIterator[bytes], headers: Mapping[str, str]) -> AsyncIterator[bytes]:
+    encoding = headers.get("content-encoding", "").strip().lower()
+    if encoding in ("gzip", "x-gzip", "deflate"):
+        return _Inflated(chunks)
+    # Some servers name a character set here, and httpx and browsers let it pass.
+    if encoding in ("br", "zstd", "compress") or "," in encoding:
+        raise ApiError(
+            f"the reply is compressed as {encoding[:40]!r}, which was not asked for; "
+            "have the server or proxy send gzip, or no compression",
+            kind=ApiErrorKind.MALFORMED,
+            retryable=False,
+        )
+    return chunks
+
+
+class _Inflated:
+    """A compressed body, a piece at a time. httpx would inflate 64 KiB into 64 MiB in one go."""
+
+    def __init__(self, chunks: AsyncIterator[bytes]) -> None:
+        self._chunks = chunks
+        self._input = b""
+        self._zlib: zlib._Decompress | None = None
+        self._backlog = False
+
+    def __aiter__(self) -> "_Inflated":
+        return self
+
+    async def __anext__(self) -> bytes:
+        while True:
+            if self._input or self._backlog:
+                await trio.lowlevel.checkpoint()
+                if piece := self._inflate():
+                    return piece
+            elif (chunk := await anext(self._chunks, None)) is not None:
+                self._input = chunk
+            elif self._zlib is None:
+                raise StopAsyncIteration
+            else:
+                raise ApiError(
+                    "the compressed reply ended early; try again", kind=ApiErrorKind.TRUNCATED
+                )
+
+    def _inflate(self) -> bytes:
+        if self._zlib is None:
+            # "deflate" comes with or without its header, and gzip may have several members.
+            has_header = self._input[0] == 0x1F or self._input[0] & 0x0F == zlib.DEFLATED
+            self._zlib = zlib.decompressobj(32 + zlib.MAX_WBITS if has_header else -zlib.MAX_WBITS)
+        try:
+            piece = self._zlib.decompress(self._input, _PIECE)
+        except zlib.error as error:
+            raise ApiError(
+                f"the reply does not decompress ({error}); try again", kind=ApiErrorKind.MALFORMED
+            ) from None
+        if self._zlib.eof:
+            self._input, self._backlog, self._zlib = self._zlib.unused_data, False, None
+        else:
+            self._input, self._backlog = self._zlib.unconsumed_tail, len(piece) == _PIECE
+        return piece

@@ -3,8 +3,6 @@ import gc
 import pytest
 import trio
 
-from bareloop.clients import connections
-
 
 @pytest.fixture
 def sockets(monkeypatch):
@@ -18,13 +16,6 @@ def sockets(monkeypatch):
 
     monkeypatch.setattr(trio, "open_tcp_stream", spy)
     return opened
-
-
-@pytest.fixture
-def patient(monkeypatch):
-    """A busy machine must not cost a test its kept-alive connection."""
-    monkeypatch.setattr(connections, "DRAIN_TIMEOUT", 60)
-    monkeypatch.setattr(connections, "RACE_WINDOW", 60)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import json
 import socket
 import ssl
 import struct
+import time
 from contextlib import asynccontextmanager, suppress
 
 import h11
@@ -60,8 +61,8 @@ async def failure(client, **options):
 
 
 async def until(condition):
-    while not condition():  # noqa: ASYNC110
-        await trio.sleep(0.002)
+    while not condition():
+        await trio.to_thread.run_sync(time.sleep, 0.002)  # The test's clock may stand still.
 
 
 async def read_request(peer):

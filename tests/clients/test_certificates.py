@@ -1,5 +1,6 @@
 import ssl
 import sys
+from contextlib import suppress
 
 import pytest
 import trustme
@@ -7,7 +8,16 @@ import trustme
 from bareloop import ConfigError
 from bareloop.clients import environment
 from bareloop.testing import Reset, open_fault_server
-from tests.clients.support import CA, SUBJECT_HASH, ask, failure, server_tls, still_open
+from tests.clients.support import (
+    CA,
+    SUBJECT_HASH,
+    ask,
+    client_tls,
+    failure,
+    open_tcp_server,
+    server_tls,
+    still_open,
+)
 
 
 async def test_an_untrusted_certificate_is_not_retryable(sockets):
@@ -71,8 +81,8 @@ async def test_a_file_of_cas_that_has_changed_is_read_again(tmp_path):
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="a test cannot add to the keychain")
 async def test_the_systems_cas_are_trusted(monkeypatch, request):
-    environment._system_context.cache_clear()
-    request.addfinalizer(environment._system_context.cache_clear)
+    environment.system_context.cache_clear()
+    request.addfinalizer(environment.system_context.cache_clear)
     async with open_fault_server("Hello", tls=server_tls()) as server:
         # OpenSSL's own paths are compiled in, so this stands for a CA installed there.
         monkeypatch.setattr(
@@ -80,3 +90,22 @@ async def test_the_systems_cas_are_trusted(monkeypatch, request):
         )
         async with server.client() as client:
             assert await ask(client) == "Hello"
+
+
+async def test_a_server_that_wants_a_client_certificate_says_so():
+    async def demand(tcp):
+        incoming, outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        tls = context.wrap_bio(incoming, outgoing, server_side=True)
+        async for data in tcp:  # By hand, since trio would not send the alert.
+            incoming.write(data)
+            with suppress(ssl.SSLError):
+                tls.do_handshake()
+            await tcp.send_all(outgoing.read())
+
+    context = server_tls()
+    context.verify_mode = ssl.CERT_REQUIRED
+    async with open_tcp_server(demand) as server:
+        url = server.url.replace("http", "https")
+        async with server.client(base_url=url, verify=client_tls()) as client:
+            error = await failure(client)
+    assert "wants a client certificate" in str(error) and not error.retryable

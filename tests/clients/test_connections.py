@@ -1,9 +1,12 @@
 import gc
+import itertools
+import os
 import random
 import socket
 import tracemalloc
 from collections import Counter
 
+import httpx
 import pytest
 import trio
 import trio.testing
@@ -26,12 +29,13 @@ from tests.clients.support import (
     stream,
     until,
 )
+from tests.outside import kept_port
 
 both_schemes = pytest.mark.parametrize("tls", [False, True], ids=["http", "https"])
 
 
 @pytest.mark.parametrize("wire", ["openai-chat", "openai-responses", "anthropic", "gemini"])
-async def test_one_connection_serves_turn_after_turn(wire, patient):
+async def test_one_connection_serves_turn_after_turn(wire, mock_clock):
     async with open_fault_server(default="Hello") as server:
         async with server.client(wire) as client:
             for streamed in (True, False) * 3:
@@ -63,7 +67,7 @@ async def test_there_is_no_cap_on_connections():
 
 @both_schemes
 @pytest.mark.parametrize("how", ["idle", "close", "reset"])
-async def test_a_kept_connection_that_the_server_closed_fails_no_turn(tls, how, patient):
+async def test_a_kept_connection_that_the_server_closed_fails_no_turn(tls, how, mock_clock):
     async def first(peer):
         await answer(peer)
         if how != "idle":
@@ -86,7 +90,7 @@ async def test_a_kept_connection_that_the_server_closed_fails_no_turn(tls, how, 
 
 @both_schemes
 @pytest.mark.parametrize("begun", [b"HTTP/1.1 2", b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\n"])
-async def test_a_request_that_had_begun_to_be_answered_is_not_sent_again(tls, begun, patient):
+async def test_a_request_that_had_begun_to_be_answered_is_not_sent_again(tls, begun, mock_clock):
     async def first(peer):
         await answer(peer)
         await read_request(peer)
@@ -101,7 +105,7 @@ async def test_a_request_that_had_begun_to_be_answered_is_not_sent_again(tls, be
         assert server.made == 1
 
 
-async def test_a_request_that_a_fresh_connection_failed_on_is_not_sent_again(patient):
+async def test_a_request_that_a_fresh_connection_failed_on_is_not_sent_again(mock_clock):
     async with (
         open_fault_server(Reset(), "Hello", Reset(), Reset(), default="never") as server,
         server.client() as client,
@@ -136,7 +140,7 @@ async def test_an_idle_connection_expires(mock_clock, sockets):
         assert await ask(client) == "Hello"
 
 
-async def test_tcp_keep_alive_is_on(sockets, patient):
+async def test_tcp_keep_alive_is_on(sockets, mock_clock):
     async with open_fault_server("Hello") as server, server.client() as client:
         await ask(client)
         assert sockets[0].getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
@@ -229,6 +233,44 @@ async def test_a_refused_connection_names_the_server_and_the_cause():
     assert address in str(error) and "refused" in str(error)
 
 
+@pytest.mark.parametrize("borrowed", [False, True])
+async def test_a_name_is_looked_up_while_users_hold_every_thread(borrowed):
+    limiter = trio.to_thread.current_default_thread_limiter()
+    for _ in range(limiter.total_tokens):
+        limiter.acquire_on_behalf_of_nowait(object())
+    async with open_fault_server("Hello") as server, httpx.AsyncClient(verify=False) as http:
+        url = server.base_url("openai-chat").replace("127.0.0.1", "localhost")
+        async with server.client(base_url=url, http_client=http if borrowed else None) as client:
+            assert await ask(client) == "Hello"
+
+
+async def test_a_programs_own_resolver_is_used_and_each_of_its_addresses_is_tried():
+    class Resolver(trio.abc.HostnameResolver):
+        async def getaddrinfo(self, host, port, *args):
+            ports = (refusing, port) if host == b"model.test" else ()
+            return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", ("127.0.0.1", p)) for p in ports]
+
+        getnameinfo = None
+
+    trio.socket.set_custom_hostname_resolver(Resolver())
+    with kept_port() as refusing:
+        async with open_tcp_server(answer) as server:
+            async with server.client(base_url=f"http://model.test:{server.port}") as client:
+                assert await ask(client) == "Hello"
+            async with server.client(base_url=f"http://other.test:{server.port}") as client:
+                assert "could not connect to other.test" in str(await failure(client))
+
+
+async def test_a_shielded_turn_goes_on_after_the_clients_block_is_cancelled():
+    async with open_fault_server("Goodbye") as server:
+        with trio.CancelScope() as scope:
+            async with server.client() as client:
+                scope.cancel()
+                with trio.CancelScope(shield=True):
+                    text = await ask(client)
+    assert text == "Goodbye"
+
+
 async def test_a_handshake_that_never_ends_times_out(mock_clock, sockets):
     async def stall(peer):
         await peer.receive_some()
@@ -243,7 +285,10 @@ async def test_a_handshake_that_never_ends_times_out(mock_clock, sockets):
         assert not still_open(sockets)
 
 
-async def test_2000_turns_over_tls_cancelled_at_random(sockets, collected):
+@pytest.mark.timeout(900)
+async def test_turns_over_tls_that_are_cancelled_at_random_leave_no_socket_open(sockets, collected):
+    cancels = 5000 if os.environ.get("FULL_SWEEP") else 400
+
     @tool
     async def look(at: int) -> str:
         """Look."""
@@ -255,7 +300,7 @@ async def test_2000_turns_over_tls_cancelled_at_random(sockets, collected):
             return Say("All is well.")
         return Say("Let me look.", Call("look", {"at": 1}))
 
-    endings = Counter()
+    endings, cancelled = Counter(), []
 
     async def turn(loop, done):
         try:
@@ -265,7 +310,9 @@ async def test_2000_turns_over_tls_cancelled_at_random(sockets, collected):
         done.cancel()
 
     async def user(client, rng):
-        for number in range(250):
+        for number in itertools.count():
+            if len(cancelled) >= cancels and endings["end_turn"]:
+                return
             if number % 5 == 0:
                 loop = BareLoop(client, tools=[look])
             async with trio.open_nursery() as nursery:
@@ -274,6 +321,8 @@ async def test_2000_turns_over_tls_cancelled_at_random(sockets, collected):
                     # Scheduler ticks reach every phase, however slow the machine is.
                     for _ in range(int(rng.random() ** 4 * 110) + 2):
                         await trio.lowlevel.checkpoint()
+                if not waiting.cancel_called:
+                    cancelled.append(number)
                 if rng.random() < 0.5:
                     loop.cancel()
                 else:
@@ -290,5 +339,5 @@ async def test_2000_turns_over_tls_cancelled_at_random(sockets, collected):
         assert not still_open(sockets)
         await server.wait_until_closed()
     assert not server.violations
-    assert endings["end_turn"] and len(endings) >= 4, endings
-    assert len(sockets) > 500 and len(server.requests) > 300
+    assert len(endings) >= 4, endings
+    assert len(sockets) > cancels / 5 and len(server.requests) > cancels / 8

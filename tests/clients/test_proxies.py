@@ -20,7 +20,7 @@ from tests.clients.support import (
 )
 
 
-def tunnel_to(server, heads):
+async def relay(peer, server, greeting):
     async def pump(source, sink, scope):
         try:
             async for data in source:
@@ -29,13 +29,17 @@ def tunnel_to(server, heads):
             pass
         scope.cancel()
 
+    async with await trio.open_tcp_stream("127.0.0.1", server.port) as far:
+        await peer.send_all(greeting)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(pump, peer, far, nursery.cancel_scope)
+            nursery.start_soon(pump, far, peer, nursery.cancel_scope)
+
+
+def tunnel_to(server, heads):
     async def tunnel(peer):
         heads.append(await read_request(peer))
-        async with await trio.open_tcp_stream("127.0.0.1", server.port) as far:
-            await peer.send_all(b"HTTP/1.1 200 OK\r\n\r\n")
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(pump, peer, far, nursery.cancel_scope)
-                nursery.start_soon(pump, far, peer, nursery.cancel_scope)
+        await relay(peer, server, b"HTTP/1.1 200 OK\r\n\r\n")
 
     return tunnel
 
@@ -121,6 +125,26 @@ async def test_a_proxy_that_answers_connect_and_closes(said, retryable, monkeypa
             assert (error.kind, error.retryable) == ("network", retryable)
             assert f"the proxy at 127.0.0.1:{proxy.port}" in str(error)
             assert await ask(client) == "Hello"
+
+
+@pytest.mark.parametrize("tls", [False, True], ids=["http", "https"])
+async def test_a_socks_proxy(tls, monkeypatch):
+    async def socks(peer):
+        await peer.receive_some()
+        await peer.send_all(b"\x05\x00")  # No login is needed.
+        asked.append(await peer.receive_some())
+        await relay(peer, server, b"\x05\x00\x00\x01" + bytes(6))
+
+    asked = []
+    async with (
+        open_fault_server("Hello", tls=server_tls() if tls else None) as server,
+        open_tcp_server(socks) as proxy,
+    ):
+        monkeypatch.setenv("ALL_PROXY", f"socks5://127.0.0.1:{proxy.port}")
+        async with server.client(verify=client_tls()) as client:
+            assert await ask(client) == "Hello"
+        await server.wait_until_closed()
+    assert asked == [b"\x05\x01\x00\x01\x7f\x00\x00\x01" + server.port.to_bytes(2)]
 
 
 @pytest.mark.parametrize(

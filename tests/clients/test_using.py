@@ -9,7 +9,7 @@ from tests.clients.support import ask
 SMALL = ModelProfile(context_window=4096)
 
 
-async def test_another_model_and_settings_share_the_connection(patient):
+async def test_another_model_and_settings_share_the_connection(mock_clock):
     async with open_fault_server(default="Hello") as server:
         async with server.client("groq:big", max_tokens=9, temperature=1) as client:
             other = client.using("small", temperature=None, extra_body={"seed": 1})

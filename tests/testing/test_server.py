@@ -32,7 +32,7 @@ def contexts(request):
 
 async def test_connections_are_kept_alive(contexts, monkeypatch):
     # On a busy machine the client would give up on draining one.
-    monkeypatch.setattr("bareloop.clients.connections.DRAIN_TIMEOUT", 60)
+    monkeypatch.setattr("bareloop.clients.http.DRAIN_TIMEOUT", 60)
     async with open_fault_server(default="Hi", tls=contexts[0]) as server:
         async with server.client(verify=contexts[1]) as client:
             for _ in range(10):
