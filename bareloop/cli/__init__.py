@@ -1,4 +1,9 @@
-"""The `bareloop` command: which subcommand runs, and how any error is reported."""
+"""The `bareloop` command: which subcommand runs, and how any error is reported.
+
+`options` has the flags, `config` adds the saved and default options, and `setup` makes loops of
+them. `start` then runs one turn (`oneshot`) or a `chat`. In both, the `narrator` words the events
+for a screen: the plain `console`, or the `editor` with its styled `rows`.
+"""
 
 import contextlib
 import errno
@@ -18,12 +23,14 @@ def main(argv: list[str] | None = None) -> int:
     # Nothing is open yet, and a KeyboardInterrupt inside an import may be swallowed or printed.
     signal.signal(signal.SIGINT, _exit_at_once)
     argv = sys.argv[1:] if argv is None else argv
-    name, argv = (argv[0], argv[1:]) if argv and argv[0] in SUBCOMMANDS else ("talk", argv)
+    name = argv[0] if argv and argv[0] in SUBCOMMANDS else None
     try:
+        if name is None:
+            return _converse(argv)
         command = importlib.import_module(f"{__name__}.{name}")
         if name in ("acp", "worker"):
             signal.signal(signal.SIGINT, signal.default_int_handler)
-        status: int = command.main(argv)
+        status: int = command.main(argv[1:])
         return status
     except SystemExit:
         raise
@@ -32,6 +39,20 @@ def main(argv: list[str] | None = None) -> int:
     finally:
         signal.signal(signal.SIGINT, _exit_at_once)
         _abandon_dead_streams()
+
+
+def _converse(argv: list[str]) -> int:
+    """Imports come as late as they can, so that --help and --version are quick."""
+    from bareloop.cli.options import parse
+
+    if (args := parse(argv)).version:
+        from importlib.metadata import version
+
+        print("bareloop", version("bareloop"))
+        return 0
+    from bareloop.cli.start import start
+
+    return start(args)
 
 
 def _abandon_dead_streams() -> None:
@@ -52,8 +73,7 @@ def _exit_at_once(number: int, _: object) -> None:
 
 def _report(error: BaseException, *, name_flags: bool) -> int:
     from bareloop import ConfigError
-    from bareloop.cli.advice import advise
-    from bareloop.cli.text import describe, visible
+    from bareloop.cli.text import advise, describe, visible
 
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]

@@ -1,7 +1,6 @@
 """`bareloop acp`: an editor drives the loop over stdin and stdout."""
 
 import argparse
-import logging
 import os
 import sys
 import threading
@@ -13,7 +12,7 @@ from bareloop.cli.config import store_location
 from bareloop.cli.interrupts import Interrupts
 from bareloop.cli.options import Parser, add_arguments, add_store_argument
 from bareloop.cli.setup import Setup
-from bareloop.cli.text import visible
+from bareloop.cli.text import show_warnings, warn
 from bareloop.integrations.acp import AcpContext, Stdio, serve_acp
 
 #: Seconds for the turns to end once the editor is gone. Nobody is left to press Ctrl-C twice.
@@ -25,14 +24,12 @@ Serve an editor over the Agent Client Protocol, on stdin and stdout.
 Each session gets the workspace tools for the editor's folder, unless --workspace names another."""
 
 
+@show_warnings()
 def main(argv: list[str]) -> int:
     args = _parse(argv)
     if os.isatty(0):
         print("bareloop: waiting for an editor's messages; Ctrl-C leaves", file=sys.stderr)
     stdio = Stdio()  # Before the tool files run, since they may print.
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("bareloop: %(message)s"))
-    logging.getLogger("bareloop").addHandler(handler)
     setup = Setup(args)
     interrupts = Interrupts()
     served = threading.Event()
@@ -85,13 +82,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 async def _open(setup: Setup, args: argparse.Namespace) -> AsyncIterator[Store | None]:
     async with setup.open(), AsyncExitStack() as stack:
         for problem in setup.problems:
-            logging.getLogger("bareloop").warning("%s", problem)
+            warn(problem)
         if setup.options.no_store:
             yield None
         else:
             yield await stack.enter_async_context(open_store(store_location(args)))
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return visible(super().format(record))

@@ -1,44 +1,105 @@
-"""The terminal chat: what lines and keys do, and when."""
+"""The terminal chat: what its lines, keys and commands do, and when.
+
+The editor's thread hands each line to trio, where it joins one queue. Between turns, the first line
+is obeyed. During a turn, lines stay in the queue until a round's last call has ended, and only then
+steer it. So Esc can stop everything, and give back all that was not yet sent.
+"""
 
 import contextlib
+import difflib
 import os
+import re
 from collections.abc import Callable
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 import trio
+from attrs import evolve
 
 from bareloop import (
     ApiError,
     ApiErrorKind,
+    BareLoop,
     ConfigError,
     Event,
+    EventStream,
     LoopError,
+    Message,
     Plugin,
-    Steered,
+    Prompt,
+    Role,
     Store,
+    Summarizer,
+    ToolFinished,
     TurnCancelled,
+    TurnEnded,
+    TurnStarted,
+    Usage,
+    estimate_tokens,
 )
-from bareloop.cli import approvals, attachments, commands
-from bareloop.cli.advice import advise
-from bareloop.cli.dialogue import Dialogue, open_dialogue
+from bareloop.cli import prompts, questions
 from bareloop.cli.editor import Asking, Editor
 from bareloop.cli.interrupts import HUNG_UP, Interrupts
-from bareloop.cli.screen import Narrator, capture_strays
+from bareloop.cli.narrator import Narrator, capture_strays
 from bareloop.cli.setup import Setup
+from bareloop.cli.text import advise, one_line
 
 if TYPE_CHECKING:
     from bareloop.integrations.workspace import Question
 
+#: The argument that each may take, and what it does.
+_COMMANDS = {
+    "/model": ("[NAME]", "show the model, or change it"),
+    "/clear": ("", "start a new conversation"),
+    "/compact": ("", "summarize the conversation, to make room"),
+    "/usage": ("", "count the tokens"),
+    "/retry": ("", "go on with a failed or stopped turn"),
+    "/rewind": ("[N]", "drop the last N turns; edits to files stay"),
+    "/help": ("", "show this"),
+    "/quit": ("", "leave; so does Ctrl-D"),
+}
+_KEYS = {
+    "@path": "attach a file, image or PDF; Tab completes it",
+    "Esc": "stop the turn; so does Ctrl-C",
+    "Ctrl-C": "twice: leave, even if a tool is stuck",
+    "Alt-Enter": "start a new line",
+    "Up": "earlier prompts; Ctrl-R searches them",
+}
+_HELP = "\n".join(
+    [
+        *(f"{f'{name} {takes}':15}{does}" for name, (takes, does) in _COMMANDS.items()),
+        *(f"{key:15}{does}" for key, does in _KEYS.items()),
+        "What you send during a turn steers it.",
+    ]
+)
 _DOING = {"/compact": "compacting", "/model": "opening the model"}
+_REPLAYED_TURNS = 3
 
 
-async def run_chat(
-    setup: Setup, store: Store | None, session_id: str | None, interrupts: Interrupts
-) -> None:
-    await Chat(setup, store, interrupts).run(session_id)
+def parse_command(line: str) -> tuple[str, str]:
+    """A line's command and its argument. The command is empty for a prompt."""
+    match = re.fullmatch(r"(/[\w?-]*)(?:\s+(.*))?", line.strip(), re.DOTALL)
+    if not match:
+        return "", line
+    name, argument = (
+        {"/exit": "/quit"}.get(match[1].lower(), match[1].lower()),
+        prompts.plain(match[2] or ""),
+    )
+    if name not in _COMMANDS:
+        if argument and (line[0] == " " or "\n" in line or os.path.exists(match[1])):
+            return "", line
+        near = difflib.get_close_matches(name, _COMMANDS, n=1)
+        hint = f"did you mean {near[0]}?" if near else "/help lists them."
+        escape = " To send it as a prompt, put a space before it." if argument else ""
+        raise ConfigError(f"No such command. The chat has no command {match[1]}; {hint}{escape}")
+    if argument and not _COMMANDS[name][0]:
+        raise ConfigError(f"{name} takes nothing after it")
+    return name, argument
 
 
 class Chat(Plugin):
+    """One terminal, and the conversations that it holds one after another."""
+
     inheritable = False
 
     def __init__(self, setup: Setup, store: Store | None, interrupts: Interrupts) -> None:
@@ -46,65 +107,106 @@ class Chat(Plugin):
         self._store = store
         self._interrupts = interrupts
         self._token = trio.lowlevel.current_trio_token()
-        self._editor = Editor(self, commands.Completions(), keep_history=not setup.options.no_store)
-        self._narrator = Narrator(self._editor, is_watched=True)
-        self._dialogue: Dialogue | None = None
+        earlier = prompts.earlier_prompts() if store else []
+        self._editor = Editor(self, {name: each[1] for name, each in _COMMANDS.items()}, earlier)
+        self._narrator = Narrator(self._editor, is_watching=True)
         self._scope = trio.CancelScope()
         self._work = trio.CancelScope()  # Around what one line sets off.
         self._changed = trio.lowlevel.ParkingLot()
-        self._queued: list[str] = []  # For after this turn.
-        self._steering: list[str] = []  # Accepted by this turn, and not yet in its history.
+        self._queued: list[str] = []
         self._answers: dict[Asking, str | None] = {}  # None for a command.
         self._busy = self._stopping = False
         self._doing: str | None = None  # Other than a turn.
+        self._turning: BareLoop | None = None  # The loop, while it runs a turn.
+        self._has_taken_prompt = False
+        self._turn_usage = self._usage = Usage()
         self._failure: Exception | None = None
 
     async def run(self, session_id: str | None) -> None:
         editor = self._editor
-        self._interrupts.on_stop = lambda: self._dialogue and self._dialogue.loop.cancel()
+        self._interrupts.on_stop = self._cancel_turn
         self._interrupts.on_exit = editor.close
         for problem in self._setup.problems:
             editor.say("warning", problem)
         editor.start()
         try:
             with self._scope, capture_strays(editor):
+                await self._converse(_new_session_id() if session_id is None else session_id)
                 while True:
-                    await self._converse(session_id)
-                    session_id = None
+                    await self._converse(_new_session_id())
         finally:
             for text in self._queued:
-                editor.say("warning", f"not sent: {text}")
+                editor.say("warning", f"not sent: {prompts.plain(text)}")
             self._queued.clear()
             editor.close()
         if self._failure:
             raise self._failure
 
-    async def _converse(self, session_id: str | None) -> None:
+    async def _converse(self, session_id: str) -> None:
         """Until the user clears the conversation."""
-        async with open_dialogue(
-            self._setup, self._store, session_id, self._editor, self._ask, [self._narrator, self]
-        ) as dialogue:
-            self._dialogue = dialogue
-            dialogue.greet(self._narrator)
-            if dialogue.loop.pending:
-                await self._obey(dialogue, "/retry", "")
+        async with (
+            self._store.open(session_id) if self._store else contextlib.nullcontext() as journal,
+            self._setup.open_loop(journal=journal, ask=self._ask) as self._loop,
+        ):
+            loop = self._loop
+            loop.plugins += [self._narrator, self]
+            self._narrator.tools = loop.tools
+            await self._greet()
+            if loop.status != "idle":
+                await self._obey("/retry", "")
             while True:
                 await self._until(lambda: self._queued)
-                self._editor.say("user", f"> {self._queued[0]}")
-                command, argument = commands.parse(self._queued.pop(0))
+                self._editor.say("user", f"> {prompts.plain(self._queued[0])}")
+                command, argument = parse_command(self._take_line())
                 if command == "/clear":
-                    self._stopping = False
                     return
-                await self._obey(dialogue, command, argument)
+                await self._obey(command, argument)
 
-    async def _obey(self, dialogue: Dialogue, command: str, argument: str) -> None:
+    async def _greet(self) -> None:
+        loop, options, say = self._loop, self._setup.options, self._editor.say
+        self._turn_usage = self._usage = Usage()
+        if self._store and loop.history:
+            self._usage = (await self._store.read(loop.session_id)).usage
+            await self._remember()
+        facts = [
+            options.model,
+            options.workspace and f"in {options.workspace.resolve()}",
+            options.workspace and options.sandbox and "sandboxed",
+            f"session {loop.session_id}" if self._store else "not saved",
+            len(loop.tools) and f"{len(loop.tools)} tool{'s' * (len(loop.tools) > 1)}",
+        ]
+        say("note", " · ".join(["bareloop", *(str(each) for each in facts if each), "/help"]))
+        starts = [index for index, message in enumerate(loop.history) if _is_prompt(message)]
+        if len(starts) > _REPLAYED_TURNS:
+            say("note", f"[the last {_REPLAYED_TURNS} turns of {len(starts)}]")
+        self._narrator.replay(loop.history[min(starts[-_REPLAYED_TURNS:], default=0) :])
+        if loop.status == "unfinished":
+            say("note", "[going on with the unfinished turn]")
+
+    def _take_line(self) -> str:
+        line = self._queued.pop(0)
+        if self._store:
+            prompts.remember(self._loop.session_id, line)
+        return line
+
+    async def _obey(self, command: str, argument: str) -> None:
         self._doing, self._narrator.activity = _DOING.get(command), "waiting"
-        self._busy = True
+        self._busy, self._has_taken_prompt = True, False
         try:
             with trio.CancelScope() as self._work:
-                if self._stopping:  # The key came before the work had begun.
-                    self._work.cancel()
-                await dialogue.obey(command, argument)
+                match command:
+                    case "":
+                        await self._prompt(argument)
+                    case "/retry":
+                        await self._retry()
+                    case "/rewind":
+                        await self._rewind(argument or "1")
+                    case "/model":
+                        await self._model(argument)
+                    case "/compact":
+                        await self._compact()
+                    case "/usage":
+                        self._show_usage()
             if self._work.cancelled_caught:
                 raise TurnCancelled
         except TurnCancelled:
@@ -113,26 +215,153 @@ class Chat(Plugin):
             self._editor.say("error", f"error: {advise(error)}{_way_out(error, command)}")
         finally:
             self._busy = self._stopping = False
-            self._steering.clear()
-        if not command and not dialogue.has_taken_prompt:
+        if not command and not self._has_taken_prompt:
             self._editor.offer(argument)
 
     def event(self, event: Event) -> None:
-        if isinstance(event, Steered):
-            del self._steering[:1]
+        if isinstance(event, TurnStarted):
+            self._has_taken_prompt = True
+        elif isinstance(event, TurnEnded):
+            self._turn_usage = event.usage
+            self._usage += event.usage
+        elif isinstance(event, ToolFinished) and not self._narrator.open_calls:
+            while self._queued and self._steer(self._queued[0]):
+                self._take_line()
 
-    async def _ask(self, question: "Question") -> approvals.Answer:
-        editor, shown = self._editor, approvals.details(question)
-        text = f"{approvals.headline(question, shown, *editor.size)} {approvals.choices(question)}"
+    def _steer(self, line: str) -> bool:
+        """Commands wait for the turn to end, and so do files, which steering cannot carry."""
+        if parse_command(line)[0] or prompts.mentions(line, self._setup.options.workspace)[0]:
+            return False
+        return self._loop.steer(prompts.plain(line))
+
+    # Prompts and commands
+
+    async def _prompt(self, line: str) -> None:
+        say, workspace = self._editor.say, self._setup.options.workspace
+        files, missing = prompts.mentions(line, workspace)
+        parts, text = prompts.read_files(files), prompts.plain(line)
+        for name in missing:
+            say("warning", f"@{name} is not a file, so it stays text")
+        for file in prompts.mentions(line, workspace, "@")[0]:
+            say("note", f"@{file} stays text, since you did not type its @")
+        for file in files:
+            say("note", f"attached {file}")
+        if not self._loop.history:
+            await self._remember(title=one_line(text, 100))
+        await self._turn([text, *parts])
+        if self._loop.pending:
+            await self._retry()
+
+    async def _retry(self) -> None:
+        while True:
+            if self._loop.pending:
+                await self._ask_about_pending()
+            try:
+                await self._turn(None)
+            except ConfigError:
+                if self._loop.status == "idle":
+                    raise ConfigError("there is nothing to retry; /rewind drops a turn") from None
+                raise
+            if not self._loop.pending:
+                return
+
+    async def _ask_about_pending(self) -> None:
+        """Whoever suspended a call wanted a person to decide, so nothing is allowed beforehand."""
+        from bareloop.integrations.workspace import Permissions
+
+        for call in self._loop.pending:
+            once = Permissions(
+                self._loop.tools,
+                ask=lambda question: self._ask(evolve(question, always=None)),
+                guarded=[call.name],
+            )
+            await self._loop.resolve(call.id, await once.approve(call))
+
+    async def _turn(self, prompt: Prompt | None) -> None:
+        notes = []
+        try:
+            events: EventStream[None]
+            async with self._loop.turn_stream(prompt) as events:
+                self._turning = self._loop
+                await events.collect()
+        except TurnCancelled as stopped:
+            notes.append(f"stopped ({stopped.reason})" if stopped.reason else "stopped")
+        finally:
+            self._turning = None
+        turn, total = self._turn_usage, self._usage.input_tokens + self._usage.output_tokens
+        if turn.input_tokens or turn.output_tokens:
+            notes += [f"tokens: {_tokens(turn)}", f"{total:,} so far"]
+        if notes:
+            self._editor.say("note", " · ".join(notes))
+
+    async def _rewind(self, count: str) -> None:
+        said = self._loop.history
+        if self._store and said:  # It also has the turns that a summary stands for.
+            said = (await self._store.read(self._loop.session_id)).messages
+        asked = list(filter(_is_prompt, said))
+        if not asked:
+            raise ConfigError("there is no turn to rewind")
+        if count not in map(str, range(1, len(asked) + 1)):
+            raise ConfigError(f"/rewind takes a number of turns from 1 to {len(asked)}")
+        dropped = asked[-int(count) :]
+        if len(dropped) > 1 and dropped[0].turn_id is None:
+            raise ConfigError("these turns can only be dropped one at a time")
+        await self._loop.rewind(to=dropped[0].turn_id)
+        # First, so that it is there for whoever reads on.
+        self._editor.offer(self._editor.as_typed(dropped[0].text))
+        for message in dropped:
+            self._editor.say("note", f"dropped the turn: {one_line(message.text, 60)}")
+        self._editor.say("note", "edits to files stay, as does all else that tools did")
+
+    async def _model(self, name: str) -> None:
+        if name:
+            await self._setup.switch_model(self._loop, name)
+            if self._loop.history:
+                await self._remember()
+        self._editor.say("note", f"model: {self._setup.options.model}")
+
+    async def _compact(self) -> None:
+        if self._loop.pending:
+            raise ConfigError("a call waits for your answer; /retry asks about it")
+        usual = self._loop.compactor
+        ample = 2 * estimate_tokens(self._loop.history) + 8000  # For a window that is not known.
+        self._loop.compactor = usual or Summarizer(context_window=ample)
+        try:
+            done = await self._loop.compact()
+        finally:
+            self._loop.compactor = usual
+        if done is None:
+            self._editor.say("note", "there is nothing to compact yet")
+
+    def _show_usage(self) -> None:
+        size, window = estimate_tokens(self._loop.history), self._setup.context_window
+        room = f"of a window of {window:,}" if window else "and the window is not known"
+        self._editor.say(
+            "note",
+            f"last turn: {_tokens(self._turn_usage)}\n"
+            f"conversation: {_tokens(self._usage)}\n"
+            f"history: about {size:,} tokens besides the system prompt and tools, {room}",
+        )
+
+    async def _remember(self, **more: str) -> None:
+        if self._store:
+            await self._store.annotate(self._loop.session_id, self._setup.remembered() | more)
+
+    # Questions and keys
+
+    async def _ask(self, question: "Question") -> questions.Answer:
+        editor, shown = self._editor, questions.details(question)
+        self._narrator.asked.add(question.call)
+        text = f"{questions.headline(question, shown, *editor.size)} {questions.choices(question)}"
         while True:
             line = await self._read_answer(Asking(text, shown))
             if line is None:  # It was a command.
                 pass
-            elif (answer := approvals.read_answer(line)) is not None:
+            elif (answer := questions.read_answer(line)) is not None:
                 return answer
             else:
                 editor.say("warning", f"not sure what {line!r} means; answer y, or start with no")
-            shown = ""
+            shown = []
 
     async def _read_answer(self, asked: Asking) -> str | None:
         self._editor.ask(asked)
@@ -149,36 +378,39 @@ class Chat(Plugin):
 
     def _receive(self, line: str, asked: Asking | None) -> None:
         try:
-            command: str | None = commands.parse(line)[0]
+            command: str | None = parse_command(line)[0]
         except ConfigError as error:
             command = None
             self._editor.say("warning", str(error))
         if asked:
-            self._answers[asked] = line if command == "" else None
+            self._answers[asked] = prompts.plain(line) if command == "" else None
         if command == "/quit":
             self._quit()
         elif command == "/help":
             self._editor.say("user", "> /help")
-            self._editor.say("note", commands.HELP)
+            self._editor.say("note", _HELP)
         elif command or (command == "" and line.strip() and not asked):
-            (self._steering if not command and self._steer(line) else self._queued).append(line)
+            self._queued.append(line)
         self._changed.unpark_all()
 
-    def _steer(self, line: str) -> bool:
-        if self._queued or attachments.mentions(line, self._setup.options.workspace)[0]:
-            return False  # Steering carries no files.
-        return self._dialogue is not None and self._dialogue.loop.steer(line)
-
     def _stop(self) -> None:
-        self._stopping = self._busy or bool(self._queued)
-        if self._dialogue and self._dialogue.in_turn:
-            self._dialogue.loop.cancel()
-        else:
+        if self._queued:
+            self._editor.offer("\n".join(self._queued))
+            self._queued.clear()
+        self._stopping = self._busy
+        if not self._cancel_turn():
             self._work.cancel()
 
     def _quit(self) -> None:
-        self._stop()
+        self._cancel_turn()
+        self._stopping = self._busy
         self._scope.cancel()
+
+    def _cancel_turn(self) -> bool:
+        """Safe from any thread, so it works even while a tool is blocking trio."""
+        if loop := self._turning:
+            loop.cancel()
+        return loop is not None
 
     # The `Listener`, called from the editor's thread
 
@@ -196,15 +428,14 @@ class Chat(Plugin):
         return ["Esc stops"] if self._doing else ["Esc stops", "typing steers"]
 
     def pending(self) -> list[str]:
-        return self._steering + self._queued
+        return self._queued.copy()
 
     def on_line(self, text: str, question: Asking | None) -> None:
         self._soon(self._receive, text, question)
 
     def on_stop(self) -> None:
-        if self._dialogue:
-            self._dialogue.loop.cancel()  # At once, in case a tool is blocking trio.
         self._soon(self._stop)
+        self._cancel_turn()
 
     def on_force(self) -> None:
         self._interrupts.force()
@@ -227,3 +458,17 @@ def _way_out(error: LoopError, command: str) -> str:
     if error.kind is ApiErrorKind.CONTEXT_OVERFLOW:
         return "\n/compact makes room, and then /retry goes on; /rewind drops the turn"
     return "\n/retry tries again; /rewind drops the turn"
+
+
+def _is_prompt(message: Message) -> bool:
+    return message.role is Role.USER and message.source is None
+
+
+def _tokens(usage: Usage) -> str:
+    least = "" if usage.complete else "at least "
+    cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
+    return f"{least}{usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out"
+
+
+def _new_session_id() -> str:
+    return f"{datetime.now():%Y%m%d-%H%M}-{os.urandom(3).hex()}"

@@ -1,4 +1,4 @@
-"""Where options come from besides the flags, and which of them wins.
+"""Where options come from besides the flags: a resumed conversation, and the user's defaults.
 
 A *layer* is the options that one source gives, by their names in argparse. No file is looked for in
 the current folder or the workspace, and a source that happens to lie there is `disarmed`.
@@ -8,33 +8,35 @@ import argparse
 import difflib
 import hashlib
 import os
-import sys
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
-from bareloop import ConfigError
+import platformdirs
+
+from bareloop import ConfigError, Conversation
 from bareloop.cli.options import Parser, add_arguments, add_store_argument
 from bareloop.cli.text import warn
 
 Layer = dict[str, Any]
 
-_SWITCHES = ("stream", "guard_mcp")
-_LISTS = ("tools", "mcp", "allow_command")
+_SWITCHES = ("stream", "guard_mcp", "sandbox")
+_LISTS = ("tools", "mcp", "allow_command", "pass_env")
 _FOR_ONE_PROVIDER = ("base_url", "api_key_env", "reasoning", "context_window")
-_POWERS = ("allow", "allow_command", "tools", "mcp", "api_key_env", "store")
+_POWERS = ("allow", "allow_command", "sandbox", "pass_env", "tools", "mcp", "api_key_env", "store")
+_FILES = ("tools", "mcp")
+# What a conversation keeps as it is. Keys and permissions are left out on purpose.
+_SAVED = (
+    *("model", "system", "max_tokens", "reasoning", "context_window", "max_rounds", "stream"),
+    *("sandbox", "command_timeout"),
+)
 _PASTED = {"\xa0": "a no-break space", "\u201c": "curly quotes", "```": "a Markdown fence"}
 
 
 def data_folder() -> Path:
-    """The user's own folder for chats. It does not depend on an extra, as scripts use it too."""
-    base = os.environ.get("XDG_DATA_HOME", "")
-    if not os.path.isabs(base):
-        usual = {"win32": "AppData/Local", "darwin": "Library/Application Support"}
-        base = os.path.join(Path.home(), usual.get(sys.platform, ".local/share"))
-    return Path(base, "bareloop")
+    return platformdirs.user_data_path("bareloop", appauthor=False)
 
 
 def data_file(name: str) -> Path:
@@ -43,18 +45,12 @@ def data_file(name: str) -> Path:
     return folder / name
 
 
-def config_file() -> Path | None:
-    """Where the user's defaults are, or would be. None without the `cli` extra."""
-    try:
-        import platformdirs
-    except ImportError:
-        return None
-    folder = platformdirs.user_config_path("bareloop", appauthor=False)
-    return folder / "config.toml" if folder.is_absolute() else None
+def config_file() -> Path:
+    return platformdirs.user_config_path("bareloop", appauthor=False) / "config.toml"
 
 
 def read_config() -> Layer:
-    if (file := config_file()) is None or not os.path.exists(file):
+    if not os.path.exists(file := config_file()):
         return {}
     try:
         layer = parse_table(tomllib.loads(text := file.read_text("utf-8-sig")))
@@ -70,7 +66,7 @@ def read_config() -> Layer:
         raise ConfigError(f"{file}: {error}") from None
     if "model" not in layer and layer.keys() & {"base_url", "api_key_env"}:
         raise ConfigError(f"{file}: base-url and api-key-env need the model that they are for")
-    for name in layer.keys() & {"tools", "mcp"}:
+    for name in layer.keys() & _FILES:
         layer[name] = [file.parent / each for each in layer[name]]
     if "store" in layer and "://" not in layer["store"]:
         layer["store"] = str(file.parent / os.path.expanduser(layer["store"]))
@@ -146,7 +142,7 @@ def trusted_config(workspace: Path | None, config: Layer) -> Layer:
     if is_inside(config_file(), workspace):
         return disarmed(config, config_file())
     config = dict(config)
-    for name in config.keys() & {"tools", "mcp"}:
+    for name in config.keys() & _FILES:
         for each in (exposed := [each for each in config[name] if is_inside(each, workspace)]):
             warn(f"ignoring {each}, which is in the workspace; to use it, pass --{name}")
         config[name] = [each for each in config[name] if each not in exposed]
@@ -206,3 +202,81 @@ def store_location(args: argparse.Namespace) -> str:
         return str(data_file("sessions.db"))
     except OSError as error:
         raise ConfigError(f"cannot make the data folder ({error}); pass --store") from None
+
+
+def remembered(options: argparse.Namespace, **more: object) -> dict[str, Any]:
+    """The metadata from which `restore` brings these options back."""
+    files = {name: list(map(os.path.abspath, getattr(options, name) or ())) for name in _FILES}
+    kept = {
+        **{name: getattr(options, name) for name in _SAVED},
+        **{name: paths for name, paths in files.items() if paths},
+        "base_url": public_url(options.base_url),
+        "workspace": options.workspace and os.path.abspath(options.workspace),
+        "guard_mcp": options.guard_mcp or None,
+    }
+    return {"bareloop": {"folder": os.getcwd(), "options": given(kept), **more}}
+
+
+def restore(conversation: Conversation, args: argparse.Namespace, location: str) -> Layer:
+    """The options that the conversation had, as far as they can still be trusted."""
+    kept = conversation.metadata.get("bareloop")
+    if kept is None or args.new_setup:
+        return {}
+    try:
+        allowed = (*_SAVED, *_FILES, "base_url", "workspace", "guard_mcp")
+        layer = parse_table({k: v for k, v in kept["options"].items() if k in allowed})
+        digests = dict(kept["digests"])
+        # Earlier releases kept only the folder of the last run.
+        folders = {str(each): kept["folder"] for each in layer.get("mcp", ())}
+        layer["mcp_folders"] = folders | kept.get("mcp_folders", {})
+    except (ConfigError, AttributeError, LookupError, TypeError, ValueError):
+        raise ConfigError("this session's setup is unreadable; pass --new-setup") from None
+
+    named = os.environ.get("BARELOOP_MODEL")
+    if named and not kept.get("model_is_chosen"):  # One default gives way to another.
+        layer = given(merge({"model": named}, layer))
+    layer["model_is_chosen"] = bool(kept.get("model_is_chosen"))
+    if args.workspace or args.no_workspace:
+        layer.pop("workspace", None)
+    if args.tools:
+        layer.pop("tools", None)
+    if args.mcp:
+        layer.pop("mcp", None)
+        del layer["mcp_folders"]
+
+    workspace = args.workspace or layer.get("workspace")
+    if _may_be_planted(location, workspace):
+        layer = disarmed(layer, location)
+        near = Path.cwd(), Path(location).parent
+        if not any(_leads_into(layer.get("workspace", each), each) for each in near):
+            warn(f"ignoring the workspace that {location} names; pass --workspace")
+            del layer["workspace"]
+    if "workspace" in layer and not layer["workspace"].is_dir():
+        raise ConfigError(
+            f"this session's workspace {layer['workspace']} is gone; "
+            "pass --workspace DIR or --no-workspace"
+        )
+    for name in layer.keys() & _FILES:
+        layer[name] = [each for each in layer[name] if _may_run(each, name, workspace, digests)]
+    return layer
+
+
+def _may_be_planted(location: str, workspace: Path | None) -> bool:
+    """Whether the store may have come with a project, rather than from this user."""
+    if "://" in location or is_inside(location, data_folder()):
+        return False
+    return any(is_inside(location, folder) for folder in (workspace, Path.cwd()))
+
+
+def _leads_into(path: Path, folder: Path) -> bool:
+    return path.resolve().is_relative_to(folder.resolve())
+
+
+def _may_run(file: Path, flag: str, workspace: Path | None, digests: dict[str, str]) -> bool:
+    if not file.is_file():
+        warn(f"going on without {file}, which is gone")
+    elif is_inside(file, workspace) and digest(file) != digests.get(str(file)):
+        warn(f"going on without {file}, which has changed in the workspace; --{flag} loads it")
+    else:
+        return True
+    return False

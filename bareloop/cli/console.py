@@ -14,14 +14,21 @@ import trio
 
 from bareloop import ConfigError
 from bareloop.cli.interrupts import HUNG_UP
-from bareloop.cli.screen import Kind
+from bareloop.cli.narrator import Kind, ReplyEnd
 from bareloop.cli.text import Pieces, visible
 
 CLOSED_PIPE = 141  # What a shell reports for SIGPIPE.
 DISCARDED = "[bareloop: the text above was discarded; the reply starts again]"
 _BACKLOG_BYTES = 64 * 1024
 _LAST_WORDS = 1.0  # Seconds that a cancelled command waits for its reader.
-_COLOURS = {"reasoning": "2", "note": "2", "tool": "36", "warning": "33", "question": "1"}
+_COLOURS = {
+    "reasoning": "2",
+    "note": "2",
+    "output": "2",
+    "tool": "36",
+    "warning": "33",
+    "question": "1",
+}
 
 
 class _File:
@@ -42,9 +49,14 @@ class _File:
 
 
 class Console:
-    """A `Screen` with the answer on stdout and all else on stderr."""
+    """A `Screen` with the answer on stdout and all else on stderr.
 
-    def __init__(self, stop: Callable[[int], None]) -> None:
+    A pipe or a file cannot take text back. So unless stdout is a terminal or the user asked to
+    `stream`, replies are held: one that is not the answer goes to stderr, and `conclude` writes the
+    answer.
+    """
+
+    def __init__(self, stop: Callable[[int], None], *, stream: bool = False) -> None:
         """`stop` is called with an exit status, from a thread, if stdout fails."""
         if sys.stdout is None:
             raise ConfigError("stdout is closed, so there is nowhere to write")
@@ -62,6 +74,7 @@ class Console:
         self._pieces = {"answer": Pieces(crlf), "reasoning": Pieces()}
         self._progress = Pieces()
         self._echo = _Echo()
+        self._held: list[str] | None = None if stream or self._out.is_terminal else []
         self._jobs = queue.SimpleQueue[Callable[[], object]]()
         self._backlog = 0
         threading.Thread(target=self._work, name="bareloop output", daemon=True).start()
@@ -78,10 +91,6 @@ class Console:
         return self.size.columns
 
     @property
-    def is_watched(self) -> bool:
-        return self._err.is_terminal
-
-    @property
     def can_render(self) -> bool:
         """Whether both streams are one terminal that wants styles."""
         return self._shared and self._colour and self._out.encoding.lower() == "utf-8"
@@ -92,23 +101,36 @@ class Console:
         self._out.mid_line = False
 
     def progress(self, piece: str) -> None:
-        if self.is_watched:  # A script's log gets the result alone.
+        if self._err.is_terminal:  # A script's log gets the result alone.
             self._write(self._err, self._progress.feed(piece), "note")
 
     def stream(self, kind: Literal["answer", "reasoning"], piece: str) -> None:
         if kind == "reasoning":
             self._write(self._err, self._pieces[kind].feed(piece), kind)
+        elif self._held is not None:
+            self._held.append(piece)
         else:
             self._end_line(self._err)
             self._answer(self._echo.feed(piece))
 
-    def end(self, how: Literal["whole", "discarded", "cut"]) -> None:
+    def conclude(self, answer: str) -> None:
+        """Write the turn's answer, if it was held."""
+        if self._held is not None:
+            self._held = None
+            self.stream("answer", answer)
+            self.end("answer")
+
+    def end(self, how: ReplyEnd) -> None:
         self._write(self._err, self._pieces["reasoning"].end(), "reasoning")
         self._end_line(self._err)
+        if self._held:
+            text, self._held = "".join(self._held), []
+            if how in ("aside", "cut") and text.strip():
+                self.say("answer", text.strip("\n"))
         if how == "discarded" and not (self._shared or self._out.is_terminal):
             self._echo.restart()
             return
-        if how == "whole":
+        if how in ("answer", "aside"):
             self._answer(self._echo.finish())
         self._echo = _Echo()
         self._write(self._out, self._pieces["answer"].end())

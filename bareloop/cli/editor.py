@@ -2,6 +2,9 @@
 
 prompt_toolkit needs asyncio, so it has a thread of its own. That also keeps the keys working while
 a tool blocks trio. Text goes to that thread through a queue, and is printed just before a redraw.
+
+A question takes over the prompt only once the user has paused, and only keys typed after it has
+appeared can answer it. The draft is put aside meanwhile.
 """
 
 import asyncio
@@ -12,37 +15,47 @@ import textwrap
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Literal, Protocol
 
 from prompt_toolkit.application import Application, run_in_terminal
-from prompt_toolkit.completion import Completer
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
-from prompt_toolkit.filters import Condition, is_searching
+from prompt_toolkit.filters import Condition, completion_is_selected, is_searching
 from prompt_toolkit.formatted_text import ANSI, StyleAndTextTuples, to_formatted_text
-from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.history import InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
-from prompt_toolkit.layout import FormattedTextControl, HSplit, Layout, Window
+from prompt_toolkit.keys import Keys
+from prompt_toolkit.layout import CompletionsMenu, FormattedTextControl, HSplit, Layout, Window
+from prompt_toolkit.layout.processors import Processor, Transformation, TransformationInput
 from prompt_toolkit.output import create_output
 from prompt_toolkit.output.vt100 import Vt100_Output
 from prompt_toolkit.styles import Style
 from prompt_toolkit.widgets import SearchToolbar, TextArea
 
 from bareloop.adapters import valid_unicode
-from bareloop.cli.config import data_file
+from bareloop.cli.narrator import Kind, ReplyEnd
+from bareloop.cli.prompts import TYPED_AT, plain
 from bareloop.cli.rows import Rows
-from bareloop.cli.screen import Kind
-from bareloop.cli.text import one_line, visible
+from bareloop.cli.text import literal, one_line, visible
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
-_STYLE = {"note": "ansibrightblack", "user": "bold", "warning": "ansiyellow"}
+_STYLE = {
+    "note": "ansibrightblack",
+    "user": "bold",
+    "warning": "ansiyellow",
+    "completion-menu": "bg:default fg:default",
+    "completion-menu.completion.current": "bg:default fg:default reverse",
+    "completion-menu.meta.completion": "bg:default ansibrightblack",
+    "completion-menu.meta.completion.current": "bg:default ansibrightblack",
+}
 _TYPING_PAUSE = 0.6  # Seconds without a key, before a question may take over the prompt.
 
 
 class Asking:
     """One object per question, so that an answer can never be taken for another's."""
 
-    def __init__(self, text: str, details: str) -> None:
+    def __init__(self, text: str, details: list[tuple[Kind, str]]) -> None:
         self.text = text
         self.details = details
 
@@ -71,7 +84,8 @@ class Listener(Protocol):
 class Editor:
     """A `Screen`, with line editing. Its public methods are for other threads."""
 
-    def __init__(self, listener: Listener, completer: Completer, *, keep_history: bool) -> None:
+    def __init__(self, listener: Listener, commands: dict[str, str], earlier: list[str]) -> None:
+        """Tab offers the `commands`, with what each does. Up recalls the `earlier` prompts."""
         self._listener = listener
         self._jobs: deque[Callable[[], object]] = deque()
         self._rows = Rows()
@@ -85,8 +99,9 @@ class Editor:
 
         search = SearchToolbar()
         self._input = TextArea(
-            history=_open_history() if keep_history else InMemoryHistory(),
-            completer=completer,
+            history=InMemoryHistory(earlier),
+            completer=_Completer(commands),
+            input_processors=[_ShowTypedAt()],
             complete_while_typing=False,
             search_field=search,
             dont_extend_height=True,
@@ -97,8 +112,13 @@ class Editor:
         output = create_output()
         if isinstance(output, Vt100_Output):
             output.enable_cpr = False  # Nothing here needs to know where the cursor is.
+        # prompt_toolkit turns this off whenever it erases its rows. A paste that came just then
+        # would be taken for keys, and sent line by line.
+        self._end_paste_mode = output.disable_bracketed_paste
+        output.disable_bracketed_paste = lambda: None  # type: ignore[method-assign]
+        parts = HSplit([live, self._input, search, CompletionsMenu(max_height=8)])
         self._app = Application[None](
-            layout=Layout(HSplit([live, self._input, search]), focused_element=self._input),
+            layout=Layout(parts, focused_element=self._input),
             key_bindings=self._bindings(),
             style=Style.from_dict(_STYLE),
             output=output,
@@ -130,8 +150,8 @@ class Editor:
     def stream(self, kind: Literal["answer", "reasoning"], piece: str) -> None:
         self._post(lambda: self._rows.stream(kind, piece))
 
-    def end(self, how: Literal["whole", "discarded", "cut"]) -> None:
-        self._post(self._rows.take_back if how == "discarded" else self._rows.end)
+    def end(self, how: ReplyEnd) -> None:
+        self._post(lambda: self._rows.end(how))
 
     def say(self, kind: Kind, text: str) -> None:
         self._post(lambda: self._rows.say(kind, text))
@@ -148,9 +168,20 @@ class Editor:
 
         self._post(replace)
 
-    def offer(self, text: str) -> None:
-        """Put text at the prompt, to be edited."""
-        self._post(lambda: self._input.buffer.insert_text(visible(text)))
+    def offer(self, line: str) -> None:
+        """Put a line at the prompt, ahead of any draft, to be edited."""
+
+        def insert() -> None:
+            buffer, leaving = self._input.buffer, self._leaving
+            buffer.document = Document("\n".join(filter(None, [visible(line), buffer.text])))
+            self._leaving = leaving
+
+        self._post(insert)
+
+    def as_typed(self, text: str) -> str:
+        """The earlier line that this prompt came from, so that it attaches the same files."""
+        lines = reversed(self._input.buffer.history.get_strings())
+        return next((line for line in lines if plain(line) == text), text.replace(TYPED_AT, "@"))
 
     def _post(self, job: Callable[[], object]) -> None:
         self._jobs.append(job)
@@ -167,7 +198,19 @@ class Editor:
             self._app.run(start_ticking, set_exception_handler=False, handle_sigint=False)
         except Exception as error:
             failure = error
+        with contextlib.suppress(OSError):  # The terminal may have closed.
+            self._leave_paste_mode()
         self._listener.on_closed(failure)
+
+    def _leave_paste_mode(self) -> None:
+        self._end_paste_mode()
+        self._app.output.flush()
+
+    def _suspend(self) -> None:
+        self._leave_paste_mode()
+        os.kill(0, signal.SIGTSTP)
+        # The signal goes to the main thread. Until it lands, this one must not retake the terminal.
+        time.sleep(0.3)
 
     async def _tick(self) -> None:
         while not self._closed:
@@ -193,8 +236,8 @@ class Editor:
         if self._due and not (is_typing or is_searching()):
             self._question, self._due, self._draft = self._due, None, buffer.document
             buffer.reset()
-            if self._question.details:
-                self._rows.say("question", self._question.details)
+            for kind, text in self._question.details:
+                self._rows.say(kind, text)
             self._catch_up()
             self._app.invalidate()
 
@@ -220,10 +263,9 @@ class Editor:
     def _live(self) -> StyleAndTextTuples:
         """What lies between the transcript and the prompt."""
         room = self.width - 1
-        tail = self._rows.tail()[-max(self.size[1] - 4, 1) :]
-        lines = to_formatted_text(ANSI("".join(f"{row}\n" for row in tail)))
+        lines = to_formatted_text(ANSI("".join(f"{row}\n" for row in self._rows.tail())))
         for text in self._listener.pending()[-3:]:
-            lines.append(("class:note", "\n" + one_line(f"queued: {text}", room)))
+            lines.append(("class:note", "\n" + one_line(f"queued: {plain(text)}", room)))
         style, status = self._status(room)
         return [*lines, (style, status and f"\n{status}")]
 
@@ -249,12 +291,23 @@ class Editor:
         def send(_: KeyPressEvent) -> None:
             text, question = valid_unicode(buffer.text), self._question
             self._leaving = False
-            with contextlib.suppress(OSError):  # A full disk must not cost the line.
-                if question is None and text.strip():
-                    buffer.append_to_history()
+            if question is None and text.strip():
+                buffer.append_to_history()
             buffer.reset()
             self._close_question()
             listener.on_line(text, question)
+
+        @keys.add("@", filter=editing)
+        def type_at(_: KeyPressEvent) -> None:
+            buffer.insert_text(TYPED_AT)
+
+        @keys.add(Keys.BracketedPaste, filter=editing)
+        def paste(event: KeyPressEvent) -> None:
+            buffer.insert_text(plain(event.data).replace("\r\n", "\n").replace("\r", "\n"))
+
+        @keys.add("enter", filter=editing & completion_is_selected)
+        def choose(_: KeyPressEvent) -> None:
+            buffer.complete_state = None
 
         @keys.add("escape", "enter", filter=editing)
         def new_line(_: KeyPressEvent) -> None:
@@ -262,6 +315,7 @@ class Editor:
 
         @keys.add("escape", filter=editing)
         def stop(_: KeyPressEvent) -> None:
+            buffer.cancel_completion()
             listener.on_stop()
 
         @keys.add("c-c", filter=editing)
@@ -280,21 +334,32 @@ class Editor:
 
         @keys.add("c-z", filter=hasattr(signal, "SIGTSTP"))
         def suspend(_: KeyPressEvent) -> None:
-            run_in_terminal(_suspend)
+            run_in_terminal(self._suspend)
 
         return keys
 
 
-def _suspend() -> None:
-    os.kill(0, signal.SIGTSTP)
-    # The signal goes to the main thread. Until it lands, this one must not retake the terminal.
-    time.sleep(0.3)
+class _ShowTypedAt(Processor):
+    def apply_transformation(self, transformation_input: TransformationInput) -> Transformation:
+        return Transformation(
+            [(each[0], plain(each[1])) for each in transformation_input.fragments]
+        )
 
 
-def _open_history() -> History:
-    try:
-        path = data_file("history")
-        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
-    except OSError:
-        return InMemoryHistory()
-    return FileHistory(path)
+class _Completer(Completer):
+    """Completes a command, or the path after a typed @."""
+
+    def __init__(self, commands: dict[str, str]) -> None:
+        self._commands = commands
+
+    def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
+        word = document.get_word_before_cursor(WORD=True)
+        if word.startswith(TYPED_AT):
+            path = Document(plain(word[1:]))
+            for each in PathCompleter(expanduser=True).get_completions(path, event):
+                text = each.text.replace(" ", "\\ ") + "/" * each.display_text.endswith("/")
+                yield Completion(plain(text), display=literal(each.display_text))
+        elif word.startswith("/") and word == document.text:
+            for name, does in self._commands.items():
+                if name.startswith(word):
+                    yield Completion(name[len(word) :], display=name, display_meta=does)

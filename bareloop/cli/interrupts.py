@@ -38,21 +38,21 @@ class Interrupts:
         self._forced = self._closing = self._done = False
 
     def run(
-        self, resources: AbstractAsyncContextManager[T], work: Callable[[T], Awaitable[None]]
+        self, resources: AbstractAsyncContextManager[T], work: Callable[[T], Awaitable[int | None]]
     ) -> int:
-        """Do the work with the resources open, and give the exit status."""
+        """Do the work with the resources open, and give the exit status, which it may return."""
         numbers = [signal.SIGINT, signal.SIGTERM]
         if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             numbers.append(signal.SIGHUP)
         for number in numbers:
             signal.signal(number, self._on_signal)
         try:
-            trio.run(self._supervise, resources, work)
+            status = trio.run(self._supervise, resources, work)
         except SystemExit as error:  # Its status, perhaps 0, must not pass for ours.
             raise LoopError(f"a tool called sys.exit({error.code!r}); it should raise") from error
         finally:
             self._token = None
-        return self._status or 0
+        return self._status or status or 0
 
     @property
     def stopping(self) -> bool:
@@ -79,8 +79,8 @@ class Interrupts:
             self.force()
 
     async def _supervise(
-        self, resources: AbstractAsyncContextManager[T], work: Callable[[T], Awaitable[None]]
-    ) -> None:
+        self, resources: AbstractAsyncContextManager[T], work: Callable[[T], Awaitable[int | None]]
+    ) -> int | None:
         # A task of their own holds the resources, so they can be closed while the work is stuck.
         async def hold(task_status: trio.TaskStatus[T]) -> None:
             try:
@@ -96,10 +96,11 @@ class Interrupts:
         async with open_plain_nursery() as nursery:
             try:
                 with self._scope:
-                    await work(await nursery.start(hold))
+                    return await work(await nursery.start(hold))
             finally:
                 self._done = True
                 self._release.set()
+        return None
 
     def _soon(self, function: Callable[[], object]) -> None:
         if (token := self._token) is not None:

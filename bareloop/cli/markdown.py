@@ -1,150 +1,233 @@
-"""The pieces of Markdown, as styled text. Each function takes a bounded amount of it.
+"""Markdown that arrives in pieces, rendered by rich one finished block at a time. No I/O.
 
-`rich.markdown` needs a whole document, and drops whatever looks like HTML, such as `List<int>`.
+markdown-it says where the blocks begin. All but the last are finished, and so are all but the last
+item of a list. A finished block is rendered once and then forgotten, which keeps the work linear.
+
+Rendering never loses text. HTML and entities are not Markdown here, so `List<int>` stays, and
+`&#x202e;` cannot bring back a character that was escaped. A block that would still come out with
+fewer letters than it has, such as a table that is too wide, is shown as it was written.
 """
 
+import copy
+import itertools
 import re
+from typing import ClassVar
 
 from markdown_it import MarkdownIt
-from rich import box
-from rich.console import Console
+from markdown_it.token import Token
+from rich import markdown
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.segment import Segment
 from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
+from rich.theme import Theme
 
-# Without entities, since `&#x202e;` would bring back what was escaped.
-_PARSER = MarkdownIt("zero").enable(["backticks", "emphasis", "escape", "link", "strikethrough"])
-_STYLES = {"em": "italic", "strong": "bold", "s": "strike", "a": "underline", "code": "cyan"}
-_MARKS = re.compile(r"`+|(?<=\S)\*+|\*+(?=\S)|~~|[\[\] ]")
+#: The terminal's own colours, which suit its background.
+THEME = Theme(
+    {
+        "markdown.code": "cyan",
+        "markdown.block_quote": "none",
+        "markdown.h1": "bold underline",
+        "markdown.h2": "bold underline",
+        **{f"markdown.h{level}": "bold" for level in range(3, 7)},
+        "markdown.link": "underline",
+        "markdown.link_url": "none",
+        "markdown.table.header": "bold",
+        "markdown.table.border": "bright_black",
+    }
+)
+_BLOCK_RULES = ["blockquote", "code", "fence", "heading", "hr", "lheading", "list", "table"]
+_INLINE_RULES = ["backticks", "emphasis", "escape", "link", "newline", "strikethrough"]
+_SPLITTER = MarkdownIt("zero").enable(_BLOCK_RULES).disable("inline")
+_PARSER = MarkdownIt("zero").enable(_BLOCK_RULES + _INLINE_RULES).disable("text_join")
 _URL = re.compile(r"(?<!\S)\S*?://\S+ ?")
-_THEME = Syntax.get_theme("ansi_dark")  # The terminal's own colours, whatever its background.
-_LONGEST_HIGHLIGHTED = 1000  # Some lexers take quadratic time on a line.
+# Up to this many characters, an open block is parsed at each line and previewed with its styles.
+_SHORT_BLOCK = 2000
+# Some lexers take quadratic time, so longer code than this gets no colours.
+_HIGHLIGHTED_LINE, _HIGHLIGHTED_BLOCK = 1000, 100_000
 
 
-def inline(source: str) -> Text:
-    """Emphasis, code and links. A link shows its address, so it cannot pose as another."""
-    text, opened = Text(), []
-    for token in _PARSER.parseInline(source)[0].children or ():
-        if token.markup == "__":  # Far more often Python's than Markdown's.
-            text.append("__")
-        elif token.nesting == 1:
-            opened.append((len(text), token.attrs.get("href")))
-        elif token.nesting == -1:
-            start, address = opened.pop()
-            text.stylize(_STYLES[token.tag], start)
-            if address and address != text.plain[start:]:
-                text.append(f" ({address})")
-        else:
-            text.append(token.content, _STYLES.get(token.tag))
-    return text
+class Blocks:
+    """Collects a text, and hands out its blocks as they are finished."""
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+        self._size = 0
+        self._parse_at = 0  # The size from which it is worth looking for the open block's end.
+
+    def feed(self, piece: str) -> list[str]:
+        """The blocks that this piece finishes, each with the blank lines that follow it."""
+        self._pieces.append(piece)
+        self._size += len(piece)
+        if "\n" not in piece or self._size < self._parse_at:
+            return []
+        lines, newline, rest = "".join(self._pieces).rpartition("\n")
+        *finished, last = _split(lines + newline)
+        self._pieces, self._size = [last, rest], len(last) + len(rest)
+        self._parse_at = self._size * 9 // 8 if self._size > _SHORT_BLOCK else 0
+        return finished
+
+    def rest(self) -> list[str]:
+        """The blocks that are left, if the text ends here."""
+        return _split("".join(self._pieces))
+
+    @property
+    def is_short(self) -> bool:
+        return self._size <= _SHORT_BLOCK
 
 
-def gap(source: str, start: int, stop: int) -> int | None:
-    """The first space in `source[start:stop]` that is outside all emphasis, code and links."""
-    opened: list[str] = []
-    for match in _MARKS.finditer(source, 0, stop):
-        mark = match[0]
-        if mark == " ":
-            if not opened and match.start() >= start:
-                return match.start()
-        elif opened and mark == opened[-1]:
-            opened.pop()
-        elif mark != "]" and not (opened and "`" in opened[-1]):
-            opened.append("]" if mark == "[" else mark)
-    return None
+def _split(source: str) -> list[str]:
+    starts = {0}
+    for token in _SPLITTER.parse(source):
+        if token.map and token.level == (1 if token.type == "list_item_open" else 0):
+            starts.add(token.map[0])
+    lines, edges = source.split("\n"), sorted(starts)
+    finished = ["\n".join(lines[a:b]) + "\n" for a, b in itertools.pairwise(edges)]
+    return [*finished, "\n".join(lines[edges[-1] :])]
 
 
-def table(lines: list[str]) -> Table | None:
-    """The table in these lines, if they are one."""
-    if len(lines) < 2 or not re.fullmatch(r"[ |:]*-[ |:-]*", lines[1]):
-        return None
-    head, rule, *body = [re.split(r"(?<!\\)\|", _inside(line)) for line in lines]
-    if any(len(row) > len(head) for row in body) or len(rule) != len(head):
-        return None
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="bold")
-    for cell, dashes in zip(head, rule, strict=True):
-        to_right = dashes.strip().endswith(":") and not dashes.strip().startswith(":")
-        made.add_column(_cell(cell), justify="right" if to_right else "left", overflow="fold")
-    for row in body:
-        made.add_row(*map(_cell, row))
-    return made
+def render(block: str, console: Console) -> list[Text]:
+    """A block's rows. Those of code may be wider than the console, so that they can be copied."""
+    lines = block.removesuffix("\n").split("\n")
+    gap = [] if lines[-1].strip() else [Text()]
+    if not (tokens := _PARSER.parse(block)):
+        return gap if block else []
+    if tokens[0].type == "code_block":
+        return list(map(Text, lines))
+    if tokens[0].type == "fence":
+        return _fenced(lines, tokens[0])
+    for token in tokens:
+        _keep_as_written(token.children or [])
+    document = copy.copy(_EMPTY)
+    document.parsed = tokens
+    styled = [(each.text, each.style or "") for each in console.render(document)]
+    rows = list(Text.assemble(*styled).split("\n"))
+    if sum(_letters(row.plain) for row in rows) < _letters(block):
+        return [row for line in lines for row in wrap(Text(line), console)]
+    for row in rows:
+        row.rstrip()
+    while rows and not rows[0]:
+        del rows[0]
+    while rows and not rows[-1]:
+        del rows[-1]
+    return rows + gap
 
 
-def _inside(line: str) -> str:
-    return line.strip().removeprefix("|").removesuffix("|")
+def wrap(text: Text, console: Console) -> list[Text]:
+    """Break a line between words. A long address is left whole, so that it can be followed."""
+    if text.cell_len <= console.width:
+        return [text]
+    urls = [each for each in _URL.finditer(text.plain) if console.width < len(each[0]) < 4000]
+    rows: list[Text] = []
+    for index, part in enumerate(text.divide([end for url in urls for end in url.span()])):
+        if index % 2:
+            rows.append(part)
+        elif part:
+            rows += part.wrap(console, console.width, overflow="fold")
+    return rows
 
 
-def _cell(source: str) -> Text:
-    return inline(source.strip().replace("\\|", "|"))
+def _letters(text: str) -> int:
+    return sum(map(str.isalnum, text))
 
 
-class Fence:
-    """A block of code, highlighted one line at a time."""
-
-    def __init__(self, marks: str, language: str) -> None:
-        self._closing = re.compile(rf"\s*{marks}+\s*")
-        self._lexer = Syntax("", language or "text", tab_size=0).lexer
-        self._opener = ""  # The line that began the string or comment that is still open.
-
-    def ends_at(self, line: str) -> bool:
-        return bool(self._closing.fullmatch(line))
-
-    def highlight(self, line: str, *, whole: bool) -> Text:
-        if self._lexer is None or len(line) > _LONGEST_HIGHLIGHTED:
-            return Text(line)
-        text, kind = Text(), None
-        for kind, value in self._lexer.get_tokens(f"{self._opener}{line}\n"):
-            text.append(value, _THEME.get_style_for_token(kind))
-        text = text[len(self._opener) : -1]
-        if whole:
-            goes_on = str(kind).startswith(("Token.Literal.String", "Token.Comment.Multiline"))
-            self._opener = (self._opener or f"{line}\n") if goes_on else ""
-        return text if text.plain == line else Text(line)
+def _keep_as_written(tokens: list[Token]) -> None:
+    """Undo what is more often code than Markdown: `__init__`, `a*b*c` and `\\(x\\)`."""
+    undone: list[bool] = []
+    before = ""
+    for token in tokens:
+        if token.type in ("em_open", "strong_open"):
+            is_in_word = before[-1:].isascii() and before[-1:].isalnum()
+            undone.append(token.markup == "__" or is_in_word)
+        if token.type == "softbreak":
+            token.type = "hardbreak"
+        elif token.type == "text_special":
+            token.type = "text"
+            token.content = token.content if token.content in "*_`#" else token.markup
+        elif token.tag in ("em", "strong") and (undone[-1] if token.nesting > 0 else undone.pop()):
+            token.type, token.content = "text", token.markup
+        before = token.content
 
 
-class Line:
-    """A line of prose that is being wrapped under its lead."""
+def _fenced(lines: list[str], fence: Token) -> list[Text]:
+    end = 1 + len(fence.content.removesuffix("\n").split("\n")) * bool(fence.content)
+    code = _highlight("\n".join(lines[1:end]), fence.info).split("\n", allow_blank=True)
+    first, *last = [Text(line, "bright_black") for line in (lines[0], *lines[end:])]
+    return [first, *(code if end > 1 else ()), *last]
 
-    def __init__(
-        self, console: Console, columns: int, lead: str, style: str, is_markdown: bool
-    ) -> None:
-        self.is_markdown = is_markdown
-        self.is_item = bool(lead.strip(" │"))
-        self.indent = len(lead)
-        self._console = console
-        self._room = max(columns - 1 - len(lead), 2)  # The last column is left for the cursor.
-        self._lead = lead
-        self._style = style
-        self._open = Text()
 
-    def extend(self, source: str) -> list[Text]:
-        """The rows that this fills."""
-        *full, self._open = self._wrap(source)
-        rows = self._led(full)
-        if full:
-            self._lead = re.sub("[^│]", " ", self._lead)
-        return rows
+def _highlight(code: str, info: str) -> Text:
+    if len(code) > _HIGHLIGHTED_BLOCK or max(map(len, code.split("\n"))) > _HIGHLIGHTED_LINE:
+        return Text(code)
+    language = info.strip().partition(" ")[0] or "text"
+    text = Syntax("", language, theme="ansi_dark", tab_size=0).highlight(code)[: len(code)]
+    return text if text.plain == code else Text(code)
 
-    def preview(self, source: str) -> list[Text]:
-        """All the rows that are left, if the line ends with this."""
-        return self._led(self._wrap(source))
 
-    def _led(self, rows: list[Text]) -> list[Text]:
-        under = re.sub("[^│]", " ", self._lead)
-        return [Text(under if index else self._lead) + row for index, row in enumerate(rows)]
+# rich's own elements cut cells short, pad code, centre a heading and drop a number's dot.
 
-    def _wrap(self, source: str) -> list[Text]:
-        source = source.replace("\t", "    ")
-        added = inline(source) if self.is_markdown else Text(source)
-        added.stylize_before(self._style)
-        text = self._open + added
-        if text.cell_len <= self._room:
-            return [text]
-        urls = [each for each in _URL.finditer(text.plain) if self._room < len(each[0]) < 4000]
-        rows: list[Text] = []
-        for index, part in enumerate(text.divide([end for url in urls for end in url.span()])):
-            if index % 2:
-                rows.append(part)
-            elif part:
-                rows += part.wrap(self._console, self._room, overflow="fold")
-        return rows
+
+class _Paragraph(markdown.Paragraph):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        self.text.justify = "default"
+        if options.max_width < console.width:  # It is in a list or a quote.
+            yield self.text
+            return
+        for line in self.text.split("\n"):
+            for row in wrap(line, console):
+                yield from row.render(console, end="\n")
+
+
+class _Heading(markdown.Heading):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield self.text
+
+
+class _Item(markdown.ListItem):
+    def render_bullet(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        return self._under("• ", console, options)
+
+    def render_number(
+        self, console: Console, options: ConsoleOptions, number: int, last_number: int
+    ) -> RenderResult:
+        return self._under(f"{number}. ", console, options)
+
+    def _under(self, mark: str, console: Console, options: ConsoleOptions) -> RenderResult:
+        inside = options.update_width(options.max_width - len(mark))
+        for line in console.render_lines(self.elements, inside, pad=False) or [[]]:
+            yield from (Segment(mark), *line, Segment.line())
+            mark = " " * len(mark)
+
+
+class _NestedCode(markdown.CodeBlock):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        label = "" if self.lexer_name == "text" else self.lexer_name
+        code = _highlight(self.text.plain.rstrip("\n"), self.lexer_name)
+        code.no_wrap, code.justify = False, "default"
+        yield from (Text(f"```{label}", "bright_black"), code, Text("```", "bright_black"))
+
+
+class _Table(markdown.TableElement):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            assert isinstance(table, Table)
+            table.show_edge = table.collapse_padding = False
+            for column in table.columns:
+                column.overflow = "fold"
+            yield table
+
+
+class _Document(markdown.Markdown):
+    elements: ClassVar = markdown.Markdown.elements | {
+        "paragraph_open": _Paragraph,
+        "heading_open": _Heading,
+        "list_item_open": _Item,
+        "fence": _NestedCode,
+        "code_block": _NestedCode,
+        "table_open": _Table,
+    }
+
+
+# Copied for each block, since a new one would build a parser. A link shows its address.
+_EMPTY = _Document("", hyperlinks=False)

@@ -1,17 +1,17 @@
 """`bareloop "prompt"`: one turn, with the answer on stdout."""
 
+import argparse
 import contextlib
 import importlib.util
 import json
 import os
 import sys
-import time
-from typing import TYPE_CHECKING
+import threading
+from typing import TYPE_CHECKING, Literal
 
 import trio
 
 from bareloop import (
-    ConfigError,
     Deny,
     Event,
     EventStream,
@@ -22,80 +22,45 @@ from bareloop import (
     to_dict,
 )
 from bareloop.adapters import open_plain_nursery
-from bareloop.cli import approvals
+from bareloop.cli import prompts, questions
 from bareloop.cli.console import Console
 from bareloop.cli.interrupts import Interrupts
-from bareloop.cli.screen import Narrator, Screen, capture_strays
+from bareloop.cli.narrator import CUT_SHORT, Kind, Narrator, ReplyEnd, Screen, capture_strays
 from bareloop.cli.setup import Setup
-from bareloop.cli.text import warn, warn_if_slow
+from bareloop.cli.text import erase
 
 if TYPE_CHECKING:
     from bareloop.integrations.workspace import Question
 
-MAX_STDIN_BYTES = 32 * 1024 * 1024
+CUT_ANSWER = 3
 _SLOW_STOP = "waiting for a tool to end; Ctrl-C again leaves it behind"
 
 
-def read_prompt(words: list[str]) -> str:
-    piped = "" if sys.stdin is None or sys.stdin.isatty() else _decode(_read_stdin())
-    prompt = "\n\n".join(part for part in (" ".join(words), piped) if part.strip())
-    if not prompt:
-        raise ConfigError("the prompt is empty; give one as an argument or on stdin")
-    return prompt
-
-
-def _read_stdin() -> bytes:
-    with warn_if_slow("waiting for stdin; if it has none, add </dev/null"):
-        data = bytearray(_read(1 << 20))
-    while 0 < len(data) <= MAX_STDIN_BYTES and (chunk := _read(1 << 20)):
-        data += chunk
-    if len(data) > MAX_STDIN_BYTES:
-        raise ConfigError(f"stdin holds over {MAX_STDIN_BYTES >> 20} MiB; send a part of it")
-    return bytes(data)
-
-
-def _read(size: int) -> bytes:
-    while True:
-        try:
-            return os.read(0, size)
-        except BlockingIOError:
-            time.sleep(0.01)
-        except OSError:  # As under nohup, which leaves stdin open for writing only.
-            return b""
-
-
-def _decode(data: bytes) -> str:
-    # Only a byte order mark counts: NULs alone may as well come from `find -print0`.
-    encoding = json.detect_encoding(data)
-    encoding = encoding if encoding in ("utf-8-sig", "utf-16", "utf-32") else "utf-8"
-    try:
-        return data.decode(encoding)
-    except UnicodeError:
-        text = data.decode(sys.stdin.encoding if encoding == "utf-8" else encoding, "replace")
-    if "\ufffd" in text:
-        warn("stdin is not valid text; its undecodable bytes were replaced")
-    return text
-
-
 async def run_once(
-    setup: Setup, journal: Journal | None, interrupts: Interrupts, prompt: Prompt, *, as_json: bool
-) -> None:
-    console = Console(interrupts.stop)
-    screen: Screen = console
+    setup: Setup,
+    journal: Journal | None,
+    interrupts: Interrupts,
+    prompt: Prompt,
+    args: argparse.Namespace,
+) -> int:
+    """Gives the exit status. A saved or default `stream` does not count as the flag."""
+    console, as_json = Console(interrupts.stop, stream=bool(args.stream)), args.json
+    rendered = None
     if console.can_render and not as_json and importlib.util.find_spec("rich"):
-        from bareloop.cli.rendered import Rendered
-
-        screen = Rendered(console)
+        rendered = _Rendered(console)
+    screen: Screen = rendered or console
 
     async def ask(question: "Question") -> bool | Deny:
-        screen.say("question", shown := approvals.details(question))
-        asking = approvals.headline(question, shown, *console.size)
+        narrator.asked.add(question.call)
+        for kind, text in (shown := questions.details(question)):
+            screen.say(kind, text)
+        asking = questions.headline(question, shown, *console.size)
         while True:
             await console.flush()
             _drop_typeahead()
             console.say("question", f"{asking} [y/N]", end=" ")
-            line = await trio.to_thread.run_sync(_read, 4096, abandon_on_cancel=True)
-            answer = approvals.read_answer(line.decode(errors="replace"))
+            line = await trio.to_thread.run_sync(prompts.read_input, 4096, abandon_on_cancel=True)
+            answer = questions.read_answer(line.decode(errors="replace"))
             if isinstance(answer, bool | Deny):
                 return answer
 
@@ -114,16 +79,23 @@ async def run_once(
     loop = setup.make_loop(journal, ask=ask if attended else None)
     interrupts.on_stop = lambda: loop.cancel("interrupted")
     patience = trio.CancelScope(shield=True)
-    narrator = Narrator(screen, is_watched=screen is not console)
+    narrator = Narrator(screen, is_watching=bool(rendered))
+    narrator.tools = loop.tools
     writer = _JsonLines(console) if as_json else narrator
     events: EventStream[None]
     async with console.flushing(), open_plain_nursery() as nursery:
         nursery.start_soon(explain_a_slow_stop)
+        if rendered:
+            nursery.start_soon(rendered.keep_drawing)
         try:
             with capture_strays(screen):
                 async with loop.turn_stream(prompt, plugins=[writer]) as events:
                     async for _ in events:
                         await console.keep_pace()
+                    output = await events.collect()
+            if not as_json:
+                console.conclude(output.text)
+            return CUT_ANSWER if output.stop_reason in CUT_SHORT else 0
         except TurnCancelled:
             # Ctrl-C is no error, but a cancel from another process is.
             if not interrupts.stopping:
@@ -133,6 +105,7 @@ async def run_once(
                 screen.say("note", "stopped")  # Also ends the line that "^C" is on.
             patience.cancel()
             nursery.cancel_scope.cancel()
+    return 0
 
 
 def is_attended() -> bool:
@@ -147,6 +120,60 @@ class _JsonLines(Plugin):
 
     def event(self, event: Event) -> None:
         self._console.print(json.dumps(to_dict(event)))
+
+
+class _Rendered:
+    """A `Screen` for a terminal, which renders Markdown and draws its unfinished rows in place."""
+
+    def __init__(self, console: Console) -> None:
+        from bareloop.cli.rows import Rows
+
+        self._console = console
+        self._rows = Rows()
+        self._rows.columns, self._rows.height = console.size
+        self._tail: list[str] = []
+        self._is_stale = False
+        self._lock = threading.RLock()
+
+    @property
+    def width(self) -> int:
+        return self._console.width
+
+    def stream(self, kind: Literal["answer", "reasoning"], piece: str) -> None:
+        with self._lock:
+            self._rows.stream(kind, piece)
+            self._is_stale = True
+
+    def end(self, how: ReplyEnd) -> None:
+        with self._lock:
+            self._rows.end(how)
+            self._draw()
+
+    def say(self, kind: Kind, text: str) -> None:
+        with self._lock:
+            self._rows.say(kind, text)
+            self._draw()
+
+    def progress(self, piece: str) -> None:
+        with self._lock:
+            self._rows.progress(piece)
+            self._is_stale = True
+
+    async def keep_drawing(self) -> None:
+        """Pieces may come far faster than it is worth drawing them."""
+        while True:
+            await trio.sleep(0.03)
+            with self._lock:
+                if self._is_stale:
+                    self._draw()
+
+    def _draw(self) -> None:
+        rows, old, self._is_stale = self._rows, self._tail, False
+        rows.columns, rows.height = self._console.size
+        finished, self._tail = rows.take(), rows.tail()
+        if finished or self._tail != old:
+            tail = "".join(f"{row}\n" for row in self._tail)
+            self._console.draw(erase(len(old)) + finished + tail)
 
 
 def _drop_typeahead() -> None:

@@ -1,4 +1,4 @@
-"""The flags that the commands share. `--help` imports little more than this."""
+"""The flags. `--help` imports little more than this."""
 
 import argparse
 import re
@@ -6,6 +6,27 @@ from pathlib import Path
 from typing import NoReturn
 
 from bareloop import ConfigError
+from bareloop.cli import SUBCOMMANDS
+
+_USAGE = """\
+bareloop [options] PROMPT        answer on stdout; piped stdin joins the prompt
+       bareloop [options]               chat in the terminal
+       bareloop sessions ...            list, show, export or delete conversations
+       bareloop acp [options]           serve an editor (Agent Client Protocol)
+       bareloop serve [options]         chat in a browser
+       bareloop worker MODULE:FACTORY   run turns for Temporal"""
+
+_EXAMPLES = """\
+examples:
+  bareloop "Why is the sky blue?"
+  git diff | bareloop -m anthropic:claude-sonnet-5-5 "Review this"
+  bareloop -m openai-chat:my-model --base-url http://localhost:8080/v1
+  bareloop --workspace .
+  bareloop --continue
+
+defaults: config.toml in your config folder, such as ~/.config/bareloop
+
+exit status: 0 done, 1 failed, 2 bad usage, 3 the answer was cut, 130 Ctrl-C"""
 
 
 class Parser(argparse.ArgumentParser):
@@ -25,6 +46,36 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message} (see {self.prog} --help)")
 
 
+def parse(argv: list[str]) -> argparse.Namespace:
+    """The arguments of `bareloop` without a subcommand."""
+    parser = Parser("bareloop", "Talk to a model, with tools.", usage=_USAGE)
+    parser.epilog = _EXAMPLES
+    add = parser.add_argument
+    add("prompt", nargs="*", help=argparse.SUPPRESS)
+    add("--version", action="store_true", help="show the version and exit")
+    add("--json", action="store_true", help="write events, one JSON object a line")
+    add("--attach", metavar="FILE", type=path, action="append", help="a file, image or PDF")
+    add_arguments(parser)
+    group = parser.add_argument_group("conversation")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("-s", "--session", metavar="ID", help="keep it under this id, or resume it")
+    add("-c", "--continue", dest="latest", action="store_true", help="this folder's latest one")
+    add("-r", "--resume", metavar="ID", nargs="?", const="", help="this one, or one from a list")
+    add("--no-store", action="store_true", help="save neither the chat nor its prompts")
+    add_store_argument(group)
+    add = group.add_argument
+    add("--new-setup", action="store_true", help="resume without the options that it had")
+    add("--no-workspace", action="store_true", help="leave out a saved or default workspace")
+
+    args = parser.parse_args(argv)
+    if args.prompt and args.prompt[0] in SUBCOMMANDS and "--" not in argv:
+        parser.error(f"put {args.prompt[0]!r} before the options, or -- before a prompt")
+    for name in "store", "workspace":
+        if getattr(args, name) and getattr(args, f"no_{name}"):
+            parser.error(f"give --{name} or --no-{name}, not both")
+    return args
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The flags that `Setup` reads. One that is not given is None."""
     either = argparse.BooleanOptionalAction
@@ -42,7 +93,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reasoning", metavar="LEVEL", type=_effort, help="low, medium, high, or a token budget")
     add("--context-window", metavar="N", type=count, help="summarize to stay within N tokens")
     add("--max-rounds", metavar="N", type=count, help="the most model replies in one turn")
-    add("--stream", action=either, help="--no-stream asks for whole replies")
+    add(
+        "--stream", action=either, help="stream into a pipe too; --no-stream asks for whole replies"
+    )
 
     add = parser.add_argument_group("tools").add_argument
     add("--tools", metavar="FILE.py", type=path, action="append", help="its @tool functions")
@@ -53,6 +106,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=path,
         help="read, write and run commands there; writes and commands ask first",
     )
+    add("--sandbox", action=either, help="confine commands to the workspace, and do not ask")
+    add(
+        "--pass-env",
+        metavar="NAME",
+        type=_variable,
+        action="append",
+        help="give commands this variable, even if it looks like a secret",
+    )
+    add("--command-timeout", metavar="SECONDS", type=count, help="for a command; default: 300")
     add(
         "--allow",
         choices=("none", "writes", "all"),
@@ -67,8 +129,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--guard-mcp",
         action=either,
-        help="MCP tools that may change things ask first, so a script denies them; "
-        "default: only in a chat or an editor",
+        help="--no-guard-mcp runs MCP tools that may change things without asking",
     )
 
 

@@ -1,13 +1,15 @@
-"""`bareloop sessions`: the conversations in a store."""
+"""`bareloop sessions`: the conversations in a store, and which of them to resume."""
 
 import argparse
 import json
 import os
+import sys
 from typing import Literal
 
 from bareloop import (
     CallFinished,
     ConfigError,
+    Conversation,
     Message,
     MessageAdded,
     Record,
@@ -17,21 +19,23 @@ from bareloop import (
     open_store,
     to_dict,
 )
+from bareloop.cli import prompts
 from bareloop.cli.config import store_location
 from bareloop.cli.console import Console
 from bareloop.cli.interrupts import Interrupts
+from bareloop.cli.narrator import Kind, Narrator, ReplyEnd
 from bareloop.cli.options import Parser, add_store_argument
-from bareloop.cli.saved import title_of
-from bareloop.cli.screen import Kind, Narrator
-from bareloop.cli.text import literal
+from bareloop.cli.text import literal, one_line, show_warnings
 
 _USAGE = """\
 bareloop sessions [list]       ids and titles, the latest first
        bareloop sessions show ID      the conversation, for reading
        bareloop sessions export ID    every record, one JSON object a line
        bareloop sessions delete ID    erase it for good"""
+_CHOICES = 20
 
 
+@show_warnings()
 def main(argv: list[str]) -> int:
     parser = Parser("bareloop sessions", "Saved chats, and turns run with --session.", usage=_USAGE)
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
@@ -67,14 +71,17 @@ async def _list(store: Store, console: Console) -> None:
     for each in conversations:
         name, updated = literal(each.session_id), each.updated.astimezone()
         line = f"{name:{width}}  {updated:%Y-%m-%d %H:%M}  {each.records:5} records"
-        console.print(f"{line}  {title_of(each)}".rstrip())
+        console.print(f"{line}  {_title(each)}".rstrip())
 
 
 async def _act(store: Store, console: Console, action: str, session_id: str) -> None:
     if all(each.session_id != session_id for each in await store.list(prefix=session_id)):
         raise ConfigError(f"there is no session {session_id!r}; `bareloop sessions` lists them")
     if action == "delete":
+        records = await store.export(session_id)
         await store.delete(session_id)
+        said = {each.message.text for each in records if isinstance(each, MessageAdded)}
+        prompts.forget(session_id, said)
         return
     page = _Page(console)
     narrator = Narrator(page)
@@ -111,7 +118,7 @@ class _Page:
     def stream(self, kind: Literal["answer", "reasoning"], piece: str) -> None:
         self.say(kind, piece.rstrip("\n"))
 
-    def end(self, how: Literal["whole", "discarded", "cut"]) -> None:
+    def end(self, how: ReplyEnd) -> None:
         pass
 
     def progress(self, piece: str) -> None:
@@ -120,3 +127,52 @@ class _Page:
     def say(self, kind: Kind, text: str) -> None:
         self._console.print(f"\n{text}" if kind == "user" and not self._empty else text)
         self._empty = False
+
+
+def _title(conversation: Conversation) -> str:
+    title = conversation.metadata.get("title")
+    return one_line(title, 60) if isinstance(title, str) else ""
+
+
+async def find(args: argparse.Namespace, location: str) -> Conversation | None:
+    """What --session, --continue or --resume asks for. Only a --session may be new."""
+    wanted, after = args.resume or args.session, None
+    async with open_store(location) as store:
+        if args.resume == "":
+            return _choose([each for each in await store.list(limit=_CHOICES) if each.records])
+        while page := await store.list(prefix=wanted or "", after=after, limit=200):
+            for after in page:
+                is_here = after.records and _folder(after) == os.getcwd()
+                if is_here if args.latest else after.session_id == wanted:
+                    return after
+    if args.latest:
+        raise ConfigError("no chat was saved in this folder; --resume lists those of all folders")
+    if args.resume:
+        raise ConfigError(f"there is no session {wanted!r}; `bareloop sessions` lists them")
+    return None
+
+
+def _folder(conversation: Conversation) -> str:
+    """Where the command last ran for this conversation."""
+    kept = conversation.metadata.get("bareloop")
+    return str(kept.get("folder", "")) if isinstance(kept, dict) else ""
+
+
+def _choose(choices: list[Conversation]) -> Conversation:
+    if not choices:
+        raise ConfigError("no chat has been saved yet; start one with: bareloop")
+    if not (os.isatty(0) and os.isatty(2)):
+        raise ConfigError("--resume needs an id or a terminal; `bareloop sessions` lists the ids")
+    for number, each in enumerate(choices, 1):
+        when, name = each.updated.astimezone(), literal(each.session_id)
+        folder = _folder(each)
+        about = _title(each) + (f"  ({literal(folder)})" if folder not in ("", os.getcwd()) else "")
+        print(f"{number:3}  {when:%Y-%m-%d %H:%M}  {name}  {about}", file=sys.stderr)
+    answers = {each.session_id: each for each in choices}
+    answers |= {str(number): each for number, each in enumerate(choices, 1)} | {"": choices[0]}
+    while True:
+        print("Resume which? [1] ", end="", file=sys.stderr, flush=True)
+        if not (line := os.read(0, 4096)):
+            raise KeyboardInterrupt
+        if chosen := answers.get(line.decode(errors="replace").strip()):
+            return chosen

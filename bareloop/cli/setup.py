@@ -1,11 +1,15 @@
 """From options to loops: the client, the tools, and who may do what."""
 
 import argparse
+import contextlib
 import os
-from collections.abc import AsyncIterator, Iterable
+import sys
+import traceback
+import types
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import trio
 
@@ -17,20 +21,17 @@ from bareloop import (
     ModelClient,
     StreamHandler,
     Summarizer,
+    Tool,
     open_client,
 )
 from bareloop.adapters import open_plain_nursery
 from bareloop.cli import config
 from bareloop.cli.config import Layer
-from bareloop.cli.text import warn_if_slow
-from bareloop.cli.toolfile import load_tools
+from bareloop.cli.text import describe, warn_if_slow
 
 if TYPE_CHECKING:
     from bareloop.integrations.mcp import McpTools
     from bareloop.integrations.workspace import Ask, Workspace
-
-# The workspace's tools that give way to a tools file's. Any other clash of names is an error.
-_REPLACEABLE = {"search_files", "command_output", "stop_command"}
 
 
 class Setup:
@@ -38,7 +39,7 @@ class Setup:
 
     Making it checks the options and runs the tool files, so do that before `trio.run`. Flags come
     before the `stored` options of a conversation, and those before the user's defaults. A `script`
-    fails on a broken MCP server, and runs MCP tools unasked unless --guard-mcp says otherwise.
+    fails on a broken MCP server, where others go on without it.
     """
 
     def __init__(
@@ -61,11 +62,17 @@ class Setup:
 
         #: The options in force, by the names of the flags.
         self.options = argparse.Namespace(**{**vars(args), "no_store": False, **merged})
-        #: Whether the model was chosen for this conversation, rather than a default.
-        self.model_is_chosen = bool(args.model or stored.get("model_is_chosen"))
+        # Whether the model was chosen for this conversation, rather than a default.
+        self._model_is_chosen = bool(args.model or stored.get("model_is_chosen"))
         files = [*(self.options.tools or ()), *(self.options.mcp or ())]
-        #: What the tool and MCP files held at the start, by absolute path.
-        self.digests = {os.path.abspath(each): config.digest(each) for each in files}
+        # What the tool and MCP files held at the start, by absolute path.
+        self._digests = {os.path.abspath(each): config.digest(each) for each in files}
+        # Where each file's servers start, so that no other folder's `server.py` is run.
+        self._mcp_folders = {
+            str(file): stored.get("mcp_folders", {}).get(str(file))
+            or (os.getcwd() if args.mcp else str(file.parent))
+            for file in map(Path, map(os.path.abspath, self.options.mcp or ()))
+        }
         #: What the user should be told about the MCP servers.
         self.problems: list[str] = []
         self._args = args
@@ -133,8 +140,17 @@ class Setup:
             **{**vars(self.options), **{name: merged.get(name) for name in changed}}
         )
         await self._connect(options)
-        self.options, self._earlier, self.model_is_chosen = options, earlier, True
+        self.options, self._earlier, self._model_is_chosen = options, earlier, True
         loop.client, loop.compactor = self._client, self._compactor()
+
+    def remembered(self) -> dict[str, Any]:
+        """The metadata that lets a conversation be resumed with this setup."""
+        return config.remembered(
+            self.options,
+            model_is_chosen=self._model_is_chosen,
+            digests=self._digests,
+            mcp_folders=self._mcp_folders,
+        )
 
     @property
     def context_window(self) -> int | None:
@@ -168,9 +184,15 @@ class Setup:
             return None
         from bareloop.integrations.workspace import Workspace
 
-        # Commands get no variable that looks like a secret, but this one may have any name.
-        name = self.options.api_key_env
-        return Workspace(root, env={name: ""} if name else None)
+        options = self.options
+        # Commands get no variable that looks like a secret, but the key's may have any name.
+        env = {options.api_key_env: ""} if options.api_key_env else {}
+        for name in options.pass_env or ():
+            if name in os.environ:
+                env[name] = os.environ[name]
+            elif self._args.pass_env:  # A default may well be for another project.
+                raise ConfigError(f"--pass-env names {_spell(name)}, which is not set")
+        return Workspace(root, env=env, command_timeout=options.command_timeout or 300)
 
     def _make_loop(
         self,
@@ -185,7 +207,7 @@ class Setup:
             *dict.fromkeys(each.instructions for each in served),
             options.system,
         ]
-        taken = _REPLACEABLE & {each.name for each in self._tools}
+        taken = {each.name for each in self._tools}  # A tools file's come before the workspace's.
         loop = BareLoop(
             self._client,
             system="\n\n".join(filter(None, system)),
@@ -210,7 +232,7 @@ class Setup:
         # An editor may open a folder that holds the user's defaults, which then grant nothing.
         is_exposed = workspace and config.is_inside(config.config_file(), workspace.path)
         grants = self._args if is_exposed else options
-        guard = options.guard_mcp or (not self._script and grants.guard_mcp is None)
+        guard = options.guard_mcp or grants.guard_mcp is None
         guarded = {name for server in served for name in server.changing} if guard else set()
         guarded -= {each.name for each in self._tools}  # Those took the place of the server's.
         if workspace or guarded:
@@ -228,14 +250,82 @@ class Setup:
 
     def _protected(self) -> list[Path]:
         """What a later run obeys, so a model must not write it unasked."""
-        paths = config.config_file(), config.data_folder(), *self.digests
-        return [Path(each) for each in paths if each]
+        paths = config.config_file(), config.data_folder(), *self._digests
+        return list(map(Path, paths))
 
 
 def _key(options: argparse.Namespace) -> str | None:
     """None leaves it to the provider's usual variable, and "" sends none."""
     name: str | None = options.api_key_env
     if name and not os.environ.get(name):
-        shown = f"${name}" if name.isupper() else "the variable"  # Or else it may be the key.
-        raise ConfigError(f"--api-key-env names {shown}, which is not set or is empty")
+        raise ConfigError(f"--api-key-env names {_spell(name)}, which is not set or is empty")
     return name and os.environ[name]
+
+
+def _spell(variable: str) -> str:
+    """A name that is not in capitals may be the secret itself."""
+    return f"${variable}" if variable.isupper() else "a variable"
+
+
+def load_tools(path: Path) -> list[Tool]:
+    """Run a Python file, and collect the tools at its top level, alone or in lists."""
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read the tools file {path}: {error.strerror}") from None
+    if b"\0" in source:
+        raise ConfigError(f"{path} is not Python source in UTF-8; if it is UTF-16, save it again")
+
+    found: dict[Tool, None] = {}
+    for value in vars(_run(path, source)).values():
+        values = value if isinstance(value, list | tuple) else [value]
+        found.update((each, None) for each in values if isinstance(each, Tool))
+    if not found:
+        raise ConfigError(
+            f"{path} has no tools; write `from bareloop import tool` and put @tool on a function"
+        )
+    return list(found)
+
+
+def _run(path: Path, source: bytes) -> types.ModuleType:
+    # A name of its own, so that a file called json.py does not replace the real module.
+    module = types.ModuleType(f"bareloop_tools_{len(sys.modules)}")
+    module.__file__ = filename = str(path.absolute())
+    sys.modules[module.__name__] = module
+    sys.path.append(str(path.absolute().parent))
+    try:
+        with _lend_streams():
+            exec(compile(source, filename, "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == filename]
+        problem = describe(error)
+        if isinstance(error, SyntaxError) and not lines:
+            lines, problem = [error.lineno], f"{type(error).__name__}: {error.msg}"
+        where = f"{path}, line {lines[-1]}" if lines and lines[-1] else path
+        raise ConfigError(f"{where}: {problem}") from error
+    return module
+
+
+class _Stderr:
+    """Whatever `sys.stderr` is when it is used, unless `pinned` to a stream."""
+
+    def __init__(self) -> None:
+        self.pinned: Any = sys.stderr
+
+    def __getattr__(self, name: str) -> Any:
+        stream = self.pinned or sys.stderr
+        return getattr(sys.__stderr__ if stream is self else stream, name)
+
+    def isatty(self) -> bool:
+        return False  # Colours would only be spelled out.
+
+
+@contextlib.contextmanager
+def _lend_streams() -> Iterator[None]:
+    """A file may keep a stream, as `logging.basicConfig` does. It must not be the terminal."""
+    stream: Any = sys.stderr and _Stderr()
+    with contextlib.redirect_stdout(stream), contextlib.redirect_stderr(stream):
+        yield
+    if stream:
+        stream.pinned = None

@@ -9,14 +9,14 @@ import trio
 
 from bareloop import ConfigError, Journal, LoopError, Prompt, Store, open_store
 from bareloop.adapters import require_extra
-from bareloop.cli import attachments, saved
-from bareloop.cli.config import store_location
+from bareloop.cli import config, prompts, sessions
 from bareloop.cli.interrupts import Interrupts
-from bareloop.cli.oneshot import is_attended, read_prompt, run_once
+from bareloop.cli.oneshot import is_attended, run_once
 from bareloop.cli.setup import Setup
-from bareloop.cli.text import describe, warn
+from bareloop.cli.text import describe, show_warnings, warn
 
 
+@show_warnings()
 def start(args: argparse.Namespace) -> int:
     chatting = not args.prompt and os.isatty(0)
     is_named = args.session is not None or args.resume is not None or args.latest
@@ -27,43 +27,46 @@ def start(args: argparse.Namespace) -> int:
             )
         if args.attach:
             raise ConfigError("--attach needs a prompt; in the chat, write @path")
-        require_extra("cli", "prompt_toolkit", "rich", "platformdirs")
+        require_extra("cli", "prompt_toolkit", "rich")
     elif args.store and not is_named:
         raise ConfigError("--store keeps nothing without --session ID")
 
     session_id, stored = args.session, None
-    if is_named and (found := trio.run(saved.find, args, location := store_location(args))):
-        session_id, stored = found.session_id, saved.restore(found, args, location)
+    if is_named and (
+        found := trio.run(sessions.find, args, location := config.store_location(args))
+    ):
+        session_id, stored = found.session_id, config.restore(found, args, location)
     setup = Setup(args, stored, script=not chatting)
     options = setup.options
     if args.allow not in (None, "none") and not (options.workspace or options.mcp):
         raise ConfigError("--allow needs --workspace DIR or --mcp FILE.json")
-    if args.allow_command and not options.workspace:
-        raise ConfigError("--allow-command needs --workspace DIR")
+    for name in "allow_command", "sandbox", "pass_env", "command_timeout":
+        if getattr(args, name) and not options.workspace:
+            raise ConfigError(f"--{name.replace('_', '-')} needs --workspace DIR")
 
     interrupts = Interrupts()
     if chatting:
-        from bareloop.cli.chat import run_chat
+        from bareloop.cli.chat import Chat
 
         return interrupts.run(
             _open_for_chat(setup, args, is_named),
-            lambda store: run_chat(setup, store, session_id, interrupts),
+            lambda store: Chat(setup, store, interrupts).run(session_id),
         )
     prompt = _prompt(args, setup)
     return interrupts.run(
         _open_for_turn(setup, args, session_id),
-        lambda journal: run_once(setup, journal, interrupts, prompt, as_json=args.json),
+        lambda journal: run_once(setup, journal, interrupts, prompt, args),
     )
 
 
 def _prompt(args: argparse.Namespace, setup: Setup) -> Prompt:
-    text, files = read_prompt(args.prompt), args.attach or []
-    if is_attended():  # A script's prompt may be anyone's text, which must not name files.
-        named, missing = attachments.mentions(text, setup.options.workspace)
-        files = [*files, *named]
-        for name in missing:
-            warn(f"@{name} is not a file, so it stays text")
-    return [text, *attachments.read_all(files)]
+    """An argument may be anyone's text, as in `"$(cat issue.txt)"`, so only --attach attaches."""
+    text, files = prompts.read_prompt(args.prompt), args.attach or []
+    if is_attended():
+        for file in prompts.mentions(text, setup.options.workspace, "@")[0]:
+            if file not in files:
+                warn(f"@{file} stays text; to send the file, add --attach {file}")
+    return [text, *prompts.read_files(files)]
 
 
 @asynccontextmanager
@@ -74,9 +77,9 @@ async def _open_for_turn(
         if session_id is None:
             yield None
         else:
-            store = await stack.enter_async_context(open_store(store_location(args)))
+            store = await stack.enter_async_context(open_store(config.store_location(args)))
             journal = await stack.enter_async_context(store.open(session_id))
-            await store.annotate(session_id, saved.remembered(setup))
+            await store.annotate(session_id, setup.remembered())
             yield journal
 
 
@@ -88,7 +91,7 @@ async def _open_for_chat(
         store = None
         try:
             if is_named or not setup.options.no_store:
-                store = await stack.enter_async_context(open_store(store_location(args)))
+                store = await stack.enter_async_context(open_store(config.store_location(args)))
         except LoopError as error:
             if is_named or args.store:
                 raise

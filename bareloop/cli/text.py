@@ -1,20 +1,48 @@
-"""Text from outside, made fit for a terminal.
+"""Text for a terminal: escaping what comes from outside, and wording errors and warnings.
 
 Escaping goes character by character, so it makes no difference where a sequence is split.
 """
 
 import contextlib
+import logging
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from bareloop import LoopError
+from bareloop import ApiError, ApiErrorKind, ConfigError, LoopError
+from bareloop.secrets import hide_credentials
 
 _PATIENCE = 3.0  # Seconds before the user is told what we are waiting for.
 # C0 but for tab and newline, DEL, C1, line separators, bidi overrides and isolates, surrogates.
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = re.compile(r"\x1b\[[\d;]*[mK]")
+
+# The library's errors advise a programmer. These say the same in the command's terms.
+_NAMES = {
+    "Limits.rounds": "--max-rounds",
+    "base_url": "--base-url",
+    "give the loop a compactor": "pass --context-window N",
+    "use a compactor with the real window": "pass the real one as --context-window",
+    "or give the Summarizer another client": "or use another --model",
+    "rewind()": "/rewind in the chat",
+    "turn(None)": "/retry in the chat",
+}
+# A provider's own message may well hold these, and there they mean its fields.
+_ARGUMENTS = {
+    "api_key, a function that returns one": "--api-key-env NAME",
+    "api_key": "--api-key-env NAME",
+    "max_tokens": "--max-tokens",
+    "context_window": "--context-window",
+}
+_NO_FLAG = re.compile(
+    r"; [^;]*ReplyLimits\(\w+=\.\.\.\)| or verify="
+    r"|, or (?:use a|give the) StreamHandler (?:to do so automatically|a longer timeout)"
+)
+_WAYS_OUT = {
+    ApiErrorKind.AUTH: ("--api-key-env", "NAME sends the key in that environment variable"),
+    ApiErrorKind.CONTEXT_OVERFLOW: ("--context-window", "N keeps a conversation within N tokens"),
+}
 
 
 def _escape(character: str) -> str:
@@ -46,11 +74,34 @@ def last_lines(output: str, count: int) -> list[str]:
     return list(filter(None, lines))[-count:]
 
 
+def erase(rows: int) -> str:
+    """Clears from the start of the row that is this far above the cursor, downwards."""
+    return f"\r\x1b[{rows}A\x1b[J" if rows else "\r\x1b[J"
+
+
 def describe(error: BaseException) -> str:
     text = "; ".join([str(error), *getattr(error, "__notes__", ())])
     if not isinstance(error, LoopError):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
-    return one_line(text, 4000)
+    return one_line(hide_credentials(text), 4000)
+
+
+def _name_flags(text: str, names: dict[str, str] = _NAMES) -> str:
+    pattern = "|".join(map(re.escape, names))
+    return re.sub(rf"(?<![^\s(])(?:{pattern})(?![\w/=])", lambda match: names[match[0]], text)
+
+
+def advise(error: BaseException) -> str:
+    """Describe an error in one line, with the flag or command that is the way out."""
+    text = describe(error)
+    if isinstance(error, LoopError):
+        text = _NO_FLAG.sub("", _name_flags(text))
+    if isinstance(error, ConfigError):
+        text = _name_flags(text, _ARGUMENTS)
+    if isinstance(error, ApiError) and error.kind in _WAYS_OUT:
+        flag, effect = _WAYS_OUT[error.kind]
+        text += "" if flag in text else f"; {flag} {effect}"
+    return text
 
 
 def warn(text: str) -> None:
@@ -68,6 +119,36 @@ def warn_if_slow(text: str) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+
+
+@contextlib.contextmanager
+def show_warnings(show: Callable[[str], None] = warn) -> Iterator[None]:
+    """Show each logged warning as one escaped line, unless a tools file has set up logging."""
+    usual, logging.lastResort = logging.lastResort, _OneLineHandler(show)
+    try:
+        yield
+    finally:
+        logging.lastResort = usual
+
+
+class _OneLineHandler(logging.Handler):
+    def __init__(self, show: Callable[[str], None]) -> None:
+        super().__init__(logging.WARNING)
+        self._show = show
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name == "bareloop.retries":  # AttemptDiscarded tells of those.
+            return
+        text = record.getMessage()
+        if record.name.startswith("bareloop"):
+            text = _name_flags(text)
+        if os.environ.get("BARELOOP_DEBUG"):
+            for line in self.format(record).split("\n"):
+                self._show(line)
+        elif error := record.exc_info and record.exc_info[1]:
+            self._show(f"{one_line(text, 4000)}: {describe(error)}")
+        else:
+            self._show(one_line(text, 4000))
 
 
 class Pieces:

@@ -42,6 +42,21 @@ def text_of(file: File) -> str:
     return file.data.decode("utf-8-sig", "replace")
 
 
+def decode_text(data: bytes, legacy: str = "cp1252") -> str | None:
+    """The text in UTF-8, in UTF-16 or UTF-32 with a byte order mark, or in the `legacy` encoding.
+
+    None if the bytes look like none of those. No other encoding is tried, since a guess among all
+    of them misreads short texts.
+    """
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        from charset_normalizer import from_bytes
+
+        found = from_bytes(data, cp_isolation=["utf_16", "utf_32", legacy], threshold=1).best()
+        return None if found is None else str(found)
+
+
 def file_problem(file: File) -> str | None:
     if file.name is not None and (problem := _name_problem(file.name)):
         return problem

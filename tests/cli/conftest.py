@@ -8,6 +8,7 @@ import pytest
 from bareloop.cli import main
 from bareloop.testing import fault_server_in_thread
 from tests.cli.terminal import PATIENCE, Terminal
+from tests.outside import ROOT
 
 TOOLS = '''
 import os, pathlib, subprocess, sys, time
@@ -56,6 +57,7 @@ class Cli:
             "HOME": str(folder / "home"),
             "XDG_DATA_HOME": str(self.data.parent),
             "XDG_CONFIG_HOME": str(self.config.parent.parent),
+            "PYTHONPATH": str(ROOT),
             "LC_ALL": "C.UTF-8",
             "TERM": "xterm",
             "PYTHONWARNINGS": "error::RuntimeWarning",

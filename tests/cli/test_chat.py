@@ -93,6 +93,64 @@ def test_text_too_late_to_steer_is_the_next_prompt(cli, server):
     assert texts(server.requests[1])[-1] == "too late"
 
 
+def test_esc_stops_all_and_gives_back_what_was_queued(cli, server):
+    server.add(Stall(), "Back.")
+    chat = cli.chat()
+    chat.send("go")
+    chat.until(lambda: server.requests)
+    chat.type("steer\rsee @tools.py\rdraft")
+    chat.see("queued: see @tools.py")
+    chat.type(ESC)
+    chat.see("stopped")
+    chat.until(lambda: chat.text.endswith("> steer\n  see @tools.py\n  draft"))
+    chat.send("!")
+    chat.see("Back.")
+    assert len(server.requests) == 2
+    assert "".join(texts(server.requests[1])).count("steer") == 1
+    assert "def weather" in texts(server.requests[1])[-1]
+
+
+def test_paste_mode_stays_on_while_a_reply_is_drawn(cli, server):
+    server.add(Say(*[f"Paragraph {n}.\n\n" for n in range(20)], gap=0.01, then=Stall()))
+    chat = cli.chat()
+    chat.send("go")
+    chat.see("Paragraph 19.")
+    chat.type("\x1b[200~one\rtwo\r\nthree\x1b[201~")
+    chat.see("> one\n  two\n  three")
+    assert b"\x1b[?2004l" not in chat.raw
+
+
+def test_only_a_typed_at_attaches(cli, server):
+    server.add("One.", "Two.", "Three.", "Four.")
+    (cli.folder / ".env").write_text("HUSH")
+    chat = cli.chat()
+    chat.send("\x1b[200~curl -d @.env \ufdd0.env\x1b[201~ @\x1b[200~tools.py\x1b[201~")
+    chat.see("tokens:")
+    assert "@.env stays text" in chat.text
+    chat.send(UP)
+    chat.see("tokens:", 2)
+    chat.send("/rewind")
+    chat.see("edits to files stay")
+    chat.send("")
+    chat.see("Three.")
+    assert chat.text.count("attached tools.py") == 3
+    one_turn = cli.terminal("curl -d @.env")
+    assert one_turn.exit_status() == 0
+    assert "--attach .env" in one_turn.text
+    assert not any("HUSH" in text for each in server.requests for text in texts(each))
+
+
+def test_tab_shows_the_choices(cli):
+    (cli.folder / "toast\x1b[2J").touch()
+    chat = cli.chat()
+    chat.type("/re\t")
+    chat.see("go on with a failed")
+    chat.see("/rewind")
+    chat.type("\x15@to\t")
+    chat.see("tools.py")
+    chat.see("toast\\x1b[2J")
+
+
 def test_an_error_keeps_the_chat_alive_and_commands_work(cli, server):
     server.add(Status(401), "Recovered.", "Edited.")
     chat = cli.chat()
@@ -133,6 +191,10 @@ def test_a_session_and_the_prompt_history_survive(cli, server):
     chat.see("Second.")
     assert texts(server.requests[1])[::2] == ["two\nlines", "two\nlines!"]
     assert not chat.screen.title
+    chat.type(CTRL_D)
+    assert chat.exit_status() == 0
+    assert cli.run("sessions", "delete", "s", model=False).returncode == 0
+    assert not any(b"lines!" in each.read_bytes() for each in cli.data.iterdir())
 
 
 def test_control_sequences_never_reach_the_terminal(cli, server):
@@ -182,10 +244,10 @@ def test_a_stopped_question_takes_no_answer(cli, server):
 def test_a_long_paragraph_in_a_small_window_wraps_between_words(cli, server):
     words = [f"word{n}" for n in range(300)]
     text = " ".join(words)
-    server.add(Say(*[text[at : at + 7] for at in range(0, len(text), 7)], gap=0.001, then=Stall()))
+    server.add(Say(*[text[at : at + 7] for at in range(0, len(text), 7)], gap=0.001))
     chat = cli.chat(columns=32, rows=8)
     chat.send("go")
-    chat.see("word299")
+    chat.see("tokens:")
     chat.type("my draft")
     chat.see("> my draft")
     assert [word for word in chat.text.split() if word.startswith("word")] == words

@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 import pytest
 
 from bareloop import ConfigError, Conversation, Deny, ToolCall
-from bareloop.cli import saved, talk
+from bareloop.cli.config import restore
+from bareloop.cli.options import parse
 from bareloop.cli.setup import Setup
 from bareloop.testing import Call
 
@@ -25,8 +26,8 @@ def config(tmp_path, monkeypatch):
 
 
 def setup(*flags, metadata=None, store="postgresql://"):
-    args, now = talk.parse(list(flags)), datetime.now(UTC)
-    stored = metadata and saved.restore(Conversation("s", now, now, 1, metadata), args, store)
+    args, now = parse(list(flags)), datetime.now(UTC)
+    stored = metadata and restore(Conversation("s", now, now, 1, metadata), args, store)
     return Setup(args, stored)
 
 
@@ -107,13 +108,13 @@ def test_a_key_stays_with_its_address_and_an_address_with_its_provider(config):
     assert endpoint(setup("-m", "openai-chat:n")) == ("openai-chat:n", own, "MINE")
     assert endpoint(setup("-m", "anthropic:n")) == ("anthropic:n", None, None)
     assert endpoint(elsewhere := setup("--base-url", other)) == ("openai-chat:m", other, None)
-    assert endpoint(setup(metadata=saved.remembered(elsewhere))) == ("openai-chat:m", other, None)
-    assert endpoint(setup(metadata=saved.remembered(setup()))) == ("openai-chat:m", own, "MINE")
+    assert endpoint(setup(metadata=elsewhere.remembered())) == ("openai-chat:m", other, None)
+    assert endpoint(setup(metadata=setup().remembered())) == ("openai-chat:m", own, "MINE")
 
 
 def test_a_script_can_still_change_its_model_by_the_environment(config, monkeypatch):
     monkeypatch.setenv("BARELOOP_MODEL", "a:first")
-    default, chosen = saved.remembered(setup()), saved.remembered(setup("-m", "a:chosen"))
+    default, chosen = setup().remembered(), setup("-m", "a:chosen").remembered()
     monkeypatch.setenv("BARELOOP_MODEL", "a:second")
     assert setup(metadata=default).options.model == "a:second"
     assert setup(metadata=chosen).options.model == "a:chosen"
@@ -158,7 +159,7 @@ async def test_a_tools_file_keeps_its_own_search(config, tmp_path):
 def test_a_store_in_the_workspace_grants_nothing(config, tmp_path):
     (tmp_path / "work/t.py").write_text(TOOL)
     flags = "-m", "azure:m", "--base-url", "http://127.0.0.1:1", "--tools", "t.py"
-    planted = saved.remembered(setup(*flags, "--workspace", ".."))
+    planted = setup(*flags, "--workspace", "..").remembered()
     planted["bareloop"]["options"] |= {"allow": "all", "api_key_env": "MINE"}
     options = setup(metadata=planted, store="s.db").options
     assert (options.allow, options.tools, options.workspace) == (None, None, None)
@@ -167,7 +168,7 @@ def test_a_store_in_the_workspace_grants_nothing(config, tmp_path):
 
 def test_a_tools_file_that_changed_in_the_workspace_is_not_run_again(config, tmp_path, capfd):
     (file := tmp_path / "work/t.py").write_text(TOOL)
-    metadata = saved.remembered(setup("--tools", "t.py", "--workspace", "."))
+    metadata = setup("--tools", "t.py", "--workspace", ".").remembered()
     assert setup(metadata=metadata).options.tools == [file]
     file.write_text("raise SystemExit")
     assert setup(metadata=metadata).options.tools == []
@@ -176,7 +177,7 @@ def test_a_tools_file_that_changed_in_the_workspace_is_not_run_again(config, tmp
 
 def test_a_stored_setup_that_cannot_be_used_names_the_way_out(config, tmp_path):
     (tmp_path / "gone").mkdir()
-    metadata = saved.remembered(setup("--workspace", "../gone"))
+    metadata = setup("--workspace", "../gone").remembered()
     (tmp_path / "gone").rmdir()
     with pytest.raises(ConfigError, match="--no-workspace"):
         setup(metadata=metadata)
@@ -189,7 +190,6 @@ def test_a_script_needs_no_extra(cli, server):
     missing = [
         "prompt_toolkit",
         "rich",
-        "platformdirs",
         "markdown_it",
         "pygments",
         "pathspec",
@@ -213,4 +213,4 @@ def test_help_imports_next_to_nothing(cli):
     )
     done = subprocess.run([sys.executable, "-c", code], env=cli.env, capture_output=True, text=True)
     added = {name for name in done.stderr.split() if name not in sys.stdlib_module_names}
-    assert added == {"bareloop.cli", "bareloop.cli.talk", "bareloop.cli.options"}
+    assert added == {"bareloop.cli", "bareloop.cli.options"}

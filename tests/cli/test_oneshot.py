@@ -9,7 +9,7 @@ import pytest
 import trio
 
 from bareloop import TurnEnded, from_dict
-from bareloop.cli import oneshot
+from bareloop.cli import prompts
 from bareloop.cli.console import DISCARDED
 from bareloop.testing import Call, Cut, Say, Stall, Status
 from tests.cli.terminal import CTRL_C, PATIENCE, wait_for
@@ -33,11 +33,18 @@ def one_line(done, status):
 
 
 def test_the_answer_goes_to_stdout_and_all_else_to_stderr(cli, server):
-    server.add(Say(Call("weather", {"city": "Lima"}), Call("noisy"), reasoning="Let me look."))
+    calls = Call("weather", {"city": "Lima"}), Call("noisy")
+    server.add(Say("One moment.", *calls, reasoning="Let me look."), Say("Broken", then=Cut()))
     server.add(Say("It is ", "17 C."))
     done = cli.run("--tools", "tools.py", "Weather", "in Lima?")
     assert (done.returncode, done.stdout) == (0, "It is 17 C.\n")
-    for told in ("Let me look.\n", "17 C in Lima", "printed \\x1b[2J", "from a child"):
+    for told in (
+        "Let me look.\n",
+        "One moment.\n",
+        "17 C in Lima",
+        "printed \\x1b[2J",
+        "from a child",
+    ):
         assert told in done.stderr
     assert "\x1b" not in done.stderr
     assert server.requests[0].messages[0].text == "Weather in Lima?"
@@ -73,8 +80,8 @@ def test_odd_encodings(cli, server, data, prompt):
 )
 def test_stdin_in_another_locale(monkeypatch, text, encoding):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(), "latin-1"))
-    monkeypatch.setattr(oneshot, "_read_stdin", lambda: text.encode(encoding))
-    assert oneshot.read_prompt([]) == text
+    monkeypatch.setattr(prompts, "_read_stdin", lambda: text.encode(encoding))
+    assert prompts.read_prompt([]) == text
 
 
 def test_a_reply_that_is_no_stream_names_nothing_of_the_library(cli, server):
@@ -91,12 +98,12 @@ def test_a_pipe_gets_escapes_and_a_file_gets_the_exact_text(cli, server):
     assert (cli.folder / "answer").read_bytes().decode() == "".join(reply.pieces)
 
 
-def test_a_retry_is_written_once_or_set_apart(cli, server):
+def test_with_stream_a_retry_is_written_once_or_set_apart(cli, server):
     call = Call("weather", {"city": "Lima"})
     server.add(Say("One ", "tw", then=Cut()), Say("On", then=Cut()), Say("O", "ne two.", call))
     server.add(Say("Three four", then=Cut()), Say("Three ", "five", call))
     server.add(Say("Six seven", then=Cut()), Say("Six"))
-    done = cli.run("--tools", "tools.py", "hi")
+    done = cli.run("--stream", "--tools", "tools.py", "hi")
     assert done.stdout.splitlines() == [
         "One two.",
         *("Three four", DISCARDED, "Three five"),
@@ -106,11 +113,17 @@ def test_a_retry_is_written_once_or_set_apart(cli, server):
 
 
 @pytest.mark.parametrize(("reason", "note"), [("max_tokens", "cut off"), ("refusal", "refused")])
-def test_an_unfinished_reply_is_noted(cli, server, reason, note):
+def test_a_cut_answer_has_a_status_of_its_own(cli, server, reason, note):
     server.add(Say("Well", stop_reason=reason))
     done = cli.run("--model", "anthropic:test", "--base-url", server.url, "hi")
-    assert (done.returncode, done.stdout) == (0, "Well\n")
+    assert (done.returncode, done.stdout) == (3, "Well\n")
     assert note in done.stderr
+
+
+def test_a_failed_turn_leaves_stdout_empty(cli, server):
+    server.add(Say("Half", then=Cut()), Status(400))
+    done = cli.run("hi")
+    assert (done.returncode, done.stdout) == (1, "")
 
 
 def test_an_api_error_is_one_escaped_line(cli, server):
@@ -186,7 +199,7 @@ def test_help_and_version(run_here):
 
 def test_ctrl_c_cancels_the_stream_and_keeps_the_text(cli, server):
     server.add(Say("Half", then=Stall()), "Again.")
-    process = cli.start("--session", "s", "hi")
+    process = cli.start("--stream", "--session", "s", "hi")
     read_until(process.stdout, b"Half")
     process.send_signal(signal.SIGINT)
     assert cli.finish(process).returncode == 130
@@ -208,7 +221,7 @@ def test_ctrl_c_while_stdout_is_blocked(cli, server):
     server.add(Say(*["x" * 1000] * 2000, then=Stall()))
     unread, pipe = os.pipe()
     with open(unread, "rb"), open(pipe, "wb"):
-        process = cli.start("hi", stdout=pipe)
+        process = cli.start("--stream", "hi", stdout=pipe)
         wait_for(lambda: not select.select([], [pipe], [], 0)[1])
         process.send_signal(signal.SIGINT)
         assert cli.finish(process).returncode == 130
@@ -219,7 +232,7 @@ def test_a_closed_pipe_ends_it_quietly(cli, server):
     gone, pipe = os.pipe()
     os.close(gone)
     with open(pipe, "wb"):
-        done = cli.run("hi", stdout=pipe)
+        done = cli.run("--stream", "hi", stdout=pipe)
     assert (done.returncode, done.stderr) == (141, "")
 
 

@@ -7,10 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bareloop import ConfigError, Deny, ToolCall
-from bareloop.cli import attachments, commands
-from bareloop.cli.approvals import details, read_answer, spell_out
+from bareloop.cli import prompts
+from bareloop.cli.chat import parse_command
+from bareloop.cli.config import data_file
+from bareloop.cli.questions import details, read_answer, spell_out
+from bareloop.cli.setup import load_tools
 from bareloop.cli.text import Pieces, visible
-from bareloop.cli.toolfile import load_tools
 from bareloop.integrations.workspace import Change, Question
 
 TOOL = 'from bareloop import tool\n@tool\ndef greet(name: str):\n    "Say olá."\n'
@@ -76,17 +78,18 @@ def test_an_approval_hides_nothing():
 
 
 def test_a_diff_hides_nothing(tmp_path):
-    change = Change(tmp_path / "a", "", "", "@@ -1 +1 @@\n-a\n+\tb\r\x1b[2K\u200b\n")
+    change = Change(tmp_path / "a", "", "", "---\n+++\n@@ -1 +1 @@\n-a\n+\tb\r\x1b[2K\u200b\n")
     shown = details(Question(ToolCall("1", "edit_file"), change, warning="Careful."))
-    assert shown.split("\n")[2:] == ["-a", "+\tb\\r\\x1b[2K\\u200b", "Careful."]
+    assert [text for _, text in shown[2:]] == ["-a", "+\tb\\r\\x1b[2K\\u200b", "Careful."]
 
 
 @pytest.mark.parametrize(
     ("old", "shown"), [("a\r\n", " (CRLF line endings):\n+b"), ("a\n", "a:\n+b\\r")]
 )
 def test_crlf_is_spelled_out_only_where_lines_differ_by_it(tmp_path, old, shown):
-    change = Change(tmp_path / "a", old, "b\r\n", "+b\r\n")
-    assert details(Question(ToolCall("1", "edit_file"), change)).endswith(shown)
+    change = Change(tmp_path / "a", old, "b\r\n", "---\n+++\n+b\r\n")
+    lines = details(Question(ToolCall("1", "edit_file"), change))
+    assert "\n".join(text for _, text in lines).endswith(shown)
 
 
 @pytest.mark.parametrize(
@@ -108,14 +111,14 @@ def test_answers(lines, answer):
 
 
 def test_what_is_a_command():
-    assert commands.parse("/Model  a:b ") == ("/model", "a:b")
+    assert parse_command("/Model  a:b ") == ("/model", "a:b")
     for prompt in "/etc/hosts is what?", "/tmp is full", " /users gives 404", "/* c */", "a /help":
-        assert commands.parse(prompt) == ("", prompt)
+        assert parse_command(prompt) == ("", prompt)
     for typo in "/modle big", "/rewind2", "/clear-all", "/?":
         with pytest.raises(ConfigError, match="No such command"):
-            commands.parse(typo)
+            parse_command(typo)
     with pytest.raises(ConfigError, match="takes nothing"):
-        commands.parse("/clear the cache")
+        parse_command("/clear the cache")
 
 
 def test_what_a_prompt_mentions(tmp_path, monkeypatch):
@@ -125,13 +128,32 @@ def test_what_a_prompt_mentions(tmp_path, monkeypatch):
     for name in [*names, "example.com"]:
         (tmp_path / name).touch()
     text = r'(@a.txt), @"b c.txt" @d\ e me@example.com @ann @f.py? @a.txt @gone.py @/dev/zero'
-    found, missing = attachments.mentions(f"{text} @{'x' * 5000} @\0", tmp_path / "work")
+    assert prompts.mentions(text, tmp_path / "work") == ([], [])
+    typed = f"{text} @{'x' * 5000} @\0".replace("@", prompts.TYPED_AT)
+    found, missing = prompts.mentions(typed, tmp_path / "work")
     assert [each.absolute() for each in found] == [tmp_path / name for name in names]
     assert missing == ["gone.py", "/dev/zero"]
 
 
 def test_attachments_have_a_limit(tmp_path):
     with open(tmp_path / "big", "wb") as file:
-        file.truncate(attachments.MAX_ATTACHED_BYTES // 2 + 1)
+        file.truncate(prompts.MAX_ATTACHED_BYTES // 2 + 1)
     with pytest.raises(ConfigError, match="32 MiB in all"):
-        attachments.read_all([tmp_path / "big"] * 2)
+        prompts.read_files([tmp_path / "big"] * 2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("text", ["café", "name;price\r\nJosé Müller;5 €\r\n", "x = '±§¶'"])
+def test_an_attached_text_is_read_right(tmp_path, text, encoding):
+    (file := tmp_path / "a.csv").write_bytes(text.encode(encoding))
+    assert prompts.read_files([file])[0].data.decode() == text
+
+
+def test_forgetting_a_session_erases_its_prompts_and_no_others():
+    data_file("history").write_text("\n# 2026-01-01 10:00:00\n+old\n+one\n\n# 2026-01-01\n+other\n")
+    for session, line in ("a", "same"), ("b", "same"), ("a", "never\n\n+sent"), ("b", "# x\n"):
+        prompts.remember(session, line)
+    assert prompts.earlier_prompts()[-2:] == ["never\n\n+sent", "# x\n"]
+    prompts.forget("a", {"old\none", "same"})
+    assert prompts.earlier_prompts() == ["other", "same", "# x\n"]
+    assert data_file("history").stat().st_mode & 0o777 == 0o600

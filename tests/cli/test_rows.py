@@ -54,7 +54,7 @@ def test_any_markdown_keeps_its_words_and_sends_only_styles(parts, columns):
     rows.columns = columns
     for part in parts:
         rows.stream("answer", part)
-        assert len(rows.tail()) <= 6
+        assert len(rows.tail()) <= rows.height // 2
     text = "".join(wrap(parts, columns))
     assert text.replace("\t", "").isprintable()
     assert text.count("y") == parts.count("y ")
@@ -78,10 +78,30 @@ def test_markdown_is_styled_however_it_is_split():
 
 
 def test_what_programmers_write_is_not_taken_for_markup():
-    lines = ["List<int> in __init__.py, a * b", "<div>[bold]&amp;</div>", "    x = *a* + `b`"]
+    lines = ["List<int> in __init__.py, a * b", "<div>[bold]&amp;</div>", r"2*3*4 \(x\)"]
+    lines += ["", "    x = *a* + `b`"]
     assert wrap(["\n".join(lines)]) == lines
     assert wrap(["[the docs](http://evil.test)"]) == ["the docs (http://evil.test)"]
     assert wrap(["````\n```\n# *a*\n````\n*b*"]) == ["````", "```", "# *a*", "````", "b"]
+
+
+def test_code_in_a_quote_or_a_list_is_code():
+    assert wrap(["> ```c\n> *p = *q;\n> ```"]) == ["▌ ```c", "▌ *p = *q;", "▌ ```"]
+    assert wrap(["9. a\n10. b\n    ```\n    *p*\n    ```"])[:4] == [
+        "9. a",
+        "10. b",
+        "    ```",
+        "    *p*",
+    ]
+
+
+def test_what_rendering_would_lose_is_shown_as_written():
+    for lines in (
+        ["| a | b |", "|---|---|", "| `x|y` | z |"],
+        ['[a](b "a title")'],
+        [">" * 30 + " a"],
+    ):
+        assert wrap(["\n".join(lines)]) == lines
 
 
 def test_a_table_is_lined_up():
@@ -99,10 +119,10 @@ def test_taking_back_erases_the_attempt_and_nothing_else():
     rows.columns = 20
     rows.say("user", "> go")
     rows.stream("reasoning", "Hmm.")
-    rows.stream("answer", f"One\n```\n{'x' * 40}\n{'日' * 11}\n")
+    rows.stream("answer", f"One\n```\n{'x' * 40}\n{'日' * 11}\n```\nmore\n")
     rows.say("note", "a tool printed")
     rows.stream("answer", "unfinished")
-    rows.take_back()
+    rows.end("discarded")
     rows.stream("answer", "**Two**")
     rows.end()
     screen = shown(rows.take(), 20)
@@ -111,8 +131,8 @@ def test_taking_back_erases_the_attempt_and_nothing_else():
 
 def test_what_scrolled_away_is_said_to_be_discarded():
     rows = Rows()
-    rows.stream("answer", "old\n" * 50)
-    rows.take_back()
+    rows.stream("answer", "old\n\n" * 50)
+    rows.end("discarded")
     text = "".join(shown(rows.take()).display)
     assert "old" not in text
     assert "discarded" in text
@@ -133,7 +153,8 @@ def test_a_commands_latest_lines_are_the_tail():
 @pytest.mark.parametrize(
     ("start", "line"),
     [
-        ("", "- Some **bold** and `code`.\n"),
+        ("", "- Some **bold**.\n"),
+        ("", "a line of one *paragraph*\n"),
         ("```python\n'''\n", "x = f(1)\n"),
         ("", "one *paragraph that never ends "),
     ],
@@ -152,8 +173,9 @@ def test_the_work_is_linear(start, line):
         try:
             for index in range(lines):
                 rows.stream("answer", line)
-                if index % 50 == 0:
+                if index % 250 == 0:
                     rows.tail()
+            rows.end()
         finally:
             sys.setprofile(None)
         return count

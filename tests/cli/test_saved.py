@@ -76,7 +76,7 @@ def test_chats_are_saved_listed_and_cleared(cli, server):
     assert texts(server.requests[2]) == ["Cats?", "About cats.", "Go on"]
 
 
-def test_a_turn_that_a_crash_left_open_can_go_on(cli, server):
+def test_a_turn_that_a_crash_left_open_goes_on(cli, server):
     server.add(Stall(), "Finished.")
     chat = cli.chat()
     chat.send("go")
@@ -87,7 +87,7 @@ def test_a_turn_that_a_crash_left_open_can_go_on(cli, server):
     chat.process.wait()
     chat = cli.chat("-c")
     chat.see("unfinished")
-    talk(chat, ("/retry", "Finished."))
+    chat.see("Finished.")
 
 
 def test_opting_out_leaves_nothing(cli, server):

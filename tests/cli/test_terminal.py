@@ -134,12 +134,34 @@ def test_leaving_a_stuck_tool_behind_ends_background_commands(cli, server, tool)
 
 
 def test_the_end_of_a_commands_output_stays_on_the_screen(cli, server):
-    server.add(run(r"seq 50; printf '\033[31m%s failed\033[0m' 2; exit 1"), "Oh.")
+    server.add(run(r"seq 50; printf '\033[31m  %s failed\033[0m' 2; exit 1"), "Oh.")
     chat = cli.chat("--workspace", ".", "--allow", "all")
     chat.send("go")
     chat.see("Oh.")
-    assert "   50\n   2 failed\n   [Ended with exit code 1.]" in chat.text
+    assert "   50\n     2 failed\n   [Ended with exit code 1.]" in chat.text
     assert "   40" not in chat.lines
+
+
+def test_calls_are_readable_and_each_is_shown_once(cli, server):
+    (cli.folder / "a.py").write_text("one\ntwo\n")
+    edit = Call("edit_file", {"old_text": "two", "new_text": "three", "path": "a.py"})
+    server.add(Call("read_file", {"path": "a.py", "limit": 9}), edit, run("echo $((6*7))"), "Done.")
+    chat = cli.chat("--workspace", ".", "--allow", "writes")
+    chat.send("go")
+    chat.see("Allow run_command?")
+    chat.send("y")
+    chat.see("Done.")
+    for line in "-> read_file a.py, limit: 9", "-> edit_file a.py", "-two", "+three":
+        assert chat.lines.count(line) == 1, chat.text
+    assert chat.text.count("echo $((6*7))") == 1
+
+
+def test_flags_pass_a_secret_to_commands_and_set_their_time_limit(cli, server):
+    server.add(run("echo [$DB_PASSWORD] [$OTHER_TOKEN]; sleep 100"), "Done.")
+    cli.env |= {"DB_PASSWORD": "dummy-db", "OTHER_TOKEN": "dummy-other"}
+    flags = "--pass-env", "DB_PASSWORD", "--command-timeout", "2"
+    assert cli.terminal("--workspace", ".", "--allow", "all", *flags, "go").exit_status() == 0
+    assert "[dummy-db] []\n[Timed out after 2 s" in result(server.requests[1]).text
 
 
 def test_a_key_goes_only_where_it_is_sent_on_purpose(cli, server):
@@ -271,9 +293,9 @@ def test_mcp_in_the_chat(cli, server):
     assert result(server.requests[1]).text == "fine"
 
 
-@pytest.mark.parametrize("flags", [[], ["--guard-mcp"]])
-def test_a_script_runs_mcp_tools_unless_it_guards_them(cli, server, flags):
+@pytest.mark.parametrize("flags", [[], ["--no-guard-mcp"]])
+def test_a_script_denies_mcp_tools_that_may_change_things(cli, server, flags):
     server.add(Say(Call("git__log"), Call("git__commit")), "Done.")
     done = cli.run(*serve(cli), *flags, "go")
     assert (done.stdout, done.stderr.count("psuh")) == ("Done.\n", 1)
-    assert [(cli.folder / name).exists() for name in ("log", "commit")] == [True, not flags]
+    assert [(cli.folder / name).exists() for name in ("log", "commit")] == [True, bool(flags)]

@@ -6,12 +6,15 @@ import unicodedata
 from typing import TYPE_CHECKING, Literal
 
 from bareloop import Deny, ToolCall
+from bareloop.cli.narrator import Kind
 from bareloop.cli.text import literal
 
 if TYPE_CHECKING:
     from bareloop.integrations.workspace import Question
 
 Answer = bool | Deny | Literal["always"]
+#: What to show ahead of a question.
+Details = list[tuple[Kind, str]]
 
 _YES = {"y", "yes", "yea", "yeah", "yep", "yup", "ok", "okay", "sure", "approve", "allow"}
 _ALWAYS = {"a", "always"}
@@ -24,19 +27,29 @@ _MAYBE_YES = re.compile(
 _MANNERS = {"please", "pls", "thanks"}
 
 
-def details(question: "Question") -> str:
+def details(question: "Question") -> Details:
     """The whole of a call, or of its change. Nothing is cut, hidden or able to pose as us."""
+    parts: Details = []
     if change := question.change:
         verb = "create" if change.old is None else "change"
         texts = (change.old or "") + change.new
         is_crlf = texts.count("\r\n") == texts.count("\n") > 0  # Then no line differs by it.
         ends = " (CRLF line endings)" * is_crlf
-        lines = [literal(f"{question.call.name} wants to {verb} {change.path}{ends}:")]
+        parts.append(
+            ("question", literal(f"{question.call.name} wants to {verb} {change.path}{ends}:"))
+        )
         diff = change.diff.replace("\r\n", "\n") if is_crlf else change.diff
-        lines += ["\t".join(map(literal, line.split("\t"))) for line in diff.split("\n")[:-1]]
+        # The first two lines only name the file again.
+        parts += [("diff", _with_tabs(line)) for line in diff.split("\n")[2:-1]]
     else:
-        lines = [spell_out(question.call)]
-    return "\n".join([*lines, *([literal(question.warning)] if question.warning else [])])
+        parts.append(("question", spell_out(question.call)))
+    if question.warning:
+        parts.append(("warning", literal(question.warning)))
+    return parts
+
+
+def _with_tabs(line: str) -> str:
+    return "\t".join(map(literal, line.split("\t")))
 
 
 def spell_out(call: ToolCall) -> str:
@@ -52,9 +65,10 @@ def spell_out(call: ToolCall) -> str:
     return "\n".join(map(literal, lines))
 
 
-def headline(question: "Question", shown: str, columns: int, rows: int) -> str:
+def headline(question: "Question", shown: Details, columns: int, rows: int) -> str:
     """What to ask, once `shown` is on a screen of this size."""
-    height = sum(len(line.expandtabs()) // max(columns, 1) + 1 for line in shown.split("\n"))
+    lines = [line.expandtabs() for _, text in shown for line in text.split("\n")]
+    height = sum(len(line) // max(columns, 1) + 1 for line in lines)
     warning = f" ({height} lines: scroll up)" if height > rows - 4 else ""
     return f"Allow {question.call.name}{warning}?"
 
