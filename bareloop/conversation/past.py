@@ -1,127 +1,456 @@
-"""Folds over all of a conversation's records, whose cost is linear however often it was rewound."""
+"""The past of a conversation as a list of turns: compaction undone, and rewinds applied.
 
-from collections.abc import Sequence
+A journal only grows, so the turns that still count lie scattered among those that were rewound.
+Reading them takes two steps, so that a store can do the first as it writes, and the second for
+one page at a time.
 
-from attrs import field, frozen
+1. `TurnIndex` notes where each *run* begins. A run is a stretch of records under one turn id. A
+   turn's first run begins with its prompt, and it gets another when it goes on under a new id or
+   after a rewind. The index also counts the messages that have been said, and a rewind sets that
+   count back. It never changes a run, since `standing_runs` can tell from later ones which count.
+2. `TurnFold` makes `PastTurn`s of some runs and their records, and needs nothing from before them.
+"""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from attrs import Factory, define, evolve, frozen
 
 from bareloop.conversation.history import History
-from bareloop.conversation.messages import Message, Role, Usage
-from bareloop.conversation.records import MessageAdded, Record, Snapshot, TurnClosed
+from bareloop.conversation.messages import Message, Role, Source, ToolCall, ToolResult, Usage
+from bareloop.conversation.records import (
+    CallFinished,
+    CallResolved,
+    CallStarted,
+    CallSuspended,
+    MessageAdded,
+    Record,
+    Snapshot,
+    TurnClosed,
+    TurnResumed,
+)
+
+
+def usage_of(record: Record) -> Usage:
+    match record:
+        case MessageAdded(Message(usage=Usage() as usage)) | TurnClosed(extra_usage=usage):
+            return usage
+    return Usage()
+
+
+# The live records
 
 
 @frozen
 class Rewind:
-    """Short for the rewound `Snapshot` that keeps this many of the live messages."""
+    """Short for a rewound `Snapshot`: `rest`, with this many of the live messages put in."""
 
     kept: int
-    before: str | None = None
-    waited: dict[str, bool] = field(factory=dict, hash=False)
+    rest: Snapshot
 
 
-class Replay:
-    """The live records that stored ones lead to. A rewind that does not fit is a `ValueError`."""
+class LiveRecords:
+    """The records from the last snapshot or rewind on. One that does not fit is a `ValueError`.
 
-    def __init__(self) -> None:
-        self._cut: Snapshot | Rewind | None = None
-        self._kept: list[Message] = []
-        self._since: list[Record] = []
+    A rewind costs only what it drops, however many messages it keeps.
+    """
+
+    def __init__(self, records: Iterable[Record] = ()) -> None:
+        #: The messages that the last record kept, if that was a `Rewind`. `history` lacks them.
+        self.kept: list[Message] = []
+        self._records: list[Record] = []
+        self._history = History()
+        self._applied = 0
+        for record in records:
+            self.apply(record)
 
     def apply(self, record: Record | Rewind) -> None:
-        if isinstance(record, Snapshot):
-            self._kept = list(record.messages)
-        elif isinstance(record, Rewind):
-            self._kept += History(self._since).messages
-            if not 0 < record.kept <= len(self._kept):
+        if isinstance(record, Rewind):
+            self.kept += self.history.messages
+            if not 0 < record.kept <= len(self.kept):
                 raise ValueError("a rewind keeps more messages than there are")
-            del self._kept[record.kept :]
+            del self.kept[record.kept :]
+            self._records, self._applied = [record.rest], 0
+        elif isinstance(record, Snapshot):
+            self.kept, self._records, self._applied = [], [record], 0
         else:
-            self._since.append(record)
-            return
-        self._cut, self._since = record, []
+            self._records.append(record)
 
     @property
-    def kept(self) -> Sequence[Message]:
-        """The messages of the last snapshot or rewind. The next one changes them in place."""
-        return self._kept
+    def history(self) -> History:
+        """What the records lead to, without the messages in `kept`."""
+        for record in self._records[self._applied :]:
+            self._history.apply(record)
+            self._applied += 1
+        return self._history
+
+    def messages_from(self, count: int) -> list[Message]:
+        return [*self.kept[count:], *self.history.messages[max(count - len(self.kept), 0) :]]
+
+    def begin_with(self, messages: Sequence[Message]) -> bool:
+        live = self.messages_from(0)
+        return len(messages) <= len(live) and all(map(_is_same, live, messages))
 
     def records(self) -> list[Record]:
-        """From the last snapshot on, as `Journal.load` gives them."""
-        cut = self._cut
-        if isinstance(cut, Rewind):
-            cut = Snapshot("rewound", tuple(self._kept), before=cut.before, waited=cut.waited)
-        return [*self._since] if cut is None else [cut, *self._since]
+        """As `Journal.load` gives them."""
+        match self._records:
+            case [Snapshot() as rest, *later] if self.kept:
+                return [evolve(rest, messages=tuple(self.kept)), *later]
+        return list(self._records)
 
 
-class Past:
-    """All that was said: compaction undone, rewinds applied. A misfit is a `ValueError`."""
+def _is_same(one: Message, other: Message) -> bool:
+    return one is other or (one.turn_id == other.turn_id and one == other)
 
-    def __init__(self) -> None:
-        self.messages: list[Message] = []
-        #: The position of the record that added each message, or None if a snapshot did.
-        self.positions: list[int | None] = []
-        #: All that was spent, also on turns that were rewound.
-        self.usage = Usage()
-        self.live = Replay()
-        self.length = 0
-        self._recent = History()  # Only what follows the last snapshot or rewind.
-        self._shared = 0  # How many of the last messages are also the last live ones.
 
-    def apply(self, record: Record | Rewind) -> None:
+# The index
+
+
+class Totals(NamedTuple):
+    """What the records up to some position add up to."""
+
+    turns: int = 0
+    #: How many messages the turns hold. A reply with calls counts for its results as well.
+    said: int = 0
+    #: The position of the last whole snapshot.
+    start: int = 0
+    #: The position of the last prompt, snapshot or rewind. The records from there give the status.
+    tail: int = 0
+    #: The records before this position were copied from the source of a fork.
+    forked_at: int = 0
+    #: The `turn_key` of the run that is going on, or "" if the next message begins one.
+    key: str = ""
+    #: All that was spent, also on turns that were rewound.
+    usage: Usage = Usage()
+
+
+class Run(NamedTuple):
+    """Where a run of the turn `number` begins, after `said` messages and with the totals `before`.
+
+    The runs of a seeded history all have the position of their snapshot.
+    """
+
+    position: int
+    number: int
+    said: int
+    is_first: bool
+    key: str
+    before: Totals
+
+
+def turn_key(turn_id: str | None) -> str:
+    """What a turn id is indexed by, since it may be of any length."""
+    return hashlib.sha256(ascii(turn_id).encode()).hexdigest()[:24]
+
+
+def is_prompt(message: Message) -> bool:
+    return message.role is Role.USER and message.source is None
+
+
+class TurnIndex:
+    """Follows records, and notes their runs in `added`. A misfit is a `ValueError`.
+
+    It can take up from any `totals`. It then lacks the runs of the turns below `known_from`, and
+    its caller must put those in front of `runs` for as long as `needs_earlier_runs` says so.
+    """
+
+    def __init__(self, totals: Totals, live: LiveRecords) -> None:
+        self.totals = totals
+        self.live = live
+        self.added: list[Run] = []
+        #: The runs that still count.
+        self.runs: list[Run] = []
+        self.known_from = totals.turns
+
+    def apply(self, position: int, record: Record | Rewind) -> None:
         if isinstance(record, Snapshot | Rewind):
-            self._cut(record)
-            self._recent = History()
+            self._apply_snapshot(position, record)
         else:
-            self._add(record)
+            if isinstance(record, MessageAdded):
+                self._add_message(position, record.message)
+            elif isinstance(record, TurnResumed) and self.totals.turns:
+                self._begin_run(position, record.turn_id, is_first=False)
+            self.totals = self.totals._replace(usage=self.totals.usage + usage_of(record))
         self.live.apply(record)
-        self.length += 1
 
-    def _add(self, record: Record) -> None:
-        known = len(self._recent.messages)
-        self._recent.apply(record)
-        for message in self._recent.messages[known:]:
-            self.messages.append(message)
-            self.positions.append(self.length)
-            self._shared += 1
+    def needs_earlier_runs(self, record: Record | Rewind) -> bool:
+        return _is_rewind(record) and self.known_from > 0 and self._said_after(record) is None
+
+    def _add_message(self, position: int, message: Message) -> None:
+        is_first = is_prompt(message) or not self.totals.turns
+        self._begin_run(position, message.turn_id, is_first=is_first)
+        self.totals = self.totals._replace(said=self.totals.said + _count(message))
+
+    def _begin_run(self, position: int, turn_id: str | None, *, is_first: bool) -> None:
+        totals, key = self.totals, turn_key(turn_id)
+        if is_first or key != totals.key:
+            turns, tail = totals.turns + is_first, position if is_first else totals.tail
+            self.runs.append(run := Run(position, turns - 1, totals.said, is_first, key, totals))
+            self.added.append(run)
+            self.totals = totals._replace(turns=turns, tail=tail, key=key)
+
+    def _apply_snapshot(self, position: int, record: Snapshot | Rewind) -> None:
+        if _is_rewind(record) and (said := self._said_after(record)) is not None:
+            self._drop_from(said)
+        elif isinstance(record, Snapshot) and _replaces_turns(record):
+            self._seed(position, record)
+        start = position if isinstance(record, Snapshot) else self.totals.start
+        self.totals = self.totals._replace(start=start, tail=position)
+
+    def _drop_from(self, said: int) -> None:
+        turns = self.totals.turns
+        while self.runs and self.runs[-1].said >= said:
+            turns -= self.runs.pop().is_first
+        self.totals = self.totals._replace(turns=turns, said=said, key="")
+
+    def _seed(self, position: int, snapshot: Snapshot) -> None:
+        usage = self.totals.usage
+        self.runs, self.known_from = [], 0
+        self.totals = self.totals._replace(turns=0, said=0)
+        for message in snapshot.messages:
+            if message.role is not Role.TOOL:
+                self._add_message(position, message)
+            if message.usage and snapshot.reason == "seeded":
+                usage += message.usage
+        self.totals = self.totals._replace(key="", usage=usage)
+
+    def _said_after(self, rewind: Record | Rewind) -> int | None:
+        """How many messages of the past a rewind leaves, or None if `runs` do not tell."""
+        assert isinstance(rewind, Snapshot | Rewind)
+        if isinstance(rewind, Rewind):
+            named, kept = rewind.rest.before, rewind.kept
+        else:
+            named, kept = rewind.before, len(rewind.messages)
+        if named is not None and ((run := find_run(self.runs, named)) or self.known_from):
+            return run.said if run else None
+        if isinstance(rewind, Snapshot) and not self.live.begin_with(rewind.messages):
+            return None
+        # The live messages may be a compactor's, so only their prompts lead back to the past.
+        dropped = self.live.messages_from(kept)
+        if not (prompts := [message for message in dropped if is_prompt(message)]):
+            replies = (message for message in dropped if message.source is not Source.SUMMARY)
+            said = self.totals.said - sum(map(_count, replies))
+            is_known = not dropped or not self.known_from or self.known_from < self.totals.turns
+            return max(said, 0) if is_known else None
+        if prompts[0].turn_id is not None:
+            run = find_run(self.runs, prompts[0].turn_id)
+        else:
+            number = self.totals.turns - len(prompts) if kept else 0
+            run = next((run for run in self.runs if run.number == number and run.is_first), None)
+        return run.said if run else None
+
+
+def _count(message: Message) -> int:
+    return 0 if message.role is Role.TOOL else 1 + bool(message.tool_calls)
+
+
+def _is_rewind(record: Record | Rewind) -> bool:
+    return isinstance(record, Rewind) or (
+        isinstance(record, Snapshot) and record.reason == "rewound"
+    )
+
+
+def _replaces_turns(record: Record | Rewind) -> bool:
+    return _is_rewind(record) or (isinstance(record, Snapshot) and record.reason == "seeded")
+
+
+def find_run(runs: Sequence[Run], turn_id: str) -> Run | None:
+    """The first run with this id in the latest turn that has one."""
+    key, found = turn_key(turn_id), None
+    for run in reversed(runs):
+        if found and run.number != found.number:
+            break
+        if run.key == key:
+            found = run
+    return found
+
+
+def standing_runs(runs: Iterable[Run]) -> list[Run]:
+    """Of all the runs that some consecutive turns ever had, those that no later one replaced."""
+    standing: list[Run] = []
+    for run in runs:
+        highest = run.number - run.is_first
+        while standing and (standing[-1].number > highest or standing[-1].said > run.said):
+            standing.pop()
+        standing.append(run)
+    return standing
+
+
+# The turns
+
+
+@define
+class PastWait:
+    """One time that a call waited, and what ended the wait, unless it was withdrawn or goes on."""
+
+    record: CallSuspended
+    answer: CallResolved | None = None
+
+
+@define
+class PastCall:
+    """A call as the model `asked` for it, as it ran or is to run, and what has become of it."""
+
+    asked: ToolCall
+    call: ToolCall
+    state: Literal["queued", "waiting", "approved", "running", "finished"] = "queued"
+    #: A result that was supplied, such as a denial, is here as soon as it is stored.
+    result: ToolResult | None = None
+    waits: list[PastWait] = Factory(list)
+
+    def apply(self, record: Record) -> None:
         match record:
-            case MessageAdded(Message(usage=Usage() as usage)) | TurnClosed(extra_usage=usage):
-                self.usage += usage
+            case CallSuspended():
+                self.state, self.call = "waiting", record.call
+                self.waits.append(PastWait(record))
+            case CallResolved():
+                self.state = "approved" if record.result is None else "finished"
+                self.call, self.result = record.call, record.result
+                if self.waits:
+                    self.waits[-1].answer = record
+            case CallStarted():
+                self.state = "running"
+            case CallFinished():
+                self.state, self.result = "finished", record.result
 
-    def _cut(self, record: Snapshot | Rewind) -> None:
+
+@define
+class Step:
+    """A reply with its calls, or else a message of steering."""
+
+    position: int
+    message: Message
+    calls: list[PastCall]
+
+
+class PastTurn:
+    """A turn from its prompt on, with all the times that it was resumed.
+
+    `records` has each record with its position, though a snapshot may lack its messages. `history`
+    is what they lead to, as if the conversation had begun with this turn and was never compacted.
+    """
+
+    def __init__(self, number: int, position: int) -> None:
+        #: Its place among the turns that were not rewound, counted from 0.
+        self.number = number
+        self.position = position
+        self.rewound = False
+        self.turn_ids: list[str] = []
+        self.steps: list[Step] = []
+        self.usage = Usage()
+        self.records: list[tuple[int, Record]] = []
+        self.history = History()
+        self._open_calls: dict[str, PastCall] = {}
+
+    def __repr__(self) -> str:
+        return f"<turn {self.number}, {self.turn_id!r}>"
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.history.messages
+
+    @property
+    def prompt(self) -> Message:
+        return self.messages[0]
+
+    @property
+    def turn_id(self) -> str | None:
+        return self.prompt.turn_id
+
+    @property
+    def calls(self) -> list[PastCall]:
+        return [call for step in self.steps for call in step.calls]
+
+    @property
+    def ending(self) -> TurnClosed | None:
+        """None while it goes on, and also if it was cut off and a later turn took its place."""
+        return self.history.ending
+
+    def apply(self, position: int, record: Record | Rewind) -> None:
         if isinstance(record, Rewind):
-            kept, recent = self.live.kept, self._recent.messages
-            self._drop([*kept[record.kept :], *recent[max(record.kept - len(kept), 0) :]], record)
-        elif record.reason == "compacted":
-            self._shared = 0
-        elif record.reason == "seeded":
-            self._begin_with(record.messages)
-            self.usage = sum((each.usage for each in record.messages if each.usage), self.usage)
-        elif begins_with(live := [*self.live.kept, *self._recent.messages], record.messages):
-            self._drop(live[len(record.messages) :], record)
-        elif not self._keep(turn_start(self.messages, record.before)):
-            self._begin_with(record.messages)
+            return
+        self.records.append((position, record))
+        if isinstance(record, Snapshot):
+            return
+        self.history.apply(record)
+        self.usage += usage_of(record)
+        match record:
+            case MessageAdded(message):
+                self._add_id(message.turn_id)
+                if message.role is Role.ASSISTANT or message.source is Source.STEER:
+                    calls = [PastCall(call, call) for call in message.tool_calls]
+                    self._open_calls = {each.asked.id: each for each in calls}
+                    self.steps.append(Step(position, message, calls))
+            case TurnResumed(turn_id):
+                self._add_id(turn_id)
+            case CallStarted(call_id) | CallFinished(ToolResult(call_id)):
+                self._open_calls[call_id].apply(record)
+            case CallSuspended(call) | CallResolved(call):
+                self._open_calls[call.id].apply(record)
 
-    def _drop(self, dropped: Sequence[Message], rewind: Snapshot | Rewind) -> None:
-        """Cut where these last live messages begin, which may be ahead of a compaction."""
-        first = dropped[0] if dropped else None
-        if len(dropped) <= self._shared and rewind.before in (None, first and first.turn_id):
-            shared = self._shared - len(dropped)
-            self._keep(len(self.messages) - len(dropped))
-            self._shared = shared
-        elif not self._keep(turn_start(self.messages, rewind.before)) and first is not None:
-            places = reversed(range(len(self.messages)))
-            same = next((at for at in places if _same(self.messages[at], first)), None)
-            # A compactor may have reworded it.
-            self._keep(turn_start(self.messages, first.turn_id) if same is None else same)
+    def _add_id(self, turn_id: str | None) -> None:
+        if turn_id is not None and turn_id not in self.turn_ids:
+            self.turn_ids.append(turn_id)
 
-    def _keep(self, count: int | None) -> bool:
-        self._shared = 0
-        if count is not None:
-            del self.messages[count:], self.positions[count:]
-        return count is not None
 
-    def _begin_with(self, messages: Sequence[Message]) -> None:
-        self.messages, self.positions = list(messages), [None] * len(messages)
-        self._shared = len(messages)
+class TurnFold:
+    """Makes `turns` of standing runs, which end once `said` messages have been said.
+
+    It takes records in order, and passes over those that belong to none of the runs.
+    """
+
+    def __init__(self, runs: Iterable[Run], said: float) -> None:
+        self.turns: list[PastTurn] = []
+        self._ahead = deque(runs)
+        self._said = said
+        #: How many more messages the current run has, or None if it has ended.
+        self._left: float | None = None
+
+    def apply(self, position: int, record: Record | Rewind) -> None:
+        while self._ahead and self._ahead[0].position == position:
+            run = self._ahead.popleft()
+            self._left = (self._ahead[0].said if self._ahead else self._said) - run.said
+            if run.is_first:
+                self.turns.append(PastTurn(run.number, position))
+            if isinstance(record, Snapshot):
+                for each in _records_of_turn(record.messages, run.said):
+                    if not self._take(position, each):
+                        break
+        if _replaces_turns(record):
+            self._left = None
+        self._take(position, record)
+
+    def _take(self, position: int, record: Record | Rewind) -> bool:
+        if self._left is not None and isinstance(record, MessageAdded):
+            left = self._left - _count(record.message)
+            self._left = left if left >= 0 else None
+        if self._left is not None:
+            self.turns[-1].apply(position, record)
+        return self._left is not None
+
+
+def _records_of_turn(messages: Sequence[Message], first: int) -> Iterator[Record]:
+    """The records that would have added a seeded history's messages, up to the next prompt."""
+    for at in range(first, len(messages)):
+        if at > first and is_prompt(messages[at]):
+            break
+        if messages[at].role is Role.TOOL:
+            yield from map(CallFinished, messages[at].tool_results)
+        else:
+            yield MessageAdded(messages[at])
+
+
+def turns_of(records: Sequence[Record]) -> list[PastTurn]:
+    """The turns of a whole journal, such as `Store.export` gives."""
+    index = TurnIndex(Totals(), LiveRecords())
+    for position, record in enumerate(records):
+        index.apply(position, record)
+    fold = TurnFold(index.runs, index.totals.said)
+    for position, record in enumerate(records):
+        fold.apply(position, record)
+    return fold.turns
 
 
 def turn_start(messages: Sequence[Message], turn_id: str | None) -> int | None:
@@ -130,14 +459,6 @@ def turn_start(messages: Sequence[Message], turn_id: str | None) -> int | None:
     for at in reversed(range(len(messages) if turn_id is not None else 0)):
         if (message := messages[at]).turn_id == turn_id:
             start = at
-            if message.role is Role.USER and message.source is None:
+            if is_prompt(message):
                 break
     return start
-
-
-def begins_with(messages: Sequence[Message], first: Sequence[Message]) -> bool:
-    return len(first) <= len(messages) and all(map(_same, messages, first))
-
-
-def _same(one: Message, other: Message) -> bool:
-    return one is other or (one.turn_id == other.turn_id and one == other)

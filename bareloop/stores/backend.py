@@ -12,10 +12,12 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import trio
 
+from bareloop.conversation.past import TurnIndex
 from bareloop.errors import SessionError, SessionErrorKind
 from bareloop.protocols import RunningTurn
+from bareloop.stores.encoding import Piece, Row, encode_totals
 from bareloop.stores.mail import Mail
-from bareloop.stores.rows import Row, key_of, store_error
+from bareloop.stores.rows import key_of, store_error
 
 T = TypeVar("T")
 
@@ -134,16 +136,41 @@ class Claim:
             return "failed"
 
 
+class IndexUpdate(NamedTuple):
+    """What new records add to `bareloop_turns`, and make of their conversation's row."""
+
+    #: The columns of each new run, after `conversation`.
+    runs: list[tuple[int, int, int, int, str, str]]
+    indexed_to: int
+    totals: str
+    waiting: int
+    deadline: float | None
+
+    @classmethod
+    def of(cls, index: TurnIndex, length: int) -> "IndexUpdate":
+        runs = [
+            (position, number, said, int(is_first), key, encode_totals(before))
+            for position, number, said, is_first, key, before in index.added
+        ]
+        history = index.live.history
+        return cls(runs, length, encode_totals(index.totals), int(bool(history.pending)), None)
+
+
 class Write(NamedTuple):
-    """Rows to follow the claim's last, and the position of the last snapshot once they do."""
+    """Rows to follow the claim's last, and the position of the last snapshot once they do.
+
+    A piece that the conversation already has is skipped. Without `update`, the index falls behind.
+    """
 
     claim: Claim
-    rows: list[Row]
+    rows: Sequence[Row]
     start: int
+    pieces: Sequence[Piece] = ()
+    update: IndexUpdate | None = None
 
     @property
     def size(self) -> int:
-        return sum(len(row.data) for row in self.rows)
+        return sum(len(row.data) for row in self.rows) + sum(len(p.data) for p in self.pieces)
 
 
 class Change(NamedTuple):

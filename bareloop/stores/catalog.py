@@ -1,7 +1,8 @@
 """The list of conversations, and their metadata."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -11,9 +12,11 @@ from attrs import field, frozen
 from bareloop.errors import ConfigError
 from bareloop.stores.backend import Backend, Change
 from bareloop.stores.committer import Committer
+from bareloop.stores.reader import Reader
 from bareloop.stores.rows import (
     HEAD_LENGTH,
     KNOWN,
+    Damaged,
     damaged,
     decode_id,
     decode_json,
@@ -28,21 +31,37 @@ MAX_METADATA_BYTES = 1_000_000
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _TICK = timedelta(microseconds=1)
 _FEW = 1000
+_UNSURE = 2
+# Only the index knows what waits. A conversation of an earlier release is indexed for a list only
+# if one of its live records is like the pattern.
+_WAITING = f"""CASE WHEN indexed_to = length THEN waiting WHEN EXISTS (
+    SELECT 1 FROM bareloop_records WHERE conversation = id AND position >= start AND data LIKE ?
+) THEN {_UNSURE} ELSE 0 END"""
 
 
 @frozen
 class Conversation:
-    """An entry of `Store.list`. `records` counts the whole past."""
+    """An entry of `Store.list`. `records` counts the whole past.
+
+    It is `waiting` if a call waits for an answer, and does not merely sleep until its deadline.
+    """
 
     session_id: str
     created: datetime
     updated: datetime
     records: int
     metadata: dict[str, Any] = field(factory=dict, hash=False)
+    waiting: bool = False
 
 
 async def list_page(
-    backend: Backend, prefix: str, after: Conversation | None, limit: int | None
+    backend: Backend,
+    reader: Reader,
+    prefix: str,
+    after: Conversation | None,
+    limit: int | None,
+    *,
+    waiting: bool,
 ) -> list[Conversation]:
     require_number("limit", limit, whole=True, optional=True)
     if not isinstance(prefix, str):
@@ -51,6 +70,10 @@ async def list_page(
         raise ConfigError(f"after is the last Conversation of the page before, not {after!r}")
     where, moment = KNOWN, "moment"
     values: list[object] = []
+    if waiting:
+        unindexed = "SELECT name FROM bareloop_conversations WHERE indexed_to <> length"
+        await _index(reader, await backend.read(unindexed))
+        where += " AND waiting = 1"
     if prefix:
         name = encode_id(prefix)
         head = name[:HEAD_LENGTH]
@@ -69,12 +92,15 @@ async def list_page(
     if after is not None:
         where += f" AND ({moment}, key) < (?, ?)"
         values += (after.updated - _EPOCH) // _TICK, key_of(after.session_id)
-    rows = await backend.read(
-        "SELECT name, created, moment, length, metadata FROM bareloop_conversations "
-        f"WHERE {where} ORDER BY {moment} DESC, key DESC LIMIT ?",
-        *values,
-        2**62 if limit is None else min(limit, 2**62),
+    query = (
+        f"SELECT name, created, moment, length, metadata, {_WAITING} FROM bareloop_conversations "
+        f"WHERE {where} ORDER BY {moment} DESC, key DESC LIMIT ?"
     )
+    values = ["%call_suspended%", *values, 2**62 if limit is None else min(limit, 2**62)]
+    rows = await backend.read(query, *values)
+    if unsure := [row for row in rows if row[-1] == _UNSURE]:
+        await _index(reader, unsure)
+        rows = await backend.read(query, *values)
     page: list[Conversation] = []
     try:
         for at in range(0, len(rows), _FEW):
@@ -83,6 +109,13 @@ async def list_page(
     except (AttributeError, TypeError, ValueError, OverflowError, OSError) as exc:
         raise damaged(backend.where, "its list of conversations is unreadable") from exc
     return page
+
+
+async def _index(reader: Reader, rows: Sequence[Any]) -> None:
+    """One that is damaged or deleted does not keep the others from being listed."""
+    for name, *_ in rows:
+        with contextlib.suppress(Damaged, ConfigError, AttributeError, ValueError):
+            await reader.find_indexed(decode_id(name))
 
 
 async def _are_few(backend: Backend, span: tuple[str, str]) -> bool:
@@ -94,11 +127,11 @@ async def _are_few(backend: Backend, span: tuple[str, str]) -> bool:
 
 
 def _conversation(
-    name: str, created: float, moment: int, length: int, metadata: str
+    name: str, created: float, moment: int, length: int, metadata: str, waiting: int
 ) -> Conversation:
     began = _EPOCH + round(created * 1e6) * _TICK
     return Conversation(
-        decode_id(name), began, _EPOCH + moment * _TICK, length, json.loads(metadata)
+        decode_id(name), began, _EPOCH + moment * _TICK, length, json.loads(metadata), waiting == 1
     )
 
 

@@ -1,7 +1,14 @@
-"""Stored records, read without owning them. They are never changed, so no read needs a lock."""
+"""Stored conversations, read without owning them.
 
-from bisect import bisect_left
-from collections.abc import Callable
+Records, texts and the runs of the index are only ever added. So a read needs no lock: it takes a
+conversation's `Entry` once, and ignores whatever lies beyond that entry's length.
+
+An earlier release stored no index. Whoever first needs it for such a conversation builds it from
+all the records and stores it, which any number of processes may do at once.
+"""
+
+import math
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import trio
@@ -9,7 +16,18 @@ from attrs import field, frozen
 
 from bareloop.conversation.history import History, Status
 from bareloop.conversation.messages import Message, StopReason, ToolCall, ToolResult, Usage
-from bareloop.conversation.past import Past, Replay, Rewind, turn_start
+from bareloop.conversation.past import (
+    LiveRecords,
+    PastTurn,
+    Rewind,
+    Run,
+    Totals,
+    TurnFold,
+    TurnIndex,
+    find_run,
+    standing_runs,
+    turn_key,
+)
 from bareloop.conversation.records import (
     CallFinished,
     CallResolved,
@@ -19,13 +37,50 @@ from bareloop.conversation.records import (
     TurnClosed,
 )
 from bareloop.errors import ConfigError
-from bareloop.stores.backend import Backend, Claim
-from bareloop.stores.rewinds import Expansion
-from bareloop.stores.rows import KNOWN, damaged, decode, decode_json, key_of
+from bareloop.stores.backend import Backend, Change, IndexUpdate
+from bareloop.stores.committer import Committer
+from bareloop.stores.encoding import ParsedRow, batches, decode, decode_totals, parse
+from bareloop.stores.export import Export
+from bareloop.stores.rows import KNOWN, damaged, decode_json, key_of
+from bareloop.support import require_number
 
 T = TypeVar("T")
+Apply = Callable[[int, Record | Rewind], None]
 
-_PAGE = 500  # Records per read, so that a long conversation lets other work through.
+_PAGE = 500  # Rows for each statement, so that a long conversation lets other work through.
+_QUICK_BYTES = 10_000  # Less is quicker to decode at once than in a thread.
+
+_FIND = f"""
+SELECT id, start, length, metadata, indexed_to, totals,
+    EXISTS (SELECT 1 FROM bareloop_records WHERE conversation = c.id AND position = length)
+FROM bareloop_conversations AS c
+WHERE key = ? AND ({KNOWN} OR EXISTS (SELECT 1 FROM bareloop_submissions WHERE conversation = c.id))
+"""
+_RECORDS = """
+SELECT position, checksum, data FROM bareloop_records
+WHERE conversation = ? AND position >= ? AND position < ? ORDER BY position
+"""
+# Adding zero keeps a database on the index that the other condition is for.
+_RUNS = """
+SELECT position, number, said, is_first, turn_key, totals, (
+    SELECT min(position) FROM bareloop_turns
+    WHERE conversation = run.conversation AND position > run.position
+)
+FROM bareloop_turns AS run
+WHERE conversation = ? AND number >= ? AND number <= ? AND position + 0 < ?
+"""
+_RUNS_WITH_ID = """
+SELECT number, position FROM bareloop_turns
+WHERE conversation = ? AND turn_key = ? AND position < ? ORDER BY position DESC LIMIT ?
+"""
+_ADD_RUN = """
+INSERT INTO bareloop_turns SELECT id, ?, ?, ?, ?, ?, ? FROM bareloop_conversations WHERE id = ?
+ON CONFLICT DO NOTHING
+"""
+_SET_TOTALS = """
+UPDATE bareloop_conversations SET indexed_to = ?, totals = ?, waiting = ?, deadline = ?
+WHERE id = ? AND indexed_to < ?
+"""
 
 
 @frozen(kw_only=True)
@@ -48,24 +103,119 @@ class Transcript:
     metadata: dict[str, Any] = field(hash=False)
 
 
+@frozen(kw_only=True, eq=False)
+class Head:
+    """Where a conversation stands, without its past. Most fields are as in a `Transcript`.
+
+    `position` counts its records, and `turns` its turns. The records before `forked_at` came from
+    the source of a fork. `history` is sure to hold only the open calls and the last turn's ending.
+    """
+
+    position: int
+    turns: int
+    forked_at: int
+    status: Status
+    pending: tuple[ToolCall, ...]
+    ending: TurnClosed | None
+    usage: Usage
+    metadata: dict[str, Any]
+    history: History
+
+
+class Page(NamedTuple):
+    """Some consecutive turns, the oldest first, and their conversation at the same instant."""
+
+    head: Head
+    turns: list[PastTurn]
+
+
 class Entry(NamedTuple):
-    """A conversation at one instant: its row, its last whole snapshot, and its record count."""
+    """A conversation at one instant. `totals` is None if the index does not cover its records."""
 
     session_id: str
     row: int
+    #: The position of its last whole snapshot.
     start: int
     length: int
     metadata: str = "{}"
+    totals: Totals | None = None
 
-    @classmethod
-    def of(cls, claim: Claim) -> "Entry":
-        return cls(claim.session_id, claim.row, claim.start, claim.length)
+
+class Runs(NamedTuple):
+    """Standing runs, the count of messages at their end, and where each one's records stop."""
+
+    runs: list[Run]
+    said: float
+    stops: dict[int, int]
 
 
 class Reader:
-    def __init__(self, backend: Backend) -> None:
+    """Reads turns, pages of them and whole conversations. An unknown id is a `ConfigError`."""
+
+    def __init__(
+        self, backend: Backend, committer: Committer, check_open: Callable[[], None]
+    ) -> None:
         self._backend = backend
-        self._decoding = trio.CapacityLimiter(1)
+        self._committer = committer
+        self._check_open = check_open
+        # Under the GIL, more threads would only slow trio's down. Two let a short job pass a long.
+        self._threads = trio.CapacityLimiter(2)
+
+    # By the id of a conversation
+
+    async def head(self, session_id: str) -> Head:
+        """It costs what the last turn costs."""
+        return await self._head(*await self._find_with_turn(session_id))
+
+    async def page(
+        self, session_id: str, before: int | None = None, limit: int | None = 20
+    ) -> Page:
+        """The last `limit` turns with a number below `before`. None means all, for either."""
+        entry, is_running = await self._find_with_turn(session_id)
+        return Page(await self._head(entry, is_running), await self.turns(entry, before, limit))
+
+    async def turn(self, session_id: str, turn_id: str) -> PastTurn | None:
+        """The latest turn that began or went on under this id, even if it was rewound since."""
+        entry = await self.find_indexed(session_id)
+        found = await self._backend.read(
+            _RUNS_WITH_ID, entry.row, turn_key(turn_id), entry.length, 1
+        )
+        if not found:
+            return None
+        [(number, position)] = found
+        runs = await self.runs(entry, number, number + 1)
+        if rewound := all(run.position != position for run in runs.runs):
+            then, stops = await self._read_runs(entry, number, number, position + 1)
+            runs = Runs(then, math.inf, stops)
+        [turn] = await self._fold_runs(entry, runs)
+        turn.rewound = rewound
+        return turn
+
+    async def records(self, session_id: str, since: int) -> list[tuple[int, Record | Rewind]]:
+        """The records from a position on, each with its own. Snapshots lack their messages."""
+        entry, records = await self.find(session_id), list[tuple[int, Record | Rewind]]()
+        await self._fold(entry, since, entry.length, lambda *each: records.append(each), whole=())
+        return records
+
+    async def transcript(self, session_id: str) -> Transcript:
+        entry, is_running = await self._find_with_turn(session_id)
+        head, turns = await self._head(entry, is_running), await self.turns(entry, None, None)
+        lasts = (call.last for call in head.history.calls.values())
+        return Transcript(
+            session_id=session_id,
+            messages=tuple([message for turn in turns for message in turn.messages]),
+            status=head.status,
+            pending=head.pending,
+            results=tuple(last.result for last in lasts if isinstance(last, CallFinished)),
+            ending=head.ending,
+            usage=head.usage,
+            metadata=head.metadata,
+        )
+
+    async def export(self, session_id: str) -> list[Record]:
+        entry, export = await self.find(session_id), Export()
+        await self._fold(entry, 0, entry.length, export.apply)
+        return export.records
 
     def describe(self, session_id: str) -> str:
         return f"conversation {session_id!r} in {self._backend.where}"
@@ -73,161 +223,264 @@ class Reader:
     def unknown(self, session_id: str) -> ConfigError:
         return ConfigError(f"there is no {self.describe(session_id)}; list() shows what there is")
 
+    # Entries
+
     async def find(self, session_id: str) -> Entry:
-        rows = await self._backend.read(
-            "SELECT id, start, length, metadata, EXISTS (SELECT 1 FROM bareloop_records "
-            "WHERE conversation = id AND position = length) "
-            f"FROM bareloop_conversations WHERE key = ? AND ({KNOWN} OR EXISTS "
-            "(SELECT 1 FROM bareloop_submissions WHERE conversation = bareloop_conversations.id))",
-            key_of(session_id),
-        )
-        if not rows:
+        self._check_open()
+        if not (rows := await self._backend.read(_FIND, key_of(session_id))):
             raise self.unknown(session_id)
-        [(row, start, length, metadata, has_more)] = rows
+        [(row, start, length, metadata, indexed_to, totals, has_more)] = rows
+        what = self.describe(session_id)
         if not isinstance(start, int) or not isinstance(length, int) or has_more:
-            raise damaged(self.describe(session_id), "its entry does not match its records")
-        return Entry(session_id, row, start, length, metadata)
+            raise damaged(what, "its entry does not match its records")
+        if indexed_to != length:
+            return Entry(session_id, row, start, length, metadata)
+        totals = decode_totals(totals, what) if length else Totals()
+        return Entry(session_id, row, start, length, metadata, totals)
 
-    async def live(self, entry: Entry, *, is_final: bool = False) -> list[Record]:
-        """The records from the last snapshot or rewind on. If `is_final`, no others may follow."""
-        replay, is_first = Replay(), entry.start != 0
+    async def find_indexed(self, session_id: str) -> Entry:
+        return await self.indexed(await self.find(session_id))
 
-        def apply(record: Record | Rewind) -> None:
-            nonlocal is_first
-            if is_first and not isinstance(record, Snapshot):
-                raise ValueError(f"record {entry.start} should be a snapshot")
-            is_first = False
-            replay.apply(record)
-
-        await self._fold(entry, entry.start, apply, is_final=is_final)
-        if is_first:
-            raise damaged(self.describe(entry.session_id), f"record {entry.start} is missing")
-        return replay.records()
-
-    async def export(self, entry: Entry) -> list[Record]:
-        expansion = Expansion()
-        await self._fold(entry, 0, expansion.apply)
-        return expansion.records
-
-    async def transcript(self, session_id: str) -> Transcript:
-        entry, running = await self._find_with_turn(session_id)
-        past = Past()
-        await self._fold(entry, 0, past.apply)
-        history = await self._work(entry, lambda: History(past.live.records()))
-        running = running and (self._backend.sees_endings or _is_in_a_turn(history))
-        lasts = (call.last for call in history.calls.values())
-        return Transcript(
-            session_id=session_id,
-            messages=tuple(past.messages),
-            status=Status.RUNNING if running else history.status,
-            pending=history.pending,
-            results=tuple(last.result for last in lasts if isinstance(last, CallFinished)),
-            ending=None if running else history.ending,
-            usage=past.usage,
-            metadata=decode_json(entry.metadata, f"the metadata of {self.describe(session_id)}"),
-        )
+    async def indexed(self, entry: Entry) -> Entry:
+        """The entry with its totals, after building the index if that is missing."""
+        if entry.totals is not None:
+            return entry
+        index = TurnIndex(Totals(), LiveRecords())
+        await self._fold(entry, 0, entry.length, index.apply)
+        update = await self._work(entry, True, IndexUpdate.of, index, entry.length)
+        statements: list[tuple[str, Sequence[object]]] = [
+            (_ADD_RUN, (*run, entry.row)) for run in update.runs
+        ]
+        statements.append((_SET_TOTALS, (*update[1:], entry.row, entry.length)))
+        for at in range(0, len(statements), _PAGE):
+            await self._committer.change(Change(statements[at : at + _PAGE]))
+        return entry._replace(totals=index.totals)
 
     async def _find_with_turn(self, session_id: str) -> tuple[Entry, bool]:
         # A turn that begins or ends between two looks must not pass for one that crashed.
         entry = await self.find(session_id)
-        while not await self._backend.in_turn(entry.row):
+        while not (is_running := await self._backend.in_turn(entry.row)):
             earlier, entry = entry, await self.find(session_id)
             if (entry.row, entry.length) == (earlier.row, earlier.length):
-                return entry, False
-        return entry, True
+                break
+        return await self.indexed(entry), is_running
+
+    async def _head(self, entry: Entry, is_running: bool) -> Head:
+        totals, history = _totals(entry), (await self._tail(entry))[1]
+        has_ended = history.ending is not None and not history.queued
+        is_running = is_running and (self._backend.sees_endings or not has_ended)
+        what = f"the metadata of {self.describe(entry.session_id)}"
+        return Head(
+            position=entry.length,
+            turns=totals.turns,
+            forked_at=totals.forked_at,
+            status=Status.RUNNING if is_running else history.status,
+            pending=history.pending,
+            ending=None if is_running else history.ending,
+            usage=totals.usage,
+            metadata=decode_json(entry.metadata, what),
+            history=history,
+        )
+
+    async def _tail(self, entry: Entry) -> tuple[list[Record], History]:
+        """The records from the last prompt, snapshot or rewind on, and what they lead to."""
+        records, history = list[Record](), History()
+
+        def apply(position: int, record: Record | Rewind) -> None:
+            records.append(record.rest if isinstance(record, Rewind) else record)
+            history.apply(records[-1])
+
+        await self._fold(entry, _totals(entry).tail, entry.length, apply)
+        return records, history
+
+    # Turns
+
+    async def turns(self, entry: Entry, before: int | None, limit: int | None) -> list[PastTurn]:
+        require_number("before", before, whole=True, optional=True)
+        require_number("limit", limit, whole=True, optional=True)
+        count = _totals(entry).turns
+        end = count if before is None else min(before, count)
+        turns = []
+        for first in range(0 if limit is None else max(end - limit, 0), end, _PAGE):
+            runs = await self.runs(entry, first, min(first + _PAGE, end))
+            turns += await self._fold_runs(entry, runs)
+        return turns
+
+    async def runs(self, entry: Entry, first: int, end: int) -> Runs:
+        """Those of the turns that are numbered from `first` and below `end`."""
+        totals = _totals(entry)
+        runs, stops = await self._read_runs(entry, first, end, entry.length)
+        runs = [run for run in runs if run.number < totals.turns and run.said <= totals.said]
+        said = next((run.said for run in runs if run.number == end), totals.said)
+        runs = [run for run in runs if run.number < end]
+        if [run.number for run in runs if run.is_first] != [*range(first, min(end, totals.turns))]:
+            raise await self._missing(entry, "its index lacks a turn")
+        return Runs(runs, said, stops)
+
+    async def _read_runs(
+        self, entry: Entry, first: int, last: int, length: int
+    ) -> tuple[list[Run], dict[int, int]]:
+        """The runs of these turns as they stood after `length` records, and where they stop."""
+        what, runs, stops = self.describe(entry.session_id), [], {}
+        for row in await self._backend.read(_RUNS, entry.row, first, last, length):
+            position, number, said, is_first, key, totals, stop = row
+            if not all(isinstance(each, int) for each in (position, number, said, stop or 0)):
+                raise damaged(what, "its index is unreadable")
+            runs.append(
+                Run(position, number, said, bool(is_first), key, decode_totals(totals, what))
+            )
+            stops[position] = min(stop or entry.length, entry.length)
+        return standing_runs(sorted(runs, key=lambda run: run[:3])), stops
+
+    async def _fold_runs(self, entry: Entry, runs: Runs) -> list[PastTurn]:
+        spans: list[list[int]] = []
+        for run in runs.runs:
+            # To read a few records in vain is cheaper than another query.
+            if not spans or run.position > spans[-1][1] + 10:
+                spans.append([run.position, 0])
+            spans[-1][1] = runs.stops[run.position]
+        fold, beginnings = TurnFold(runs.runs, runs.said), {run.position for run in runs.runs}
+        for start, stop in spans:
+            await self._fold(entry, start, stop, fold.apply, whole=beginnings)
+        return fold.turns
+
+    # The live state, now or before a turn
+
+    async def live(self, entry: Entry, *, is_final: bool = False) -> list[Record]:
+        """The records from the last snapshot or rewind on. If `is_final`, no others may follow."""
+        live = LiveRecords()
+
+        def apply(position: int, record: Record | Rewind) -> None:
+            if 0 < position == entry.start and not isinstance(record, Snapshot):
+                raise ValueError(f"record {position} should be a snapshot")
+            if position == entry.length:
+                raise ValueError("its entry does not match its records")
+            live.apply(record)
+
+        if entry.start and entry.start >= entry.length:
+            raise damaged(self.describe(entry.session_id), f"record {entry.start} is missing")
+        await self._fold(entry, entry.start, entry.length + is_final, apply)
+        return live.records()
+
+    async def history(self, entry: Entry, records: Sequence[Record]) -> History:
+        return await self._work(entry, True, History, records)
 
     async def before(self, entry: Entry, turn_id: str) -> tuple[Entry, list[Record]]:
         """The conversation as it stood before a turn: some of its records, and more to follow."""
+        run, stop = await self._find_run(entry, turn_id)
+        following: list[Record | Rewind] = []
+        stop = run.position + 1 if run.is_first else stop
+        await self._fold(entry, run.position, stop, lambda _, each: following.append(each))
+        if isinstance(seed := following[0], Snapshot) or not run.position:
+            messages = seed.messages[: run.said] if isinstance(seed, Snapshot) else ()
+            return entry._replace(start=0, length=0, totals=Totals()), [
+                Snapshot("seeded", messages)
+            ]
+        # A turn that only resumed another begins with its first message, after the calls it ran.
+        more: list[Record] = []
+        for record in following:
+            if isinstance(record, MessageAdded | Snapshot | Rewind):
+                break
+            more.append(record)
+        return entry._replace(start=run.before.start, length=run.position, totals=run.before), more
+
+    async def _find_run(self, entry: Entry, turn_id: str) -> tuple[Run, int]:
+        """The standing run with which a turn id begins, and where it stops."""
         if not isinstance(turn_id, str):
             raise ConfigError(f"a turn id is a string, not a {type(turn_id).__name__}")
-        past, snapshots = Past(), [0]
+        values = entry.row, turn_key(turn_id), entry.length, 2**62
+        for number in dict.fromkeys(
+            row[0] for row in await self._backend.read(_RUNS_WITH_ID, *values)
+        ):
+            runs = await self.runs(entry, number, number + 1)
+            if run := find_run(runs.runs, turn_id):
+                return run, runs.stops[run.position]
+        raise ConfigError(
+            f"{self.describe(entry.session_id)} has no turn {turn_id!r}, or it was rewound; "
+            "use the turn_id of one of the messages that store.read gives"
+        )
 
-        def apply(record: Record | Rewind) -> None:
-            if isinstance(record, Snapshot):
-                snapshots.append(past.length)
-            past.apply(record)
-
-        await self._fold(entry, 0, apply)
-        if (index := turn_start(past.messages, turn_id)) is None:
-            raise ConfigError(
-                f"{self.describe(entry.session_id)} has no turn {turn_id!r}, or it was rewound; "
-                "use the turn_id of one of the messages that store.read gives"
-            )
-        if not (length := past.positions[index]):
-            seed = Snapshot("seeded", tuple(past.messages[:index]))
-            return entry._replace(start=0, length=0), [seed]
-        start = snapshots[bisect_left(snapshots, length) - 1]
-        return entry._replace(start=start, length=length), []
-
-    async def history(self, entry: Entry, more: list[Record]) -> History:
-        records = await self.live(entry)
-        return await self._work(entry, lambda: History([*records, *more]))
-
-    async def to_fork(self, entry: Entry, before: str | None) -> tuple[Entry, list[Record]]:
-        """The records that a fork copies, and those that it then adds."""
+    async def to_fork(
+        self, entry: Entry, before: str | None
+    ) -> tuple[Entry, list[Record], list[Record]]:
+        """What a fork copies, enough of its last records to add more, and those that it adds."""
+        more: list[Record] = []
         if before is not None:
             entry, more = await self.before(entry, before)
-            history = await self.history(entry, more)
-            if history.queued:  # This steering was for the turn that is dropped.
-                more.append(Snapshot("rewound", tuple(history.messages)))
-            elif history.status is not Status.IDLE:
-                more.append(TurnClosed(None, StopReason.STOPPED))  # Idle, as after a rewind.
-            return entry, more
-        records: list[Record] = []  # From the last message on, which may have open calls.
+        live, history = await self._tail(entry)
+        for record in more:
+            history.apply(record)
+        if before is not None and history.queued:  # This steering was for the turn that is dropped.
+            live = await self.live(entry)
+            history = await self.history(entry, [*live, *more])
+            more.append(Snapshot("rewound", tuple(history.messages)))
+        elif before is not None and history.status is not Status.IDLE:
+            more.append(TurnClosed(None, StopReason.STOPPED))  # Idle, as after a rewind.
+        elif before is None:
+            lasts = (call.last for call in history.calls.values())
+            unused = {
+                id(last) for last in lasts if isinstance(last, CallResolved) and not last.result
+            }
+            first = next((at for at, each in enumerate(live) if id(each) in unused), len(live))
+            more = [each for each in live[first:] if id(each) not in unused]
+            entry, live = entry._replace(length=entry.length - len(live) + first), live[:first]
+        return entry, live, more
 
-        def apply(record: Record | Rewind) -> None:
-            if isinstance(record, MessageAdded | Snapshot | Rewind):
-                records.clear()
-            if not isinstance(record, Rewind):
-                records.append(record)
-
-        await self._fold(entry, entry.start, apply)
-        history = await self._work(entry, History, records)
-        # An approval is for one run, so in the copy those calls wait for their own.
-        lasts = (call.last for call in history.calls.values())
-        unused = {id(last) for last in lasts if isinstance(last, CallResolved) and not last.result}
-        first = next((at for at, each in enumerate(records) if id(each) in unused), len(records))
-        more = [each for each in records[first:] if id(each) not in unused]
-        return entry._replace(length=entry.length - len(records) + first), more
+    # Rows
 
     async def _fold(
-        self,
-        entry: Entry,
-        at: int,
-        apply: Callable[[Record | Rewind], None],
-        *,
-        is_final: bool = False,
+        self, entry: Entry, at: int, stop: int, apply: Apply, whole: Collection[int] | None = None
     ) -> None:
-        query = (
-            "SELECT position, checksum, data FROM bareloop_records "
-            "WHERE conversation = ? AND position >= ? AND position < ? ORDER BY position"
-        )
+        """Apply the records from `at` and below `stop`. `whole` is as for `parse`."""
         what = self.describe(entry.session_id)
 
-        def take(page: list[Any], first: int) -> None:
-            for record in decode(page, first, what):
-                apply(record)
+        def take(page: list[ParsedRow], pieces: dict[str, bytes]) -> None:
+            for row in page:
+                apply(row.position, decode(row, pieces, what))
 
-        bound = entry.length + is_final  # One further, to see a record that should not be there.
-        while at < bound:
-            end = min(at + _PAGE, bound)
-            if page := await self._backend.read(query, entry.row, at, end):
-                await self._work(entry, take, page, at)
-            if (found := at + len(page)) > entry.length:
-                raise damaged(what, "its entry does not match its records")
-            if found < min(end, entry.length):
-                if (await self.find(entry.session_id)).row != entry.row:
-                    raise self.unknown(entry.session_id)  # It was deleted meanwhile.
-                raise damaged(what, f"record {found} is missing")
+        while at < stop:
+            end = min(at + _PAGE, stop)
+            rows = await self._backend.read(_RECORDS, entry.row, at, end)
+            is_large = sum(len(str(data)) for _, _, data in rows) > _QUICK_BYTES
+            page = await self._work(entry, is_large, parse, rows, at, what, whole)
+            if (found := at + len(page)) < min(end, entry.length):
+                raise await self._missing(entry, f"record {found} is missing")
+            wanted = {
+                digest: None for row in page for _, digests in row.texts for digest in digests
+            }
+            pieces: dict[str, bytes] = {}
+            for batch in batches(wanted):
+                pieces |= await self.texts(entry, batch, "data")
+            if len(pieces) < len(wanted):
+                raise await self._missing(entry, f"a text of the records from {at} on is missing")
+            await self._work(entry, is_large or bool(pieces), take, page, pieces)
             at = end
 
-    async def _work(self, entry: Entry, job: Callable[..., T], *arguments: object) -> T:
+    async def texts(self, entry: Entry, digests: Sequence[str], column: str) -> dict[str, Any]:
+        """One column of the pieces that are stored under any of these digests."""
+        query = (
+            f"SELECT digest, {column} FROM bareloop_texts "
+            f"WHERE conversation = ? AND digest IN ({', '.join('?' * len(digests))})"
+        )
+        return dict(await self._backend.read(query, entry.row, *digests))
+
+    async def _missing(self, entry: Entry, how: str) -> Exception:
+        if (await self.find(entry.session_id)).row != entry.row:
+            return self.unknown(entry.session_id)  # It was deleted meanwhile.
+        return damaged(self.describe(entry.session_id), how)
+
+    async def _work(
+        self, entry: Entry, is_large: bool, job: Callable[..., T], *values: object
+    ) -> T:
         try:
-            return await trio.to_thread.run_sync(job, *arguments, limiter=self._decoding)
+            return await self.in_thread(job, *values) if is_large else job(*values)
         except ValueError as exc:
             raise damaged(self.describe(entry.session_id), exc) from None
 
+    async def in_thread(self, job: Callable[..., T], *values: object) -> T:
+        return await trio.to_thread.run_sync(job, *values, limiter=self._threads)
 
-def _is_in_a_turn(history: History) -> bool:
-    """Whether the records show a turn that has begun and not ended."""
-    return history.ending is None or bool(history.queued)
+
+def _totals(entry: Entry) -> Totals:
+    assert entry.totals is not None
+    return entry.totals

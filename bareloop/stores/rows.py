@@ -1,21 +1,23 @@
-"""Records and session ids as every database keeps them: ASCII text that no encoding can spoil."""
+"""What both databases share: their limits, errors, and ids as text that no encoding can spoil."""
 
 import hashlib
 import json
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from bareloop.conversation.past import Rewind
-from bareloop.conversation.records import Record
 from bareloop.errors import ConfigError, SessionError, SessionErrorKind
-from bareloop.serial import from_dict, to_dict
 
 FORMAT = 3
 MAX_WRITE_BYTES = 500_000_000  # Both databases stop at a gigabyte.
 HEAD_LENGTH = 200  # How much of an id is in the indexes, whose entries must be short.
 #: SQL for a conversation that exists, and was not merely opened. The indexes hold only these.
 KNOWN = "(length <> 0 OR metadata <> '{}')"
+
+#: The tables that grow with a conversation's records, and their columns after `conversation`.
+TABLES_BY_POSITION = {
+    "bareloop_records": "position, checksum, data",
+    "bareloop_texts": "digest, position, data",
+    "bareloop_turns": "position, number, said, is_first, turn_key, totals",
+}
 
 #: These read the same on both databases.
 INDEXES_OF_FORMAT_3 = (
@@ -30,16 +32,6 @@ INDEXES_OF_FORMAT_3 = (
     "CREATE INDEX bareloop_turns_by_number ON bareloop_turns (conversation, number, position)",
     "CREATE INDEX bareloop_turns_by_id ON bareloop_turns (conversation, turn_key, position)",
 )
-
-_FIELDS_OF_FORMAT_2 = ('"citations":', '"usage":', '"model":', '"before":')
-
-
-class Row(NamedTuple):
-    """A record, at its position in its conversation."""
-
-    position: int
-    checksum: int
-    data: str
 
 
 def store_error(message: str) -> SessionError:
@@ -96,55 +88,3 @@ def decode_json(text: str, what: str) -> Any:
         return json.loads(text)
     except (TypeError, ValueError, RecursionError) as exc:
         raise damaged(what, "it is not JSON") from exc
-
-
-def _to_dict(record: Record | Rewind) -> dict[str, Any]:
-    if isinstance(record, Rewind):
-        before = {} if record.before is None else {"before": record.before}
-        waited = {"waited": record.waited} if record.waited else {}
-        return {"type": "rewind", "kept": record.kept, **before, **waited}
-    if not isinstance(record, Record):
-        raise ConfigError(f"a journal stores records, not a {type(record).__name__}")
-    return to_dict(record)
-
-
-def _from_dict(data: Any) -> object:
-    match data:
-        case [dict(record)]:
-            return _from_dict(record)
-        case {"type": "rewind", "kept": int(kept)}:
-            return Rewind(kept, data.get("before"), data.get("waited", {}))
-    return from_dict(data)
-
-
-def _to_text(record: Record | Rewind) -> str:
-    text = json.dumps(_to_dict(record), separators=(",", ":"))
-    # A process of format 1 that is still running would drop fields that it does not know. A list
-    # it refuses, and says to upgrade.
-    return f"[{text}]" if any(name in text for name in _FIELDS_OF_FORMAT_2) else text
-
-
-def encode(records: Sequence[Record | Rewind], first: int) -> list[Row]:
-    try:
-        texts = [_to_text(record) for record in records]
-    except (TypeError, ValueError, RecursionError) as exc:
-        raise store_error(f"a record cannot be stored, since it is not JSON data: {exc}") from exc
-    if sum(map(len, texts)) > MAX_WRITE_BYTES:
-        raise store_error(f"one write may hold {MAX_WRITE_BYTES:,} bytes; use a smaller history")
-    return [Row(at, zlib.crc32(text.encode()), text) for at, text in enumerate(texts, first)]
-
-
-def decode(rows: Iterable[Sequence[Any]], first: int, what: str) -> Iterator[Record | Rewind]:
-    """One at a time: records that are dropped at once never bring on the garbage collector."""
-    for expected, (position, checksum, data) in enumerate(rows, first):
-        if position != expected:
-            raise damaged(what, f"record {expected} is missing")
-        if not isinstance(data, str) or zlib.crc32(data.encode()) != checksum:
-            raise damaged(what, f"record {position} does not match its checksum")
-        try:
-            record = _from_dict(json.loads(data))
-        except (ValueError, RecursionError, ConfigError):
-            record = None
-        if not isinstance(record, Record | Rewind):  # Yet it is just as its writer left it.
-            raise store_error(f"record {position} of {what} has a newer format; upgrade bareloop")
-        yield record

@@ -11,12 +11,12 @@ from bareloop.conversation.records import Record
 from bareloop.errors import ConfigError, SessionError, SessionErrorKind
 from bareloop.protocols import Journal
 from bareloop.stores import catalog
-from bareloop.stores.backend import COMMAND_TIMEOUT, Backend, Claim, Command, Copy, Write
+from bareloop.stores.backend import COMMAND_TIMEOUT, Backend, Claim, Command, Copy
 from bareloop.stores.catalog import Conversation
 from bareloop.stores.committer import Committer
-from bareloop.stores.journal import StoredJournal
-from bareloop.stores.reader import Entry, Reader, Transcript
-from bareloop.stores.rows import KNOWN, encode, key_of, store_error
+from bareloop.stores.journal import StoredJournal, Writer
+from bareloop.stores.reader import Reader, Transcript
+from bareloop.stores.rows import KNOWN, key_of, store_error
 from bareloop.stores.submissions import Submissions
 from bareloop.support import require_trio
 
@@ -28,7 +28,8 @@ class Store:
         self._backend = backend
         self._committer = committer
         self._claims: dict[str, Claim] = {}
-        self._reader = Reader(backend)
+        #: Single turns and pages of them, for the runner and the front ends.
+        self.reader = Reader(backend, committer, self._check_open)
         #: Whether its `async with` block has ended.
         self.closed = False
         #: The turns that a runner was asked for.
@@ -44,33 +45,34 @@ class Store:
     async def open(self, session_id: str) -> AsyncIterator[Journal]:
         """Own a conversation, new or not, for as long as the block lasts."""
         async with self._own(session_id) as claim:
-            # No name for the records here, or they would outlive the next snapshot.
-            yield StoredJournal(
-                claim,
-                await self._reader.live(Entry.of(claim), is_final=True),
-                self._committer,
-                self._reader,
-            )
+            yield StoredJournal(await Writer.load(claim, self._committer, self.reader), self.reader)
 
     async def list(
-        self, *, prefix: str = "", after: Conversation | None = None, limit: int | None = None
+        self,
+        *,
+        prefix: str = "",
+        waiting: bool = False,
+        after: Conversation | None = None,
+        limit: int | None = None,
     ) -> builtins.list[Conversation]:
         """The conversations that hold any record or metadata, the latest to change first.
 
-        It gives at most `limit` of those whose id starts with `prefix`. For the next page, pass
-        the last one as `after`, of which only `session_id` and `updated` count. A conversation
-        that changes meanwhile moves to the first page, and no other is skipped or repeated.
+        It gives at most `limit` of those whose id starts with `prefix` and, with `waiting`, that
+        wait for an answer. For the next page, pass the last one as `after`, of which only
+        `session_id` and `updated` count. A conversation that changes meanwhile moves to the first
+        page, and no other is skipped or repeated.
         """
         self._check_open()
-        return await catalog.list_page(self._backend, prefix, after, limit)
+        return await catalog.list_page(
+            self._backend, self.reader, prefix, after, limit, waiting=waiting
+        )
 
     async def read(self, session_id: str) -> Transcript:
         """A conversation as it stands, open or not. An unknown id is a `ConfigError`.
 
         A prompt that is still in a runner's line is not among the messages.
         """
-        self._check_open()
-        return await self._reader.transcript(session_id)
+        return await self.reader.transcript(session_id)
 
     async def export(self, session_id: str) -> builtins.list[Record]:
         """Every record of a conversation, open or not, with all that was compacted or rewound.
@@ -78,8 +80,7 @@ class Store:
         Where a rewind kept over 250 messages, they are a read-only sequence that equals the tuple,
         and that shares its memory with the other rewinds.
         """
-        self._check_open()
-        return await self._reader.export(await self._reader.find(session_id))
+        return await self.reader.export(session_id)
 
     async def fork(self, session_id: str, new_id: str, before: str | None = None) -> None:
         """Copy a conversation, open or not, with its past and its metadata, to an unused id.
@@ -87,16 +88,17 @@ class Store:
         With the id of a turn as `before`, the copy ends just ahead of that turn, and is idle.
         A call that was approved and has not run is pending again in the copy.
         """
-        self._check_open()
-        source = await self._reader.find(session_id)
+        source = await self.reader.find_indexed(session_id)
         await self._require_unused(new_id)
-        source, more = await self._reader.to_fork(source, before)
+        source, live, more = await self.reader.to_fork(source, before)
         async with self._own(new_id) as claim:
             await self._require_unused(new_id)
-            write = Write(claim, encode(more, source.length), source.start)
-            if not await self._backend.copy(Copy(source.row, source.length, write)):
+            writer = Writer(claim, source, live, self._committer, self.reader)
+            if not await self._backend.copy(
+                Copy(source.row, source.length, await writer.prepare(more))
+            ):
                 claim.check()
-                raise self._reader.unknown(session_id)
+                raise self.reader.unknown(session_id)
 
     async def annotate(self, session_id: str, metadata: Mapping[str, Any]) -> None:
         """Merge keys into a conversation's metadata, open or not. The value None removes a key.
@@ -106,7 +108,7 @@ class Store:
         """
         self._check_open()
         if not await catalog.annotate(self._backend, self._committer, session_id, metadata):
-            raise self._reader.unknown(session_id)
+            raise self.reader.unknown(session_id)
 
     async def delete(self, session_id: str) -> bool:
         """Erase a conversation that nobody has open. Returns whether `list` had it."""
@@ -183,11 +185,11 @@ class Store:
 
     async def _require_unused(self, session_id: str) -> None:
         if await self._is_listed(session_id):
-            what = self._reader.describe(session_id)
+            what = self.reader.describe(session_id)
             raise ConfigError(f"there already is a {what}; delete it, or use another id")
 
     def _owned(self, session_id: str, how: str) -> SessionError:
-        what = self._reader.describe(session_id)
+        what = self.reader.describe(session_id)
         message = f"{what} {how}; close it there first, or use another id"
         return SessionError(message, kind=SessionErrorKind.OWNED)
 

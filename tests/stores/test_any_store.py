@@ -215,7 +215,7 @@ async def test_a_thousand_conversations_at_once(location):
         for n in range(1000):
             nursery.start_soon(converse, f"chat-{n}")
     query = "SELECT name, data FROM bareloop_conversations JOIN bareloop_records ON id=conversation"
-    stored = {name: json.loads(data) for name, data in sql(location, query)}
+    stored = {name: json.loads(data)["record"] for name, data in sql(location, query)}
     assert stored == {session_id: to_dict(said(session_id)) for session_id in opened}
 
 
@@ -319,7 +319,7 @@ async def test_a_cancel_during_a_slow_write_leaves_it_whole(location):
 async def test_after_a_cancelled_append_no_other_is_taken(location):
     async with open_journal(location) as journal:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(journal.append, [said("a" * 5_000_000), said("b")])
+            nursery.start_soon(journal.append, [said("a"), said("b")])
             for _ in range(3):
                 await trio.lowlevel.checkpoint()
             nursery.cancel_scope.cancel()

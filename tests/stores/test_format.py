@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import shutil
 import sqlite3
 import typing
@@ -13,8 +12,6 @@ import pytest
 
 from bareloop import (
     BareLoop,
-    Message,
-    MessageAdded,
     Outcome,
     Part,
     Record,
@@ -34,7 +31,6 @@ from tests.stores.helpers import (
     child,
     fill,
     mid_stream,
-    open_journal,
     outcomes,
     refused,
     sql,
@@ -126,21 +122,11 @@ def test_the_sample_has_every_record_part_and_enum_member():
     assert b'{"type":"rewind","kept":4,"before":"t3"}' in sample_2.SAMPLE.read_bytes()
 
 
-async def test_a_running_process_of_format_1_can_misread_no_record(path, tmp_path):
-    """It refuses a record that is not an object, or has a type that it does not know."""
-
-    def stored(file):
-        return [data for (data,) in sql(file, "SELECT data FROM bareloop_records")]
-
-    def words(text):
-        return {*re.findall(r'"(\w+)":', text)}, {*re.findall(r'"type":"(\w+)"', text)}
-
-    known_fields, known_types = words("".join(stored(shutil.copy(sample.SAMPLE, tmp_path / "1"))))
-    async with open_journal(path) as journal:
-        for record in [*sample_2.RECORDS, MessageAdded(Message("user", [sample_2.CITED]))]:
-            await journal.append([record])
-    taken = [text for text in stored(path) if text[0] == "{" and words(text)[1] <= known_types]
-    assert taken and words("".join(taken))[0] <= known_fields
+async def test_a_running_process_of_an_earlier_format_can_misread_no_record(path):
+    """It would ignore unknown fields, but it refuses an object without a type."""
+    await fill(path, *sample_2.RECORDS)
+    rows = [json.loads(data) for (data,) in sql(path, "SELECT data FROM bareloop_records")]
+    assert rows and all(isinstance(row, dict) and "type" not in row for row in rows)
 
 
 async def test_a_running_process_of_format_1_leaves_the_tables_whole(location):

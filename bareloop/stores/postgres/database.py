@@ -8,13 +8,23 @@ from typing import Any
 import trio
 
 from bareloop.errors import SessionError
-from bareloop.stores.backend import UNKNOWN, Change, Claim, Command, Copy, Spawn, Uncertain, Write
+from bareloop.stores.backend import (
+    UNKNOWN,
+    Change,
+    Claim,
+    Command,
+    Copy,
+    Spawn,
+    Uncertain,
+    Write,
+    retry_while_busy,
+)
 from bareloop.stores.postgres import schema
 from bareloop.stores.postgres.commands import PostgresCommands
 from bareloop.stores.postgres.connection import Address, Database
 from bareloop.stores.postgres.lease import Lease
 from bareloop.stores.postgres.mail import PostgresMail
-from bareloop.stores.rows import Row, store_error
+from bareloop.stores.rows import store_error
 
 # Before each try at owning. The server takes a moment to notice that a process has died.
 _PAUSES = (0, 0.05, 0.15)
@@ -108,18 +118,17 @@ class Postgres:
         return counts
 
     async def copy(self, copy: Copy) -> bool:
-        claim, rows, start = copy.write
+        claim = copy.write.claim
         lease = self._lease_of[claim]
-        values = {
-            "me": lease.id,
-            "row": claim.row,
-            "source": copy.source,
-            "copied": copy.length,
-            "start": start,
-            "length": copy.length + len(rows),
-            **_columns(rows),
-        }
-        return bool(await lease.bulk.query(schema.COPY, values, repeatable=False))
+        values = {"me": lease.id, "row": claim.row, "source": copy.source, "copied": copy.length}
+
+        def commit(db: Database) -> bool:
+            with db.pipeline():
+                db.execute(schema.COPY, values)
+                fenced = db.execute(schema.WRITE, _arrays([copy.write], lease.id, copy.length))
+            return bool(fenced.fetchall())
+
+        return await retry_while_busy(partial(lease.bulk.run, commit))
 
     async def in_turn(self, row: int) -> bool:
         lease = await self._live_lease()
@@ -137,19 +146,9 @@ class Postgres:
 
 def _write(works: Sequence[Write | Change], me: int, db: Database) -> list[int]:
     writes = [work for work in works if isinstance(work, Write)]
-    values = {
-        "me": me,
-        "ids": [write.claim.row for write in writes],
-        "lengths": [write.claim.length for write in writes],
-        "added": [len(write.rows) for write in writes],
-        "starts": [write.start for write in writes],
-        "marks": [write.claim.turn_mark for write in writes],
-        "conversations": [write.claim.row for write in writes for _ in write.rows],
-        **_columns([row for write in writes for row in write.rows]),
-    }
     # A pipeline is one transaction, and one round trip.
     with db.pipeline() if len(writes) < len(works) else contextlib.nullcontext():
-        fenced = db.execute(schema.WRITE, values) if writes else ()
+        fenced = db.execute(schema.WRITE, _arrays(writes, me)) if writes else ()
         cursors = [
             [db.execute(sql.replace("?", "%s"), values) for sql, values in work.statements][-1]
             for work in works
@@ -179,9 +178,19 @@ async def _write_again(lease: Lease, works: Sequence[Write | Change], why: Uncer
     ]
 
 
-def _columns(rows: Sequence[Row]) -> dict[str, object]:
-    return {
-        "positions": [row.position for row in rows],
-        "checksums": [row.checksum for row in rows],
-        "data": [row.data for row in rows],
+def _arrays(writes: Sequence[Write], me: int, copied: int = 0) -> dict[str, object]:
+    """The values for `schema.WRITE`."""
+    widths = {"writes": 9, "records": 4, "texts": 4, "turns": 7}
+    tables: dict[str, list[Sequence[object]]] = {name: [] for name in widths}
+    for claim, rows, start, pieces, update in writes:
+        fence = claim.row, claim.length + copied, len(rows), start, claim.turn_mark
+        tables["writes"].append((*fence, *(update[1:] if update else [None] * 4)))
+        tables["records"] += [(claim.row, *row) for row in rows]
+        tables["texts"] += [(claim.row, *piece) for piece in pieces]
+        tables["turns"] += [(claim.row, *run) for run in (update.runs if update else ())]
+    arrays = {
+        f"{name}{column}": [row[column] for row in tables[name]]
+        for name, width in widths.items()
+        for column in range(width)
     }
+    return {"me": me, **arrays}

@@ -8,7 +8,14 @@ channel has a random name, which it leaves in `bareloop_channels`.
 """
 
 from bareloop.stores.postgres.connection import Database
-from bareloop.stores.rows import FORMAT, HEAD_LENGTH, INDEXES_OF_FORMAT_3, KNOWN, check_format
+from bareloop.stores.rows import (
+    FORMAT,
+    HEAD_LENGTH,
+    INDEXES_OF_FORMAT_3,
+    KNOWN,
+    TABLES_BY_POSITION,
+    check_format,
+)
 
 _CREATION_LOCK = int.from_bytes(b"bareloop")  # Even, so never an owner's.
 
@@ -112,10 +119,10 @@ CREATE TABLE bareloop_turns (
     position bigint NOT NULL,
     number bigint NOT NULL,
     said bigint NOT NULL,
-    start bigint NOT NULL,
     is_first integer NOT NULL,
     turn_key text NOT NULL,
-    PRIMARY KEY (conversation, position, number)
+    totals text NOT NULL,
+    PRIMARY KEY (conversation, position, said, turn_key)
 );
 {";".join(INDEXES_OF_FORMAT_3)};
 {_copy_grants("bareloop_texts, bareloop_turns")}
@@ -173,23 +180,35 @@ SELECT key FROM ours WHERE id NOT IN (SELECT id FROM released)
 """
 
 # A takeover changes the same row as the fence, so one of the two waits for the other's commit.
+# Each table of values comes as one array for each of its columns: `texts0`, `texts1` and so on.
 WRITE = f"""
 WITH fenced AS (
     UPDATE bareloop_conversations AS c
-    SET start = w.start, length = c.length + w.added, turn_mark = w.turn_mark, updated = {NOW}
+    SET start = w.start, length = c.length + w.added, turn_mark = w.turn_mark, updated = {NOW},
+        indexed_to = coalesce(w.indexed_to, c.indexed_to),
+        totals = coalesce(w.totals, c.totals),
+        waiting = coalesce(w.waiting, c.waiting),
+        deadline = CASE WHEN w.totals IS NULL THEN c.deadline ELSE w.deadline END
     FROM unnest(
-        %(ids)s::bigint[], %(lengths)s::bigint[], %(added)s::bigint[],
-        %(starts)s::bigint[], %(marks)s::bigint[]
-    ) AS w (id, length, added, start, turn_mark)
+        %(writes0)s::bigint[], %(writes1)s::bigint[], %(writes2)s::bigint[], %(writes3)s::bigint[],
+        %(writes4)s::bigint[], %(writes5)s::bigint[], %(writes6)s::text[], %(writes7)s::integer[],
+        %(writes8)s::float8[]
+    ) AS w (id, length, added, start, turn_mark, indexed_to, totals, waiting, deadline)
     WHERE c.id = w.id AND c.length = w.length AND c.owner = %(me)s AND NOT {gone("c.owner")}
     RETURNING c.id
-), stored AS (
-    INSERT INTO bareloop_records
-    SELECT r.* FROM unnest(
-        %(conversations)s::bigint[], %(positions)s::bigint[],
-        %(checksums)s::bigint[], %(data)b::text[]
-    ) AS r (conversation, position, checksum, data)
-    WHERE r.conversation IN (SELECT id FROM fenced)
+), records AS (
+    INSERT INTO bareloop_records SELECT * FROM unnest(
+        %(records0)s::bigint[], %(records1)s::bigint[], %(records2)s::bigint[], %(records3)b::text[]
+    ) AS r (id) WHERE id IN (SELECT id FROM fenced)
+), texts AS (
+    INSERT INTO bareloop_texts SELECT * FROM unnest(
+        %(texts0)s::bigint[], %(texts1)s::text[], %(texts2)s::bigint[], %(texts3)b::bytea[]
+    ) AS r (id) WHERE id IN (SELECT id FROM fenced) ON CONFLICT DO NOTHING
+), turns AS (
+    INSERT INTO bareloop_turns SELECT * FROM unnest(
+        %(turns0)s::bigint[], %(turns1)s::bigint[], %(turns2)s::bigint[], %(turns3)s::bigint[],
+        %(turns4)s::integer[], %(turns5)s::text[], %(turns6)s::text[]
+    ) AS r (id) WHERE id IN (SELECT id FROM fenced) ON CONFLICT DO NOTHING
 )
 SELECT id FROM fenced
 """
@@ -200,22 +219,24 @@ SELECT id, length FROM bareloop_conversations
 WHERE id = ANY(%(ids)s) AND owner = %(me)s AND NOT {gone("owner")}
 """
 
+_COPY_TABLES = "".join(
+    f""", {table}_copy AS (
+        INSERT INTO {table} SELECT fenced.id, {columns} FROM fenced, {table}
+        WHERE conversation = %(source)s AND position < %(copied)s ON CONFLICT DO NOTHING
+    )"""
+    for table, columns in TABLES_BY_POSITION.items()
+)
+
+# A `WRITE` follows in the same transaction. It passes its fence only if this one has.
 COPY = f"""
 WITH fenced AS (
     UPDATE bareloop_conversations AS c
-    SET start = %(start)s, length = %(length)s, metadata = source.metadata, updated = {NOW}
+    SET length = %(copied)s, metadata = source.metadata
     FROM bareloop_conversations AS source
-    WHERE source.id = %(source)s AND c.id = %(row)s AND c.length = 0 AND c.owner = %(me)s
+    WHERE source.id = %(source)s AND c.id = %(row)s AND c.length = 0
+        AND c.owner = %(me)s AND NOT {gone("c.owner")}
     RETURNING c.id
-), stored AS (
-    INSERT INTO bareloop_records
-    SELECT fenced.id, r.* FROM fenced, (
-        SELECT position, checksum, data FROM bareloop_records
-        WHERE conversation = %(source)s AND position < %(copied)s
-        UNION ALL
-        SELECT * FROM unnest(%(positions)s::bigint[], %(checksums)s::bigint[], %(data)b::text[])
-    ) AS r
-)
+) {_COPY_TABLES}
 SELECT id FROM fenced
 """
 

@@ -6,7 +6,13 @@ import time
 from collections.abc import Iterator, Sequence
 
 from bareloop.stores.backend import Change, Claim, Copy, Write
-from bareloop.stores.rows import HEAD_LENGTH, INDEXES_OF_FORMAT_3, KNOWN, encode_id
+from bareloop.stores.rows import (
+    HEAD_LENGTH,
+    INDEXES_OF_FORMAT_3,
+    KNOWN,
+    TABLES_BY_POSITION,
+    encode_id,
+)
 
 APPLICATION_ID = int.from_bytes(b"brlp")
 
@@ -78,10 +84,10 @@ _STEPS = (
             position INTEGER NOT NULL,
             number INTEGER NOT NULL,
             said INTEGER NOT NULL,
-            start INTEGER NOT NULL,
             is_first INTEGER NOT NULL,
             turn_key TEXT NOT NULL,
-            PRIMARY KEY (conversation, position, number)
+            totals TEXT NOT NULL,
+            PRIMARY KEY (conversation, position, said, turn_key)
         ) WITHOUT ROWID""",
         """CREATE TABLE bareloop_commands (
             id INTEGER PRIMARY KEY,
@@ -140,11 +146,12 @@ def copy(copy: Copy, db: sqlite3.Connection) -> bool:
         if source is None or not _append(db, copy.write, copy.length):
             return False
         db.execute("UPDATE bareloop_conversations SET metadata = ? WHERE id = ?", (*source, row))
-        db.execute(
-            "INSERT INTO bareloop_records SELECT ?, position, checksum, data "
-            "FROM bareloop_records WHERE conversation = ? AND position < ?",
-            (row, copy.source, copy.length),
-        )
+        for table, columns in TABLES_BY_POSITION.items():
+            db.execute(
+                f"INSERT OR REPLACE INTO {table} SELECT ?, {columns} FROM {table} "
+                "WHERE conversation = ? AND position < ?",
+                (row, copy.source, copy.length),
+            )
         return True
 
 
@@ -160,15 +167,25 @@ def empty_the_log(db: sqlite3.Connection) -> bool:
 
 
 def _append(db: sqlite3.Connection, write: Write, copied: int = 0) -> int:
-    claim, rows, start = write
+    claim, rows, start, pieces, update = write
     if claim.lost:  # It may have been released while this thread waited for the database.
         return 0
-    moved = db.execute(
+    if not db.execute(
         "UPDATE bareloop_conversations SET start = ?, length = length + ?, updated = ?, "
         "turn_mark = ? WHERE id = ? AND length = ?",
         (start, copied + len(rows), time.time(), claim.turn_mark, claim.row, claim.length),
-    ).rowcount
-    if moved:
-        insert = "INSERT INTO bareloop_records VALUES (?, ?, ?, ?)"
-        db.executemany(insert, [(claim.row, *row) for row in rows])
-    return moved
+    ).rowcount:
+        return 0
+    insert = "INSERT INTO bareloop_records VALUES (?, ?, ?, ?)"
+    db.executemany(insert, [(claim.row, *row) for row in rows])
+    insert = "INSERT OR IGNORE INTO bareloop_texts VALUES (?, ?, ?, ?)"
+    db.executemany(insert, [(claim.row, *piece) for piece in pieces])
+    if update is not None:
+        insert = "INSERT OR IGNORE INTO bareloop_turns VALUES (?, ?, ?, ?, ?, ?, ?)"
+        db.executemany(insert, [(claim.row, *run) for run in update.runs])
+        db.execute(
+            "UPDATE bareloop_conversations "
+            "SET indexed_to = ?, totals = ?, waiting = ?, deadline = ? WHERE id = ?",
+            (*update[1:], claim.row),
+        )
+    return 1
