@@ -1,7 +1,6 @@
 """An LLM agent loop on trio that cancels cleanly and survives broken streams."""
 
 import importlib
-import logging
 from typing import TYPE_CHECKING
 
 from bareloop.clients.limits import ReplyLimits
@@ -27,18 +26,28 @@ from bareloop.conversation.messages import (
     Usage,
 )
 from bareloop.conversation.records import (
+    AgentRecord,
+    AnswerRefused,
+    AttemptFailed,
     CallFinished,
     CallResolved,
     CallStarted,
     CallSuspended,
+    Forked,
     MessageAdded,
     Record,
+    SetupChanged,
     Snapshot,
+    StateChanged,
     SteerQueued,
     TurnClosed,
+    TurnConfigured,
     TurnResumed,
+    UsageSpent,
+    WaitEnded,
 )
 from bareloop.conversation.rules import Prompt
+from bareloop.conversation.waits import Deny, PendingCall, Suspend, Wake
 from bareloop.errors import (
     ApiError,
     ApiErrorKind,
@@ -52,6 +61,7 @@ from bareloop.errors import (
     TurnCancelled,
 )
 from bareloop.events import (
+    AgentEvent,
     AttemptDiscarded,
     Cited,
     Compacted,
@@ -73,11 +83,11 @@ from bareloop.events import (
 )
 from bareloop.loop.control import TurnControl
 from bareloop.loop.core import BareLoop
+from bareloop.loop.limits import Limits
 from bareloop.loop.session import Session
 from bareloop.loop.turn import EventStream, Turn
 from bareloop.output import TurnOutput
-from bareloop.plugins.limits import Limits
-from bareloop.plugins.plugin import Plugin
+from bareloop.plugins import Plugin
 from bareloop.protocols import (
     ApiClient,
     Ask,
@@ -93,8 +103,9 @@ from bareloop.protocols import (
     ToolSpec,
 )
 from bareloop.streaming.handler import StreamHandler
-from bareloop.tools.context import Approve, Decision, Deny, Suspend, ToolContext
+from bareloop.tools.context import Approve, Decision, ToolContext
 from bareloop.tools.definition import Tool, tool
+from bareloop.tools.state import Provided, State
 
 # Many programs use none of these, so each is imported when it is first asked for.
 if TYPE_CHECKING:
@@ -137,12 +148,16 @@ else:
 
 
 __all__ = [
+    "AgentEvent",
+    "AgentRecord",
+    "AnswerRefused",
     "ApiClient",
     "ApiError",
     "ApiErrorKind",
     "Approve",
     "Ask",
     "AttemptDiscarded",
+    "AttemptFailed",
     "BareLoop",
     "CallFinished",
     "CallResolved",
@@ -162,6 +177,7 @@ __all__ = [
     "EventStream",
     "Failover",
     "File",
+    "Forked",
     "Image",
     "Journal",
     "LimitExceeded",
@@ -176,10 +192,12 @@ __all__ = [
     "Opaque",
     "Outcome",
     "Part",
+    "PendingCall",
     "Phase",
     "Plugin",
     "Progress",
     "Prompt",
+    "Provided",
     "Reasoning",
     "ReasoningDelta",
     "Record",
@@ -195,9 +213,12 @@ __all__ = [
     "Session",
     "SessionError",
     "SessionErrorKind",
+    "SetupChanged",
     "SlidingWindow",
     "Snapshot",
     "Source",
+    "State",
+    "StateChanged",
     "Status",
     "SteerQueued",
     "Steered",
@@ -224,12 +245,16 @@ __all__ = [
     "Turn",
     "TurnCancelled",
     "TurnClosed",
+    "TurnConfigured",
     "TurnControl",
     "TurnEnded",
     "TurnOutput",
     "TurnResumed",
     "TurnStarted",
     "Usage",
+    "UsageSpent",
+    "WaitEnded",
+    "Wake",
     "agent_tool",
     "estimate_tokens",
     "from_dict",
@@ -240,5 +265,3 @@ __all__ = [
     "to_dict",
     "tool",
 ]
-
-logging.getLogger(__name__).addHandler(logging.NullHandler())

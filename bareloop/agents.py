@@ -1,25 +1,37 @@
-"""A session as a tool of another loop."""
+"""A session as a tool of another loop.
 
+A `BareLoop` that a function makes for the call, and that has no journal, is *embedded*: its records
+go into its parent's history, under that call. So it can wait, and after a crash the function makes
+it again and it goes on from its last record. Any other session keeps a history of its own, which
+the parent cannot store. It cannot wait, and a crash interrupts its call.
+"""
+
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Annotated, Any, Unpack
 
 import trio
-from attrs import define
+from attrs import define, evolve
 
-from bareloop.conversation.messages import StopReason
+from bareloop.conversation.history import History
+from bareloop.conversation.messages import Role, StopReason, ToolResult
+from bareloop.conversation.records import Snapshot
+from bareloop.conversation.rules import unfinished, user_message
 from bareloop.conversation.thinking import without_reasoning
-from bareloop.errors import ConfigError, LoopError
-from bareloop.events import Event, TurnEnded
-from bareloop.loop.control import TurnControl
-from bareloop.loop.core import BareLoop
+from bareloop.conversation.waits import Suspend
+from bareloop.errors import ConfigError, LoopError, SessionError, TurnCancelled
+from bareloop.events import AgentEvent, Event, TurnEnded
+from bareloop.loop.core import AgentControl, BareLoop
 from bareloop.loop.feed import notify
 from bareloop.loop.session import Session
+from bareloop.plugins import Plugin
 from bareloop.support import require_attribute
 from bareloop.tools.context import ToolContext
 from bareloop.tools.definition import Tool, ToolOptions, tool
-from bareloop.tools.threads import principal
+from bareloop.tools.execution import CallContext
+from bareloop.tools.threads import root_session_id
 
 MAX_DEPTH = 32
 #: Depth alone is no bound: an agent that calls itself twice makes 2**32 agents.
@@ -46,84 +58,193 @@ def agent_tool(
     name: str,
     description: str,
     on_event: Callable[[ToolContext, Event], object] | None = None,
-    inherit: bool = False,
+    inherit: bool | None = None,
     **options: Unpack[ToolOptions],
 ) -> Tool:
     """A tool that hands a prompt to another agent and returns its answer.
 
-    One session keeps its history and takes calls in turn; a function gives each call a fresh one.
-    A cancel reaches the inner turn, whose usage counts toward the outer turn however it ends.
-    `on_event` sees each inner event, with the context of the call that it belongs to. `inherit`
-    puts an inner `BareLoop` under the outer turn's plugins and `approve`, and denies a call there
-    that would be suspended. Agents that wait for each other, or nest over 32 deep, get an error. So
-    does a call of this tool from inside itself, after 1,000 such calls in one outermost round.
+    A function gives each call a fresh agent, whose records live in the outer conversation: it can
+    wait, and survives a crash. A ready-made session keeps its history, takes calls in turn, and
+    cannot wait. A cancel reaches the inner turn, and its usage counts toward the outer one.
+
+    An inner `BareLoop` runs under the outer turn's `approve` and its `admit` and `call` hooks.
+    `inherit=True` adds all other hooks, and `inherit=False` leaves out all. The outer turn gets
+    each inner event as an `AgentEvent`, and `on_event` gets it with the context of its call.
+
+    Agents that wait for each other, or nest over 32 deep, get an error. So does a call of this tool
+    from inside itself, after 1,000 such calls in one outermost round.
     """
-    if not isinstance(session, Session):
+    is_ready_made = isinstance(session, Session)
+    if not is_ready_made:
         require_attribute("session", session, "__call__", "a Session or a function that makes one")
     elif inherit:
         _require_loop(session)
     one_at_a_time = trio.Lock()
 
-    async def delegate(inner: Session, prompt: str, context: ToolContext, family: _Family) -> str:
-        def watch(event: Event) -> None:
-            if on_event is not None:
-                on_event(context, event)
-
-        events, more = None, dict[str, Any]()
-        if inherit:
-            _require_loop(inner)
-            plugins = [each for each in context.plugins if each.inheritable]
-            more["plugins"] = plugins
-        if inherit or type(inner) is BareLoop:
-            more["control"] = TurnControl(may_suspend=False)
-        token = _inside.set((*_inside.get(), (inner, name, family)))
-        on_behalf = principal.set(principal.get() or context.session_id)
-        try:
-            async with inner.turn_stream(prompt, **more) as events:
-                async for event in events:
-                    if not isinstance(event, TurnEnded):
-                        notify(watch, event)
-        except Exception as error:
-            if inherit and (isinstance(error, ConfigError) or not isinstance(error, LoopError)):
-                context.fail(error)  # It may be from an outer hook, and so is not for the model.
-                await trio.sleep_forever()
-            raise
-        finally:
-            _inside.reset(token)
-            principal.reset(on_behalf)
-            if events is not None:
-                context.add_usage(events.output.usage)
-                notify(watch, events.output.events[-1])  # TurnEnded, which a cancel leaves unread.
-        text, reason = without_reasoning(events.output.text), events.output.stop_reason
-        if reason in (StopReason.END_TURN, StopReason.STOP_SEQUENCE):
-            return text
-        return f"{text}\n[The agent's answer may be incomplete: it ended in {reason}.]"
-
     async def call(
         prompt: Annotated[str, "The whole task. The agent sees nothing of this conversation."],
         context: ToolContext,
-    ) -> str:
+    ) -> str | ToolResult | Suspend:
+        if not isinstance(context, CallContext):
+            raise ConfigError(f"{name} runs only inside a turn; test its agent by itself")
+        user_message(prompt, "")  # A blank one is the model's mistake, and not the program's.
         family = _admit(name, context)
-        if not isinstance(session, Session):
-            inner, lock = session(), trio.Lock()
-        else:
-            inner, lock = session, one_at_a_time
-        caller = _inside.get()[-1][0] if _inside.get() else None
-        if caller is not None and (path := _path(inner, caller, set())) is not None:
-            cycle = " -> ".join([name, *path, name])
-            raise RecursionError(f"these agents would wait for each other in a cycle: {cycle}")
-        key = id(context if caller is None else caller)
-        waits = _waits.setdefault(key, {})
-        waits[wait := object()] = inner, name
-        try:
-            async with lock:
-                return await delegate(inner, prompt, context, family)
-        finally:
-            del waits[wait]
-            if not waits:
-                del _waits[key]
+        inner = session if isinstance(session, Session) else session()
+        delegation = _Delegation(inner, context, inherit, on_event, is_new=not is_ready_made)
+        with _waiting_for(inner, name, context, family):
+            async with one_at_a_time if is_ready_made else contextlib.nullcontext():
+                return await delegation.run(prompt)
 
-    return tool(call, name=name, description=description, **options)
+    if is_ready_made:
+        return tool(call, name=name, description=description, **options)
+    options.setdefault("on_crash", "retry")
+    made: Any = tool(call, name=name, description=description, **options)
+    return evolve(made, make_agent=session)  # type: ignore[no-any-return]
+
+
+class _Delegation(Plugin):
+    """One entry into an agent's call. As the inner turn's plugin, it passes the events on."""
+
+    inheritable = is_guard = False
+
+    def __init__(
+        self,
+        inner: Session,
+        context: CallContext,
+        inherit: bool | None,
+        on_event: Callable[[ToolContext, Event], object] | None,
+        *,
+        is_new: bool,
+    ) -> None:
+        self._inner = inner
+        self._context = context
+        self._outer = context.rounds
+        self._inherit = inherit
+        self._on_event = on_event
+        self._embedded = is_new and isinstance(inner, BareLoop) and inner.journal is None
+
+    def event(self, event: Event) -> None:
+        position = event.position if self._embedded else None
+        self._outer.turn.feed.publish(AgentEvent(self._context.call.id, event), position)
+        if (on_event := self._on_event) is not None:
+            notify(lambda event: on_event(self._context, event), event)
+
+    async def run(self, prompt: str) -> str | ToolResult | Suspend:
+        context, inner = self._context, self._inner
+        if context.is_reentry and not self._embedded:
+            return unfinished(context.call.id, began=True)
+        try:
+            if isinstance(inner, BareLoop):
+                return await self._run_loop(inner, prompt)
+            if self._inherit:
+                _require_loop(inner)
+            return await self._run_session(prompt)
+        except Exception as error:
+            if self._is_for_the_caller(error):
+                context.fail(error)
+            await self._outer.turn.proceed()
+            raise
+
+    def _is_for_the_caller(self, error: Exception) -> bool:
+        """Whether an error ends the outer turn too. Any other is the model's to deal with."""
+        if isinstance(error, SessionError):
+            return self._embedded and error.kind in ("store", "owned")
+        if isinstance(error, ConfigError):
+            return isinstance(self._inner, BareLoop) or bool(self._inherit)
+        return bool(self._inherit) and not isinstance(error, LoopError)
+
+    async def _run_loop(self, inner: BareLoop, prompt: str) -> str | Suspend:
+        context, outer = self._context, self._outer
+        if self._embedded:
+            context.agent = outer.history.agent_of(context.call.id)
+        agent = context.agent if context.is_reentry else None
+        if agent is not None and agent.turn.turn_id is None:
+            agent = None  # The crash came before its prompt was stored.
+        if agent is not None and (answer := _stored_answer(agent)) is not None:
+            return answer
+
+        control = AgentControl(
+            context, agent.turn.turn_id if agent else None, embedded=self._embedded
+        )
+        plugins: list[Plugin] = [self]
+        if self._inherit is not False:
+            plugins += outer.hooks.for_inner_agent(guards_only=not self._inherit)
+        if context.tool is None or context.tool.on_cancel != "shield":
+            outer.turn.control.inner.add(control)
+            await outer.turn.proceed()
+        try:
+            output = await inner.turn(None if agent else prompt, plugins=plugins, control=control)
+        finally:
+            outer.turn.control.inner.discard(control)
+            if not self._embedded and control.started:
+                context.agent = History([Snapshot("seeded", inner.history)])
+        if output.stop_reason is StopReason.CANCELLED:
+            raise TurnCancelled
+        if output.stop_reason is StopReason.SUSPENDED:
+            return Suspend()
+        return _answer(output.text, output.stop_reason)
+
+    async def _run_session(self, prompt: str) -> str:
+        """A session that is no `BareLoop` tells its usage only when it ends."""
+        events = None
+        try:
+            async with self._inner.turn_stream(prompt) as events:
+                async for event in events:
+                    if not isinstance(event, TurnEnded):
+                        self.event(event)
+                    await self._outer.turn.wait_for_reader()
+        finally:
+            if events is not None:
+                self._context.add_usage(events.output.usage)
+                self.event(events.output.events[-1])  # TurnEnded, which a cancel leaves unread.
+                self._context.agent = History([Snapshot("seeded", events.output.messages)])
+        return _answer(events.output.text, events.output.stop_reason)
+
+
+def _stored_answer(agent: History) -> str | None:
+    """The answer of an agent that ended just before a crash. If it failed, that is raised."""
+    ending = agent.ending
+    if ending is None or ending.stop_reason is StopReason.SUSPENDED or agent.queued:
+        return None
+    if ending.error is not None or ending.stop_reason is StopReason.CANCELLED:
+        raise ending.error or TurnCancelled()
+    replies = (each for each in reversed(agent.messages) if each.role is Role.ASSISTANT)
+    texts = (each.text for each in replies if each.turn_id == agent.turn.turn_id)
+    return _answer(next(texts, ""), ending.stop_reason)
+
+
+def _answer(text: str, reason: StopReason) -> str:
+    text = without_reasoning(text)
+    if reason in (StopReason.END_TURN, StopReason.STOP_SEQUENCE):
+        return text
+    return f"{text}\n[The agent's answer may be incomplete: it ended in {reason}.]"
+
+
+# Bounds on agents that call agents
+
+
+@contextlib.contextmanager
+def _waiting_for(
+    inner: Session, name: str, context: ToolContext, family: _Family
+) -> Iterator[None]:
+    """Note that this task works inside `inner`, unless that is already waiting for its caller."""
+    caller = _inside.get()[-1][0] if _inside.get() else None
+    if caller is not None and (path := _path(inner, caller, set())) is not None:
+        cycle = " -> ".join([name, *path, name])
+        raise RecursionError(f"these agents would wait for each other in a cycle: {cycle}")
+    key = id(context if caller is None else caller)
+    waits = _waits.setdefault(key, {})
+    waits[wait := object()] = inner, name
+    inside = _inside.set((*_inside.get(), (inner, name, family)))
+    root = root_session_id.set(root_session_id.get() or context.session_id)
+    try:
+        yield
+    finally:
+        root_session_id.reset(root)
+        _inside.reset(inside)
+        del waits[wait]
+        if not waits:
+            del _waits[key]
 
 
 def _admit(name: str, context: ToolContext) -> _Family:
@@ -153,6 +274,6 @@ def _path(start: Session, goal: Session, seen: set[int]) -> list[str] | None:
     return None
 
 
-def _require_loop(session: Session) -> None:
+def _require_loop(session: object) -> None:
     if not isinstance(session, BareLoop):
         raise ConfigError(f"inherit=True needs a BareLoop, not a {type(session).__name__}")

@@ -16,3 +16,12 @@ def now() -> datetime:
     if (epoch := _mock_epoch.get()) is None:
         _mock_epoch.set(epoch := datetime.now(UTC) - passed)
     return epoch + passed
+
+
+def instant(when: datetime | timedelta) -> datetime:
+    """An aware time, or a span from now, in UTC. It stops at the ends of the calendar."""
+    try:
+        return now() + when if isinstance(when, timedelta) else when.astimezone(UTC)
+    except OverflowError:
+        is_past = when < timedelta(0) if isinstance(when, timedelta) else when < now()
+        return datetime(1, 1, 2, tzinfo=UTC) if is_past else datetime(9999, 12, 30, tzinfo=UTC)

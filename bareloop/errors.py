@@ -127,3 +127,7 @@ class SessionError(LoopError):
 
 class ConfigError(LoopError):
     """The caller's mistake, raised before any request."""
+
+
+class ProgramError(ConfigError):
+    """A mistake that no model could mend, so the turn raises it even if it comes from a tool."""

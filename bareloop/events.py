@@ -12,6 +12,7 @@ from bareloop.conversation.messages import (
     ToolResult,
     Usage,
 )
+from bareloop.conversation.waits import PendingCall
 
 E = TypeVar("E", bound="Event")
 
@@ -26,24 +27,28 @@ class Event:
     """The base of all events. The turn fills in `turn_id` and `round`; rounds count from 1.
 
     Ignore those that you don't know, since more may be added. A reply that is not streamed gives
-    the same events, with each delta whole.
+    the same events, with each delta whole. An event that tells of a record in a journal comes once
+    that is durable, and has the record's `position`.
     """
 
     turn_id: str = field(default="", kw_only=True, repr=False)
     round: int = field(default=0, kw_only=True, repr=False)
+    position: int | None = field(default=None, kw_only=True, repr=False, eq=False)
 
 
 _new = object.__new__
-_set_turn_id, _set_round = vars(Event)["turn_id"].__set__, vars(Event)["round"].__set__
+_set_turn_id, _set_round, _set_position = (
+    vars(Event)[name].__set__ for name in ("turn_id", "round", "position")
+)
 _slots: dict[type, list[Any]] = {}
 
 
-def stamped(event: E, turn_id: str, round: int) -> E:
-    """`evolve(event, turn_id=turn_id, round=round)` at a fraction of the cost: every delta pays."""
+def stamped(event: E, turn_id: str, round: int, position: int | None = None) -> E:
+    """A copy with these three fields set. It avoids `evolve`, whose cost every delta would pay."""
     cls = type(event)
     if (slots := _slots.get(cls)) is None:
         if cls.__module__ != __name__:
-            return evolve(event, turn_id=turn_id, round=round)
+            return evolve(event, turn_id=turn_id, round=round, position=position)
         names = [each.name for each in fields(cls) if not each.inherited]
         slots = _slots[cls] = [(name, vars(cls)[name].__set__) for name in names]
     copy = _new(cls)
@@ -51,6 +56,7 @@ def stamped(event: E, turn_id: str, round: int) -> E:
         put(copy, getattr(event, name))
     _set_turn_id(copy, turn_id)
     _set_round(copy, round)
+    _set_position(copy, position)
     return copy
 
 
@@ -116,7 +122,7 @@ class ServerToolFinished(Event):
 class AttemptDiscarded(Event):
     """Forget the deltas since the last completed message: `next` comes after `delay` seconds.
 
-    `error` is None if the handler set aside an attempt that had not failed.
+    `error` is None if the reply had not failed, but a handler, a hook or a review set it aside.
     """
 
     error: BaseException | None = field(eq=_comparable)
@@ -135,7 +141,7 @@ class MessageCompleted(Event):
 
 @frozen
 class ToolStarted(Event):
-    """A tool begins to run, with the arguments that it really gets."""
+    """A tool is entered, with the arguments that it really gets: again after a wait or a crash."""
 
     call: ToolCall
 
@@ -150,19 +156,30 @@ class ToolProgress(Event):
 
 @frozen
 class ToolSuspended(Event):
-    """A call waits for `resolve`."""
+    """A call waits for `resolve`. `call.id` is the id of the wait."""
 
-    call: ToolCall
+    call: PendingCall
 
 
 @frozen
 class ToolFinished(Event):
     """A call has its result, even one that never started.
 
-    A call that a new prompt or a restart answers gets no event.
+    A call that a new prompt withdraws gets no event.
     """
 
     result: ToolResult
+
+
+@frozen
+class AgentEvent(Event):
+    """An event of the inner agent that works for the call `call_id`. The output does not keep it.
+
+    For an agent inside that one, `event` is an `AgentEvent` again.
+    """
+
+    call_id: str
+    event: Event
 
 
 @frozen

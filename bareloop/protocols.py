@@ -1,17 +1,16 @@
 """The seams: what the loop asks of a client, a handler, a compactor and a journal."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from contextvars import ContextVar
-from typing import Any, Literal, Protocol, runtime_checkable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
-from attrs import field, frozen
+from attrs import asdict, field, frozen
 
+from bareloop.conversation.history import History
 from bareloop.conversation.messages import Message, StopReason, Usage
 from bareloop.conversation.records import Record
 from bareloop.errors import ApiError
 from bareloop.events import (
     Cited,
-    Event,
     ReasoningDelta,
     ServerToolFinished,
     ServerToolStarted,
@@ -19,6 +18,8 @@ from bareloop.events import (
     ToolCallDelta,
     ToolCallStarted,
 )
+
+T = TypeVar("T")
 
 
 @frozen
@@ -32,6 +33,10 @@ class ToolSpec:
     description: str
     parameters: dict[str, Any] = field(hash=False)
     strict: bool = field(default=False, kw_only=True)
+
+    def as_json(self) -> dict[str, Any]:
+        """Its fields, which `ToolSpec(**fields)` takes."""
+        return asdict(self, recurse=False)
 
 
 @frozen
@@ -143,6 +148,13 @@ class Ask(Protocol):
     def client(self) -> ApiClient:
         """The client that is asked, unless another is given."""
 
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The turn's."""
+
+    def state(self, cls: type[T], /) -> T:
+        """A copy of the conversation's `State` of this class."""
+
     def __call__(self, request: Request, client: ApiClient | None = None) -> Awaitable[Reply]:
         """Get a reply, in as many attempts as the handler makes."""
 
@@ -161,7 +173,11 @@ class Compactor(Protocol):
 
 
 class Journal(Protocol):
-    """The durable record of one conversation, held by its one owner."""
+    """The durable record of one conversation, held by its one owner.
+
+    A store's journal also has `position`, `attach` and `before`. A wrapper around one forwards
+    them, as `__getattr__` can, to keep remote cancels and rewinds past a summary.
+    """
 
     @property
     def session_id(self) -> str: ...
@@ -197,47 +213,17 @@ class RunningTurn(Protocol):
 
 @runtime_checkable
 class SharedJournal(Journal, Protocol):
-    """A journal through which other processes can reach the running turn."""
+    """What a store's journal has besides. A wrapper around one should forward all of it."""
+
+    @property
+    def position(self) -> int:
+        """How many records it holds in all, which gives events their `position`."""
 
     def attach(self, turn: RunningTurn | None, /) -> None:
-        """Gets each turn before its first append, which may be empty, and None after its last."""
+        """Gets each turn before its first append, which may be empty, and None after its last.
 
+        That is how other tasks and processes cancel and steer it.
+        """
 
-#: While a loop loads its journal, a `SharedJournal` whose `load` is called adds itself to this
-#: list. That is how the loop finds it behind a wrapper that has only the methods of a `Journal`.
-journals_loaded: ContextVar[list[SharedJournal]] = ContextVar("journals_loaded")
-
-
-class Stoppable(Protocol):
-    stopping: bool
-
-
-class EventSink(Protocol):
-    backed_up: bool
-
-    def publish(self, event: Event) -> None: ...
-
-    async def wait_for_reader(self) -> None: ...
-
-
-class TurnLink(Protocol):
-    """What attempts, calls and built-in plugins need of their turn. `Turn` documents it."""
-
-    id: str
-    round: int
-    usage: Usage
-    messages: list[Message]
-    output_type: Any
-    value: Any
-
-    @property
-    def control(self) -> Stoppable: ...
-
-    @property
-    def feed(self) -> EventSink: ...
-
-    def publish(self, event: Event) -> None: ...
-
-    def fail(self, error: Exception) -> bool: ...
-
-    def proceed(self) -> Awaitable[None]: ...
+    async def before(self, turn_id: str) -> History:
+        """The history as it stood before that turn, even if a summary has replaced it since."""

@@ -6,8 +6,10 @@ Journals store this form, so a tag or field name never changes and a new field n
 import base64
 import functools
 from collections.abc import Mapping
+from datetime import datetime
 from enum import StrEnum
-from typing import Any
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
 
 import cattrs
 from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
@@ -15,6 +17,7 @@ from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, overrid
 from bareloop import events
 from bareloop.conversation import messages, records
 from bareloop.conversation.failures import ERRORS, error_from_dict, error_to_dict
+from bareloop.conversation.waits import Deny, PendingCall
 from bareloop.errors import ConfigError
 
 _TYPES: dict[str, type] = {
@@ -42,6 +45,7 @@ _TYPES: dict[str, type] = {
     "tool_progress": events.ToolProgress,
     "tool_suspended": events.ToolSuspended,
     "tool_finished": events.ToolFinished,
+    "agent_event": events.AgentEvent,
     "steered": events.Steered,
     "compacted": events.Compacted,
     "turn_ended": events.TurnEnded,
@@ -54,16 +58,29 @@ _TYPES: dict[str, type] = {
     "turn_resumed": records.TurnResumed,
     "turn_closed": records.TurnClosed,
     "snapshot": records.Snapshot,
+    "answer_refused": records.AnswerRefused,
+    "wait_ended": records.WaitEnded,
+    "state_changed": records.StateChanged,
+    "agent_record": records.AgentRecord,
+    "forked": records.Forked,
+    "turn_configured": records.TurnConfigured,
+    "setup_changed": records.SetupChanged,
+    "attempt_failed": records.AttemptFailed,
+    "usage_spent": records.UsageSpent,
+    "deny": Deny,
 }
-_TAGS = {cls: tag for tag, cls in _TYPES.items()}
-# Left out while they have their defaults, so that a plain record reads the same in every format.
+_TAGS = {cls: tag for tag, cls in _TYPES.items()} | {PendingCall: "tool_call"}
+# Left out while they have their defaults, as `at` and `position` are, to keep stored records short.
 _SPARSE: dict[type, str] = {
     messages.Text: "citations",
     messages.Citation: "url title quote document",
     messages.Message: "usage model",
     messages.Usage: "reasoning_tokens",
-    records.Snapshot: "before waited",
-    records.CallSuspended: "external",
+    records.Snapshot: "before tokens waited states earlier_states setup turn ending calls agents",
+    records.CallSuspended: "external wait_id question note until",
+    records.CallResolved: "by screened",
+    records.CallStarted: "key retry",
+    records.WaitEnded: "by",
 }
 
 
@@ -83,13 +100,24 @@ def from_dict(data: Mapping[str, Any]) -> Any:
     if not isinstance(tag, str) or (tag not in _TYPES and tag not in ERRORS):
         raise ConfigError(f"from_dict takes a dict made by to_dict; the type {tag!r} is unknown")
     try:
-        return error_from_dict(data) if tag in ERRORS else _structure(data, _TYPES[tag])
+        return error_from_dict(data) if tag in ERRORS else _structure(data)
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as exc:
         raise ConfigError(f"not a valid {tag!r}: {type(exc).__name__}: {exc}") from exc
 
 
-def _structure(data: Mapping[str, Any], cls: type) -> Any:
-    return _converter().structure(data, cls)
+def _structure(data: Mapping[str, Any]) -> Any:
+    cls = _TYPES[data["type"]]
+    is_pending = cls is messages.ToolCall and "kind" in data
+    return _converter().structure(data, PendingCall if is_pending else cls)
+
+
+def _is_tagged_union(hint: Any) -> bool:
+    members = set(get_args(hint)) - {type(None)} if get_origin(hint) in (Union, UnionType) else ()
+    return hint is events.Event or (len(members) > 1 and all(each in _TAGS for each in members))
+
+
+def _answer_to_dict(answer: object) -> dict[str, Any]:
+    return to_dict(answer) if type(answer) in _TAGS else {"json": answer}
 
 
 def _exactly(value: object, cls: Any) -> Any:
@@ -107,7 +135,8 @@ def _converter() -> cattrs.Converter:
     )
 
     def unstructure_tagged(cls: type) -> Any:
-        sparse = dict.fromkeys(_SPARSE.get(cls, "").split(), override(omit_if_default=True))
+        names = ["at", "position", *_SPARSE.get(cls, "").split()]
+        sparse = dict.fromkeys(names, override(omit_if_default=True))
         fields = make_dict_unstructure_fn(cls, converter, **sparse)  # type: ignore
         return lambda value: {"type": _TAGS[cls], **fields(value)}
 
@@ -115,10 +144,18 @@ def _converter() -> cattrs.Converter:
     converter.register_structure_hook_factory(
         lambda cls: cls in _TAGS, lambda cls: make_dict_structure_fn(cls, converter)
     )
-    for union in (messages.Part, messages.Content):
-        converter.register_structure_hook(
-            union, lambda data, cls: _exactly(_structure(data, _TYPES[data["type"]]), cls)
-        )
+    converter.register_structure_hook_func(
+        _is_tagged_union, lambda data, cls: _exactly(data and _structure(data), cls)
+    )
+    converter.register_unstructure_hook_func(
+        _is_tagged_union, lambda value: None if value is None else converter.unstructure(value)
+    )
+    converter.register_unstructure_hook(records.Answer, _answer_to_dict)
+    converter.register_structure_hook(
+        records.Answer, lambda data, _: data["json"] if "json" in data else _structure(data)
+    )
+    converter.register_unstructure_hook(datetime, datetime.isoformat)
+    converter.register_structure_hook(datetime, lambda text, _: datetime.fromisoformat(text))
     for scalar in (str, bool):  # By default, cattrs would make True of "false".
         converter.register_structure_hook(scalar, _exactly)
     converter.register_structure_hook(StrEnum, lambda value, cls: cls(value))

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import trio
 
@@ -67,7 +67,7 @@ async def call_user(function: Callable[..., Awaitable[T]], *args: object) -> T:
     return await function(*args)
 
 
-async def aside(work: Callable[..., T], *args: object, large: bool = True) -> T:
+async def run_in_thread_if_large(work: Callable[..., T], *args: object, large: bool = True) -> T:
     """Do `large` work in a thread, from which Python switches back every few milliseconds.
 
     A cancel abandons it, so it must change nothing that others use.
@@ -79,7 +79,7 @@ async def aside(work: Callable[..., T], *args: object, large: bool = True) -> T:
 
 
 def paced(items: Iterable[T]) -> Iterator[T]:
-    """For a long loop that may be `aside`, to offer the interpreter to trio's thread often.
+    """For a long loop in such a thread, to offer the interpreter to trio's thread often.
 
     That thread would otherwise wait 5 ms for it after each system call, which adds up in a crowd.
     """
@@ -110,6 +110,14 @@ class Protected(Generic[T]):
     @trio.lowlevel.enable_ki_protection
     async def __aexit__(self, *exc_info: Any) -> bool | None:
         return await self._manager.__aexit__(*exc_info)
+
+    if not TYPE_CHECKING:  # Type checkers find this mistake by themselves.
+
+        def __aiter__(self):
+            raise ConfigError(
+                "enter it first: `async with loop.turn_stream(...) as events:`, "
+                "and then `async for event in events:`"
+            )
 
 
 @asynccontextmanager

@@ -12,7 +12,7 @@ from bareloop.conversation.history import History
 from bareloop.conversation.media import MAX_IMAGE_BYTES, MAX_PDF_BYTES
 from bareloop.conversation.rules import unfinished, user_message
 from bareloop.conversation.text import MAX_JSON_DEPTH, parse_json, shorten, valid_unicode
-from bareloop.plugins.plugin import caller_plugins
+from bareloop.plugins import caller_plugins
 from bareloop.support import (
     Protected,
     open_plain_nursery,

@@ -4,7 +4,12 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 
-from bareloop.compaction.estimate import estimate_prompt, estimate_text, estimate_tokens
+from bareloop.compaction.estimate import (
+    BYTES_PER_TOKEN,
+    estimate_prompt,
+    estimate_text,
+    estimate_tokens,
+)
 from bareloop.conversation.history import History
 from bareloop.conversation.messages import Message
 from bareloop.conversation.rules import check
@@ -28,12 +33,17 @@ def window_size(compactor: Compactor, client: object) -> int:
 
 
 class Window:
+    """Estimates the size of the next request, and corrects that by what the provider reports."""
+
     def __init__(self, history: History) -> None:
         self.history = history
         self._counted: Sequence[Message] = ()
         self._count = self._tokens = 0
         self._tools: tuple[ToolSpec, ...] = ()
-        self._tool_tokens = self._overhead = 0
+        # Until a request is sent, the journal knows best what goes along with the messages.
+        lengths = {name: length // BYTES_PER_TOKEN for name, (_, length) in history.setup.items()}
+        self._tool_tokens = lengths.get("tools", 0)
+        self._overhead = self._tool_tokens + lengths.get("system", 0)
         self._unseen = 0  # What the provider last counted beyond our estimate.
         self._learned = math.inf  # The window, as overflows have shown it to be.
         self._client: object = None
@@ -44,6 +54,10 @@ class Window:
         """The likely size of a request made now."""
         return self._estimate() + self._unseen
 
+    def tokens_with(self, messages: Sequence[Message]) -> int:
+        """The likely size of a request with these messages in place of the history's."""
+        return estimate_tokens(messages) + self._overhead
+
     def _estimate(self) -> int:
         messages = self.history.messages
         if messages is not self._counted:  # Compacted or rewound, so the old counts are stale.
@@ -52,9 +66,12 @@ class Window:
         self._count = len(messages)
         return self._tokens + self._overhead
 
-    def before_request(self, request: Request, client: object) -> None:
+    def use(self, client: object) -> None:
         if client is not self._client:
             self._client, self._learned = client, math.inf
+
+    def count_setup(self, request: Request) -> None:
+        """Count this request's tools and system prompt from now on."""
         if request.tools != self._tools:
             self._tools = request.tools
             specs = [(spec.name, spec.description, spec.parameters) for spec in request.tools]

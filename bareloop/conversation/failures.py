@@ -5,6 +5,7 @@ from typing import Any
 
 from bareloop import errors
 from bareloop.errors import ConfigError, LoopError
+from bareloop.secrets import hide_credentials
 
 # Most specific first. Any other exception keeps only its message.
 ERRORS: dict[str, tuple[type[BaseException], tuple[str, ...]]] = {
@@ -23,7 +24,8 @@ ERRORS: dict[str, tuple[type[BaseException], tuple[str, ...]]] = {
 def storable_error(error: BaseException) -> BaseException:
     """A copy without frames. An exception from users' code may hold anything, so only its name."""
     if isinstance(error, LoopError):
-        return error_from_dict(error_to_dict(error))
+        data = error_to_dict(error)
+        return error_from_dict(data | {"message": hide_credentials(data["message"])})
     return LoopError(f"the turn's code raised {type(error).__name__}")
 
 

@@ -1,18 +1,33 @@
-"""A history is a fold over records, and it alone says what a turn does next.
+"""A conversation's live state, as a fold over its records. It does no I/O.
 
-It is valid, as `rules` defines that, except while a round is open and its calls are still being
-answered. `closing` leads from there back to a valid history, after a cancel and a crash alike.
+A fresh turn, one that was suspended and one that a crash cut off all ask the same fold what is
+left to do, which is why a restart changes nothing. These are its rules:
+
+- The messages are valid, as `rules` defines that, except while a round is open: the last reply has
+  calls, and not all of them have a result. The last `CallFinished` adds the tool message.
+- A call's records follow the table `_FOLLOWS`. A call starts again only after its tool has waited,
+  or if its last start allowed a retry.
+- A call may have an inner agent, which is a `History` of its own that `AgentRecord`s are passed to.
+  It lives until the call has its result. When one of its calls waits, so does the outer call.
+- `turn` counts what the latest turn has used since its prompt, across waits and restarts.
+
+`closing` leads from any state back to valid messages, as a cancel needs. `repairs` answers only
+the calls that a crash cut off and that may not be entered again.
 """
 
-from collections.abc import Collection, Iterable, Sequence
-from enum import Enum, StrEnum, auto
+import hashlib
+import json
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, NamedTuple
 
-from attrs import define, evolve
+from attrs import evolve
 
+from bareloop.conversation import account
 from bareloop.conversation.arguments import repair_arguments
 from bareloop.conversation.messages import (
     Message,
-    Outcome,
     Part,
     Reasoning,
     Role,
@@ -23,33 +38,60 @@ from bareloop.conversation.messages import (
     ToolResult,
 )
 from bareloop.conversation.records import (
+    AgentRecord,
+    AnswerRefused,
+    AttemptFailed,
     CallFinished,
+    CallRecord,
     CallResolved,
     CallStarted,
     CallSuspended,
+    Forked,
     MessageAdded,
+    OpenCall,
     Record,
+    SetupChanged,
     Snapshot,
+    StateChanged,
     SteerQueued,
+    TurnAccount,
     TurnClosed,
+    TurnConfigured,
     TurnResumed,
+    UsageSpent,
+    WaitEnded,
+    innermost,
 )
-from bareloop.conversation.rules import as_reply, storable_result, unfinished, user_message
-from bareloop.conversation.text import shorten, valid_unicode
+from bareloop.conversation.rules import as_reply, is_prompt, user_message
+from bareloop.conversation.states import States
+from bareloop.conversation.text import valid_unicode
+from bareloop.conversation.waits import PendingCall
+from bareloop.conversation.withdrawal import result_of_withdrawn
 from bareloop.errors import ApiError, ConfigError
 
 REFUSALS = (StopReason.REFUSAL, StopReason.CONTENT_FILTER)
 CUT_SHORT = (StopReason.MAX_TOKENS, *REFUSALS)
-_QUOTED_CHARS = 10_000
-_REMEMBERED_IDS = 100
+_WAITS_IN_A_SNAPSHOT = 100
+_WAITS_IN_MEMORY = 10_000
 _GO_ON = "Your last reply was cut off. Go on from where it stopped."
+
+# What may follow each record of a call.
+_FOLLOWS: dict[type, tuple[type, ...]] = {
+    type(None): (CallSuspended, CallResolved, CallStarted, CallFinished),
+    CallSuspended: (CallResolved, WaitEnded, CallFinished),
+    CallResolved: (CallStarted, CallFinished),
+    CallStarted: (CallStarted, CallSuspended, WaitEnded, CallFinished),
+    WaitEnded: (CallStarted, CallFinished),
+    CallFinished: (),
+}
 
 
 class Status(StrEnum):
     """Where a conversation stands. It is the same after a restart.
 
-    `suspended` means that a call waits for `resolve`. `unfinished` means that `turn(None)` is due:
-    a crash or an `ApiError` left the turn open, or its last pending call has been answered.
+    `suspended` means that a call waits for `resolve` or for its deadline. `unfinished` means that
+    `turn(None)` is due: a crash or an `ApiError` left the turn open, or its last pending call has
+    been answered.
     """
 
     IDLE = "idle"
@@ -58,33 +100,32 @@ class Status(StrEnum):
     UNFINISHED = "unfinished"
 
 
-class Step(Enum):
-    ASK = auto()
-    RUN = auto()
-    STEER = auto()
-    WAIT = auto()
-    STOP = auto()
+class Located(NamedTuple):
+    """An open call, and the calls of the agents that it runs inside, outermost first."""
 
+    inside: tuple[ToolCall, ...]
+    entry: OpenCall
 
-CallRecord = CallSuspended | CallResolved | CallStarted | CallFinished
+    def wrapped(self, record: Record) -> Record:
+        """A record about this call, as the outermost conversation stores it."""
+        for call in reversed(self.inside):
+            record = AgentRecord(call.id, record)
+        return record
 
-# What may follow each record of a call. Nothing leads back, so no call can run twice.
-_FOLLOWS: dict[type, tuple[type, ...]] = {
-    type(None): (CallSuspended, CallResolved, CallStarted, CallFinished),
-    CallSuspended: (CallResolved, CallFinished),
-    CallResolved: (CallStarted, CallFinished),
-    CallStarted: (CallFinished,),
-    CallFinished: (),
-}
-
-
-@define
-class OpenCall:
-    """A call of the open round: as the model made it, as it is to run, and its latest record."""
-
-    asked: ToolCall
-    call: ToolCall
-    last: CallRecord | None = None
+    def as_pending(self) -> PendingCall:
+        call, wait = self.entry.call, self.entry.wait
+        assert wait is not None
+        return PendingCall(
+            wait.wait_id or call.id,
+            call.name,
+            call.arguments,
+            native=call.native,
+            kind="tool" if self.entry.start else "external" if wait.external else "approval",
+            question=wait.question,
+            until=wait.until,
+            agent=tuple([each.name for each in self.inside]),
+            path=(*[each.id for each in self.inside], call.id),
+        )
 
 
 class History:
@@ -97,152 +138,319 @@ class History:
 
     def _reset(self, snapshot: Snapshot) -> None:
         self.messages = list(snapshot.messages)
+        #: Steering that waits for the end of the round.
         self.queued = list(snapshot.queued)
-        self.calls: dict[str, OpenCall] = {}
+        #: The calls of the open round, and the agents that work for them, by call id.
+        self.calls = {each.call.id: each for each in snapshot.calls}
+        self.agents = {key: History([each]) for key, each in snapshot.agents.items()}
+        self.turn = account.copy(snapshot.turn or TurnAccount(repeats_to=len(self.messages)))
+        self.setup = dict(snapshot.setup)
         #: How the last turn ended, unless there is more to do in it.
-        self.ending = _implied_ending(self.messages) if snapshot.reason == "seeded" else None
+        self.ending = snapshot.ending
         if snapshot.reason == "rewound" or not self.messages:
             self.ending = TurnClosed(None, StopReason.STOPPED)
-        #: This turn has had a round, and the model is not in the middle of a paused reply.
-        self.between_rounds = False
+        elif snapshot.reason == "seeded":
+            self.ending = _implied_ending(self.messages)
+        self._states = States(snapshot.states, snapshot.earlier_states)
         self._ids = {call.id for message in self.messages for call in message.tool_calls}
         self._waited = dict(snapshot.waited)
-        self._unanswered = 0
-        self._has_waited = False
+        self._unanswered = sum([not isinstance(c.last, CallFinished) for c in snapshot.calls])
+
+    # The fold
 
     def apply(self, record: Record) -> None:
         """Make one change. A record that does not fit is a `ValueError`."""
         match record:
             case MessageAdded(message) if not self.calls:
                 self._add(message)
-            case CallStarted(call_id) | CallFinished(ToolResult(call_id)):
+            case CallStarted(call_id) | CallFinished(ToolResult(call_id)) | WaitEnded(call_id):
                 self._advance(call_id, record)
             case CallSuspended(call) | CallResolved(call):
-                self._advance(call.id, record).call = call
+                self._advance(call.id, record)
+            case AgentRecord(call_id, inner) if self._is_running(call_id):
+                self.agent_of(call_id).apply(inner)
+                if isinstance(wait := innermost(inner), CallSuspended) and wait.wait_id:
+                    self._note_wait(wait.wait_id, answered=True)
+            case StateChanged(name, value) if self.calls:
+                self._states.change(name, value, self.messages)
             case SteerQueued(message):
                 self.queued.append(message)
+            case AnswerRefused() if not self.calls:
+                self.ending = None
             case TurnResumed():
-                self.ending, self.between_rounds = None, False
+                self.turn, self.ending = self.to_resume(), None
             case TurnClosed():
-                self.ending, self.between_rounds = record, True
+                self.ending = record
+            case SetupChanged(changes):
+                self.setup.update({name: fingerprint(each) for name, each in changes.items()})
+            case Forked():
+                self._fork()
             case Snapshot():
-                self._reset(record)
+                return self._reset(record)
+            case TurnConfigured() | UsageSpent() | AttemptFailed():
+                pass  # They only count.
             case _:
                 raise _out_of_place(record)
+        account.count(self.turn, record, len(self.messages))
 
     def _add(self, message: Message) -> None:
         if self.queued and message == self.queued[0]:
             del self.queued[0]
+        if is_prompt(message):
+            self.turn = TurnAccount(message.turn_id, repeats_to=len(self.messages))
         self.messages.append(message)
         self.calls = {call.id: OpenCall(call, call) for call in message.tool_calls}
-        self._unanswered, self._has_waited = len(self.calls), False
+        self._unanswered = len(self.calls)
         self._ids.update(self.calls)
         self.ending = _implied_ending(self.messages)
-        if message.source is None:
-            paused = message.stop_reason is StopReason.PAUSE
-            self.between_rounds = message.role is not Role.USER and not paused
 
-    def _advance(self, call_id: str, record: CallRecord) -> OpenCall:
+    def _advance(self, call_id: str, record: CallRecord) -> None:
         entry = self.calls.get(call_id)
         if entry is None or not isinstance(record, _FOLLOWS[type(entry.last)]):
             raise _out_of_place(record)
-        entry.last = record
-        if isinstance(record, CallSuspended) or call_id in self._waited:
-            self._has_waited, self._waited[call_id] = True, not isinstance(record, CallSuspended)
-        self._unanswered -= isinstance(record, CallFinished)
+        match record:
+            case CallStarted():
+                if self.is_cut_off(call_id) and not (entry.start and entry.start.retry):
+                    raise _out_of_place(record)
+                entry = evolve(entry, last=record, start=record)
+            case CallSuspended(call) if entry.start is None:
+                entry = evolve(entry, last=record, call=call, wait=record)
+            case CallSuspended():
+                early, sleeps = entry.early, entry.sleeps + 1
+                last = early or record
+                entry = evolve(
+                    entry, last=last, wait=record, sleeps=sleeps, answer=early, early=None
+                )
+            case CallResolved(call) if entry.start is None:
+                entry = evolve(entry, last=record, call=call)
+            case WaitEnded() if entry.start and isinstance(entry.last, CallStarted):
+                entry = evolve(entry, early=record)
+            case WaitEnded() if entry.start:
+                entry = evolve(entry, last=record, answer=record)
+            case CallFinished():
+                entry = evolve(entry, last=record)
+                self.agents.pop(call_id, None)
+                self._unanswered -= 1
+            case _:
+                raise _out_of_place(record)
+        self.calls[call_id] = entry
+        if wait := entry.wait:
+            self._note_wait(wait.wait_id or call_id, answered=entry.last is not wait)
         if not self._unanswered:
             lasts = (each.last for each in self.calls.values())
             results = [last.result for last in lasts if isinstance(last, CallFinished)]
             self._add(Message(Role.TOOL, results, turn_id=self.messages[-1].turn_id))
-        return entry
 
-    # What comes next
+    def _note_wait(self, wait_id: str, *, answered: bool) -> None:
+        self._waited[wait_id] = answered
+        if len(self._waited) > _WAITS_IN_MEMORY:
+            del self._waited[next(iter(self._waited))]
 
-    def opening(self, prompt: Message | None, turn_id: str) -> list[Record]:
-        """The records with which a turn begins."""
-        if prompt is not None:
-            return [MessageAdded(prompt)]
-        last = self.messages[-1] if self.messages else None
-        paused = last is not None and last.stop_reason is StopReason.PAUSE
-        if last and (self.calls or last.role is not Role.ASSISTANT or paused):
-            return [TurnResumed(turn_id)]
-        if last and (last.partial or last.stop_reason is StopReason.MAX_TOKENS):
-            # Many models refuse a request that ends in their own text.
-            return [TurnResumed(turn_id), MessageAdded(user_message(_GO_ON, turn_id, Source.LOOP))]
-        raise ConfigError("there is no unfinished turn to go on with; give a prompt, not None")
-
-    def next_step(self) -> Step:
-        if self.calls:
-            return Step.RUN if self.runnable() else Step.WAIT
-        if self.queued and self.between_rounds:
-            return Step.STEER
-        return Step.ASK if self.ending is None else Step.STOP
-
-    def runnable(self) -> list[OpenCall]:
-        """The calls that have not begun, and wait neither for an answer nor behind another."""
-        ready, held = [], set()
+    def _fork(self) -> None:
+        """An approval is for one run, and a call that has begun goes on in the source alone."""
         for call_id, entry in self.calls.items():
-            if call_id in held:
-                break
-            if isinstance(entry.last, CallSuspended):
-                held.add(entry.last.holds)
-            elif isinstance(entry.last, CallResolved | None):
-                ready.append(entry)
-        return ready
+            if isinstance(entry.last, CallFinished):
+                continue
+            if (agent := self.agents.get(call_id)) and agent.messages:
+                agent._fork()  # noqa: SLF001
+            elif entry.start:
+                start = evolve(entry.start, retry=False)
+                self.calls[call_id] = evolve(entry, last=start, start=start)
+            elif isinstance(entry.last, CallResolved) and not entry.last.result and entry.wait:
+                self.calls[call_id] = evolve(entry, last=entry.wait, call=entry.wait.call)
+        self.turn.has_news = True
+
+    def _is_running(self, call_id: str) -> bool:
+        return call_id in self.calls and isinstance(self.calls[call_id].last, CallStarted)
+
+    def agent_of(self, call_id: str) -> "History":
+        """The inner agent of a running call, which starts out empty."""
+        if call_id not in self.agents:
+            self.agents[call_id] = History()
+        return self.agents[call_id]
+
+    # Where things stand
 
     @property
-    def pending(self) -> tuple[ToolCall, ...]:
-        """The calls that wait for an answer."""
-        entries = self.calls.values()
-        return tuple([each.call for each in entries if isinstance(each.last, CallSuspended)])
+    def states(self) -> dict[str, Any]:
+        """The JSON data of each `State`, by the name of its class."""
+        return self._states.values
 
     @property
     def status(self) -> Status:
         """Where the conversation stands, if no turn is running."""
-        if self.pending:
+        if next(self.waits(), None):
             return Status.SUSPENDED
         if self.calls or self.queued or self.ending is None:
             return Status.UNFINISHED
         failed = isinstance(self.ending.error, ApiError) and not _implied_ending(self.messages)
         return Status.UNFINISHED if failed else Status.IDLE
 
-    def closing(self) -> list[Record]:
-        """The records that answer every open call and then let queued steering in."""
-        answers: list[Record] = []
+    def open_calls(self, inside: tuple[ToolCall, ...] = ()) -> Iterator[Located]:
+        """The calls of the whole tree's open rounds, each agent's right after its own call."""
         for call_id, entry in self.calls.items():
-            if isinstance(entry.last, CallResolved) and entry.last.result is not None:
-                answers.append(CallFinished(entry.last.result))
-            elif not isinstance(entry.last, CallFinished):
-                began = isinstance(entry.last, CallStarted)
-                answers.append(self.answer(unfinished(call_id, began=began)))
+            yield Located(inside, entry)
+            if call_id in self.agents:
+                yield from self.agents[call_id].open_calls((*inside, entry.call))
+
+    def waits(self) -> Iterator[Located]:
+        return (each for each in self.open_calls() if isinstance(each.entry.last, CallSuspended))
+
+    @property
+    def pending(self) -> tuple[PendingCall, ...]:
+        """The calls that wait for an answer, at any depth."""
+        return tuple([each.as_pending() for each in self.waits()])
+
+    @property
+    def deadline(self) -> datetime | None:
+        """When the first of the waits runs out."""
+        return min([each.until for each in self.pending if each.until], default=None)
+
+    def find_wait(self, wait_id: str) -> Located | None:
+        """The call that this id would answer now. Its tool may still be on its way to the wait."""
+        for each in self.open_calls():
+            match entry := each.entry:
+                case OpenCall(last=CallSuspended() as wait):
+                    if wait_id == (wait.wait_id or entry.call.id):
+                        return each
+                case OpenCall(last=CallStarted(key=str(key)), early=None):
+                    if wait_id == next_wait_id(key, entry.sleeps):
+                        return each
+        return None
+
+    def has_answered(self, wait_id: str) -> bool:
+        """Whether this is the id of a call or a wait that needs no answer any more."""
+        if wait_id in self.calls and self.calls[wait_id].last is None:
+            return False
+        if wait_id in self._ids or self._waited.get(wait_id, False):
+            return True
+        return any(c.entry.early and c.entry.early.wait_id == wait_id for c in self.open_calls())
+
+    def is_ready(self, call_id: str) -> bool:
+        """Whether a turn could get further with this call now."""
+        if (entry := self.calls.get(call_id)) is None:
+            return False
+        if self._agent_waits(call_id):
+            return self.agents[call_id].turn.has_news
+        return not isinstance(entry.last, CallSuspended | CallFinished)
+
+    def is_cut_off(self, call_id: str) -> bool:
+        """Whether the call has started and not come back. Ask only while it is not running."""
+        return self._is_running(call_id) and not self._agent_waits(call_id)
+
+    def _agent_waits(self, call_id: str) -> bool:
+        agent = self.agents.get(call_id)
+        return bool(agent and agent.ending and agent.ending.stop_reason is StopReason.SUSPENDED)
+
+    def to_send(self) -> tuple[Message, ...]:
+        """The messages for a request: the history, with this turn's refused answers in place."""
+        messages = self.messages
+        for refusal in reversed(self.turn.refusals):
+            both = filter(None, [refusal.record.message, refusal.record.correction])
+            messages = [*messages[: refusal.index], *both, *messages[refusal.index :]]
+        return tuple(messages)
+
+    # The records that lead on from here
+
+    def to_resume(self) -> TurnAccount:
+        """What the last turn has used if it goes on. After a limit, it counts afresh."""
+        if self.ending and self.ending.stop_reason is StopReason.LIMIT:
+            return account.afresh(self.turn, len(self.messages))
+        return self.turn
+
+    def resuming(self, turn_id: str) -> list[Record]:
+        """The records with which a turn goes on without a prompt."""
+        last = self.messages[-1] if self.messages else None
+        if last and (self.calls or self.queued or self.turn.refusals):
+            return [TurnResumed(turn_id)]
+        if last and (last.role is not Role.ASSISTANT or last.stop_reason is StopReason.PAUSE):
+            return [TurnResumed(turn_id)]
+        if last and (last.partial or last.stop_reason is StopReason.MAX_TOKENS):
+            # Many models refuse a request that ends in their own text.
+            return [TurnResumed(turn_id), MessageAdded(user_message(_GO_ON, turn_id, Source.LOOP))]
+        raise ConfigError("there is no unfinished turn to go on with; give a prompt, not None")
+
+    def closing(self, *, may_quote: bool = False) -> list[Record]:
+        """The records that answer every open call, and then let queued steering in.
+
+        No `call` hook will see these results, so they quote nothing unless `may_quote` says that
+        there is no such hook.
+        """
+        answers: list[Record] = [
+            CallFinished(result_of_withdrawn(entry, self.agents.get(call_id), may_quote=may_quote))
+            for call_id, entry in self.calls.items()
+            if not isinstance(entry.last, CallFinished)
+        ]
         return [*answers, *map(MessageAdded, self.queued)]
 
     def repairs(self) -> list[Record]:
-        """Like `closing`, but a round that has waited keeps the calls that have not begun."""
-        if not self._has_waited:
-            return self.closing()
-        begun = [key for key, each in self.calls.items() if isinstance(each.last, CallStarted)]
-        return [self.answer(unfinished(call_id, began=True)) for call_id in begun]
+        """The records that answer the calls which were cut off for good, at any depth."""
+        records: list[Record] = []
+        lost = 0
+        for call_id, entry in self.calls.items():
+            agent = self.agents.get(call_id)
+            if self.is_cut_off(call_id) and not (entry.start and entry.start.retry):
+                records.append(CallFinished(result_of_withdrawn(entry, agent, may_quote=False)))
+                lost += 1
+            elif agent is not None:
+                records += [AgentRecord(call_id, each) for each in agent.repairs()]
+        return self.closing() if lost == self._unanswered else records
 
-    def answer(self, result: ToolResult) -> CallFinished:
-        """The record of a result. The model is told if its call ran with other arguments."""
-        entry = self.calls[result.call_id]
-        ran = isinstance(entry.last, CallStarted) and result.outcome is not Outcome.NOT_STARTED
-        if ran and entry.call.arguments != entry.asked.arguments:
-            used = shorten(entry.call.arguments, _QUOTED_CHARS)
-            note = Text(f"[The arguments were changed before the call ran. It used: {used}]")
-            result = storable_result(evolve(result, parts=(note, *result.parts)), None)
-        return CallFinished(result)
+    def forking(self) -> list[Record]:
+        """The records that a copy of this conversation must begin with."""
+        if not self.calls:
+            return []
+        return [Forked(), *History([self.snapshot(), Forked()]).repairs()]
+
+    def snapshot(self) -> Snapshot:
+        """A checkpoint: one record that leads to this same state."""
+        account.count_repeats(self.turn, self.messages)
+        return Snapshot(
+            "checkpoint",
+            tuple(self.messages),
+            tuple(self.queued),
+            waited=self.latest_waits(),
+            states=dict(self.states),
+            earlier_states=tuple(self._states.earlier),
+            setup=dict(self.setup),
+            turn=account.copy(self.turn),
+            ending=self.ending,
+            calls=tuple(self.calls.values()),
+            agents={key: each.snapshot() for key, each in self.agents.items()},
+        )
+
+    def compacted(self, shorter: tuple[Message, ...]) -> Snapshot:
+        """The record that replaces the messages, between two rounds, and changes nothing else."""
+        whole = self.snapshot()
+        return evolve(
+            whole,
+            reason="compacted",
+            messages=shorter,
+            earlier_states=self._states.after_compaction(self.messages, shorter),
+            turn=account.after_compaction(self.turn, len(shorter)),
+        )
+
+    def rewound(self, count: int, before: str | None = None) -> Snapshot:
+        """The record that keeps `count` messages, and the states as they were then."""
+        states = self._states.before(count)
+        return Snapshot(
+            "rewound",
+            tuple(self.messages[:count]),
+            before=before,
+            waited=self.latest_waits(),
+            states=states.values,
+            earlier_states=tuple(states.earlier),
+        )
+
+    def latest_waits(self) -> dict[str, bool]:
+        return dict([*self._waited.items()][-_WAITS_IN_A_SNAPSHOT:])
+
+    def size(self) -> int:
+        """How many parts the tree's messages have, which is about what a snapshot costs."""
+        own = sum([len(message.parts) for message in self.messages])
+        return own + sum([agent.size() for agent in self.agents.values()])
 
     # Call ids
-
-    def knows(self, call_id: str) -> bool:
-        return call_id in self._ids or self._waited.get(call_id, False)
-
-    @property
-    def waited(self) -> dict[str, bool]:
-        """For the next `Snapshot`."""
-        return dict([*self._waited.items()][-_REMEMBERED_IDS:])
 
     def fresh_id(self, call_id: str, taken: Collection[str]) -> str:
         """`call_id`, or a variant if it is blank or in use: some servers count from 0 each time."""
@@ -266,6 +474,17 @@ class History:
                 part = evolve(part, text=valid_unicode(part.text))
             parts.append(part)
         return as_reply(reply, parts)
+
+
+def next_wait_id(key: str, sleeps: int) -> str:
+    """The id of a tool's next wait. It is given to outsiders, so it must not reveal the key."""
+    return "wait_" + hashlib.sha256(f"{key} {sleeps}".encode()).hexdigest()[:24]
+
+
+def fingerprint(data: object) -> tuple[str, int]:
+    """A short hash of JSON data, and the length of its text."""
+    text = json.dumps(data)
+    return hashlib.sha256(text.encode()).hexdigest()[:16], len(text)
 
 
 def true_reason(reply: Message, claimed: StopReason) -> StopReason:
@@ -293,7 +512,4 @@ def _out_of_place(record: object) -> ValueError:
 
 def last_prompt(messages: Sequence[Message]) -> int | None:
     """Where the last turn starts."""
-    for index in reversed(range(len(messages))):
-        if messages[index].role is Role.USER and messages[index].source is None:
-            return index
-    return None
+    return next((at for at in reversed(range(len(messages))) if is_prompt(messages[at])), None)

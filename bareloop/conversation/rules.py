@@ -53,6 +53,11 @@ _ALLOWED: dict[Role, tuple[type, ...]] = {
 }
 
 
+def is_prompt(message: Message) -> bool:
+    """Whether a turn begins with this message."""
+    return message.role is Role.USER and message.source is None
+
+
 def unfinished(call_id: str, *, began: bool) -> ToolResult:
     """The result of a call that was `interrupted` after it began, or else `not_started`."""
     if began:

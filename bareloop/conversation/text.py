@@ -27,6 +27,17 @@ def shorten(text: str, limit: int) -> str:
     return text[: keep - tail] + marker + text[len(text) - tail :]
 
 
+def excerpt(text: str, limit: int) -> str:
+    """The start of a long text, for one that a `call` hook has yet to see.
+
+    It ends with a line, a sentence or a quotation mark, so that no secret is cut in two.
+    """
+    if len(text) <= limit:
+        return text
+    end = max(text.rfind("\n", 0, limit), text.rfind('"', 0, limit), text.rfind(". ", 0, limit))
+    return f"{text[: end + 1]}[... cut: the whole has {len(text):,} characters]"
+
+
 class JsonOutline:
     """Follows JSON text, in pieces, to tell its punctuation from the contents of its strings."""
 

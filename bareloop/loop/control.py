@@ -16,10 +16,10 @@ import trio
 
 from bareloop.conversation.messages import Message, Source, StopReason
 from bareloop.conversation.rules import user_message
-from bareloop.errors import ConfigError, LimitExceeded, TurnCancelled
+from bareloop.errors import ConfigError, LimitExceeded, SessionError, TurnCancelled
 
 
-class State(IntEnum):
+class TurnPhase(IntEnum):
     NEW = auto()
     RUNNING = auto()  # The only state that takes steering.
     FINISHING = auto()  # This round is the last.
@@ -27,7 +27,7 @@ class State(IntEnum):
     SETTLED = auto()
 
 
-NEW, RUNNING, FINISHING, STOPPING, SETTLED = State
+NEW, RUNNING, FINISHING, STOPPING, SETTLED = TurnPhase
 _MOVES = {
     NEW: {RUNNING, FINISHING, STOPPING},
     RUNNING: {FINISHING, STOPPING},
@@ -37,7 +37,7 @@ _MOVES = {
 }
 
 
-class Ending(NamedTuple):
+class Conclusion(NamedTuple):
     reason: StopReason
     error: BaseException | None = None
 
@@ -46,21 +46,27 @@ class TurnControl:
     """Stops or steers one turn, and never another. Pass it to `turn` as `control`.
 
     It can be made before its turn, on any thread. A turn whose control was already cancelled
-    stores its prompt and ends. With `may_suspend=False`, a call that would wait is denied.
+    stores its prompt and ends. With `may_suspend=False`, a call that would wait is denied. With
+    `hands_over=True`, Ctrl-C or a cancel scope leaves the turn unfinished, as a crash would.
     """
 
-    def __init__(self, turn_id: str | None = None, *, may_suspend: bool = True) -> None:
+    def __init__(
+        self, turn_id: str | None = None, *, may_suspend: bool = True, hands_over: bool = False
+    ) -> None:
         if not isinstance(turn_id, str | None):
             raise ConfigError(f"turn_id is a string, not a {type(turn_id).__name__}")
         self.turn_id = turn_id or os.urandom(12).hex()
         self.may_suspend = may_suspend
+        self._hands_over = hands_over
+        #: The turns of inner agents, which must start nothing more once this one is stopping.
+        self.inner: set[TurnControl] = set()
         #: Whether the state is `STOPPING` or later. Every delta asks, so it is kept ready.
         self.stopping = False
         #: Returns once all that the turn has accepted, steering included, is in the journal.
         self.save: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
         # The state is the furthest of these. Adding one is atomic, so a move needs no lock,
         # which a signal handler could not take.
-        self._reached: dict[State, object] = {NEW: None}
+        self._reached: dict[TurnPhase, object] = {NEW: None}
         self._scope = trio.CancelScope()
         self._token: trio.lowlevel.TrioToken | None = None
         self._settled = trio.Event()
@@ -68,7 +74,7 @@ class TurnControl:
         self._inbox_lock = threading.RLock()
 
     @property
-    def state(self) -> State:
+    def state(self) -> TurnPhase:
         return max(self._reached)
 
     @property
@@ -76,13 +82,25 @@ class TurnControl:
         return self._token is not None
 
     @property
-    def ending(self) -> Ending:
+    def ending(self) -> Conclusion:
         """How the turn ends, once it is `stopping`."""
         ending = self._reached[STOPPING]
-        assert isinstance(ending, Ending)
+        assert isinstance(ending, Conclusion)
         return ending
 
-    def _move(self, state: State, mark: object = None) -> bool:
+    @property
+    def leaves_unfinished(self) -> bool:
+        """Whether work that is cut short now is left for a later `turn(None)`."""
+        if not self.stopping or self.ending == (StopReason.CANCELLED, None):
+            return self._is_handed_over
+        return isinstance(self.ending.error, SessionError)
+
+    @property
+    def _is_handed_over(self) -> bool:
+        """Whether a cancel that did not come through this control is meant as a hand-over."""
+        return self._hands_over
+
+    def _move(self, state: TurnPhase, mark: object = None) -> bool:
         return state in _MOVES[self.state] and self._reached.setdefault(state, mark) is mark
 
     # From outside the turn
@@ -150,7 +168,9 @@ class TurnControl:
             return taken
 
     def end(self, reason: StopReason, error: BaseException | None = None) -> bool:
-        first, self.stopping = self._move(STOPPING, Ending(reason, error)), True
+        first, self.stopping = self._move(STOPPING, Conclusion(reason, error)), True
+        for each in self.inner.copy():
+            each.end(StopReason.CANCELLED)
         return first
 
     def end_unless_steered(self, reason: StopReason) -> bool:
@@ -159,7 +179,7 @@ class TurnControl:
 
     def amend(self, error: Exception) -> None:
         """Replace a good ending, which turned out not to be one."""
-        self._reached[STOPPING] = Ending(StopReason.ERROR, error)
+        self._reached[STOPPING] = Conclusion(StopReason.ERROR, error)
 
     def settle(self) -> None:
         self._move(SETTLED)

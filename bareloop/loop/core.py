@@ -1,46 +1,70 @@
-"""`BareLoop`: a conversation with a model and its tools."""
+"""`BareLoop`: a conversation with a model and its tools.
+
+This file checks what the caller gives, and opens a turn. `rounds.py` has what the turn then does.
+"""
 
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, TypedDict, Unpack
+from datetime import datetime
+from typing import Any, TypeVar
 
 import trio
+from attrs import evolve
 
 from bareloop.compaction.window import Window, window_size
-from bareloop.conversation.history import Status, last_prompt
-from bareloop.conversation.messages import Message, StopReason, ToolCall, ToolResult
+from bareloop.conversation.history import Located, Status, last_prompt
+from bareloop.conversation.messages import Message, StopReason
 from bareloop.conversation.past import turn_start
-from bareloop.conversation.records import Snapshot
-from bareloop.conversation.rules import Prompt, user_message
+from bareloop.conversation.records import (
+    CallResolved,
+    MessageAdded,
+    Record,
+    Snapshot,
+    TurnAccount,
+)
+from bareloop.conversation.rules import Prompt, storable_result, user_message
 from bareloop.conversation.text import valid_unicode
+from bareloop.conversation.waits import PendingCall
 from bareloop.errors import ConfigError
 from bareloop.events import Compacted, Event
+from bareloop.loop.calls import screen
 from bareloop.loop.control import TurnControl
-from bareloop.loop.log import Log
-from bareloop.loop.play import play, settle
-from bareloop.loop.steps import Steps
+from bareloop.loop.decisions import answer_record, check_runnable, find_open_wait
+from bareloop.loop.limits import Limits
+from bareloop.loop.options import Options, TurnTools
+from bareloop.loop.rounds import Rounds
 from bareloop.loop.turn import EventStream, Play, Settle, Turn
+from bareloop.loop.writer import AgentWriter, JournalWriter
 from bareloop.output import OutputType, T, TurnOutput
-from bareloop.plugins.limits import Limits
-from bareloop.plugins.plugin import Plugin, checked, hooks
-from bareloop.protocols import ApiClient, Compactor, Journal, RoundHandler
+from bareloop.plugins import Hooks, Plugin, checked
+from bareloop.protocols import ApiClient, Compactor, Journal, RoundHandler, ToolSpec
 from bareloop.support import Protected, require_attribute, require_trio
-from bareloop.tools.context import Approve, Deny
-from bareloop.tools.decisions import resolution
+from bareloop.tools.context import Approve, ToolContext, read_state
 from bareloop.tools.definition import Tool
+from bareloop.tools.execution import CallContext
 from bareloop.tools.toolset import ToolSet
 
+S = TypeVar("S")
 
-class Options(TypedDict, total=False):
-    timeout: float | None
-    tool_choice: str | Tool
-    turn_id: str | None
-    plugins: Iterable[Plugin]
-    client: ApiClient | None
-    control: TurnControl | None
+
+class AgentControl(TurnControl):
+    """The control of a turn that works for another loop's call, which `caller` is the context of.
+
+    If it is `embedded`, the turn's records go into that loop's history, and so it can wait.
+    """
+
+    def __init__(self, caller: CallContext, turn_id: str | None, *, embedded: bool) -> None:
+        self._outer = caller.rounds.turn.control
+        super().__init__(turn_id, may_suspend=embedded and self._outer.may_suspend)
+        self.caller = caller
+        self.embedded = embedded
+
+    @property
+    def _is_handed_over(self) -> bool:
+        return self.embedded and self._outer.leaves_unfinished
 
 
 class BareLoop:
@@ -48,6 +72,7 @@ class BareLoop:
 
     `history` seeds the conversation, and a `journal` stores and resumes it. `approve` is asked
     about each call, `on_event` sees every event, and `stream=False` asks for whole replies.
+    `provide` holds the objects that tools take as `Provided[T]`.
     Assigning `client` or `system`, like changing `tools`, takes effect at the next round, and
     changing the list `plugins` at the next turn.
 
@@ -70,6 +95,7 @@ class BareLoop:
         journal: Journal | None = None,
         on_event: Callable[[Event], object] | None = None,
         plugins: Iterable[Plugin] = (),
+        provide: Iterable[object] = (),
     ) -> None:
         require_attribute("client", client, "send", "the result of `async with open_client(...)`")
         require_attribute("limits", limits, "rounds", "Limits(...)")
@@ -84,6 +110,9 @@ class BareLoop:
                 require_attribute(name, value, method, example)
         if inspect.iscoroutinefunction(on_event):
             raise ConfigError("on_event must be a sync function; to await, read turn_stream()")
+        if isinstance(provide, str | Mapping) or not isinstance(provide, Iterable):
+            raise ConfigError(f"provide is a list of objects, not a {type(provide).__name__}")
+        self.provide = list(provide)
         self.client = client
         self.system = system
         self.stream_handler = stream_handler
@@ -95,8 +124,9 @@ class BareLoop:
         self.plugins = checked(plugins)
         self._tools = ToolSet(tools)
         self._session_id = os.urandom(16).hex() if journal is None else journal.session_id
-        self._log = Log(history, journal)
-        self._window = Window(self._log.history)
+        self._writer = JournalWriter(history, journal)
+        self._window = Window(self._writer.history)
+        self._options = Options()
 
     @property
     def session_id(self) -> str:
@@ -104,7 +134,7 @@ class BareLoop:
 
     @property
     def journal(self) -> Journal | None:
-        return self._log.journal
+        return self._writer.journal
 
     @property
     def tools(self) -> ToolSet:
@@ -124,44 +154,95 @@ class BareLoop:
     @property
     def history(self) -> tuple[Message, ...]:
         """The conversation, as compacted. While tools run, the last calls have no results yet."""
-        return tuple(self._log.history.messages)
+        return tuple(self._writer.history.messages)
 
     @property
     def status(self) -> Status:
         """Whether the conversation is `idle`, `running`, `suspended` or `unfinished`."""
-        return Status.RUNNING if self._log.turn else self._log.history.status
+        return Status.RUNNING if self._writer.turn else self._writer.history.status
 
     @property
-    def pending(self) -> tuple[ToolCall, ...]:
-        """The calls that wait for `resolve`."""
-        return self._log.history.pending
+    def pending(self) -> tuple[PendingCall, ...]:
+        """The calls that wait for `resolve` or for a deadline, those of inner agents included."""
+        return self._writer.history.pending
+
+    def state(self, cls: type[S], /) -> S:
+        """A copy of the conversation's `State` of this class."""
+        return read_state(cls, self._writer.history.states)
 
     @trio.lowlevel.enable_ki_protection
     async def turn(
-        self, prompt: Prompt | None, *, output_type: OutputType[T] = None, **more: Unpack[Options]
+        self,
+        prompt: Prompt | None,
+        *,
+        output_type: OutputType[T] = None,
+        timeout: float | None = None,
+        tool_choice: str | Tool | None = None,
+        turn_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        plugins: Iterable[Plugin] = (),
+        tools: Iterable[ToolSpec] = (),
+        client: ApiClient | None = None,
+        control: TurnControl | None = None,
     ) -> TurnOutput[T]:
-        """Run a turn to its end. A prompt of None goes on with an unfinished or suspended one.
+        """Run a turn until it ends or must wait. With None as its prompt, the last turn goes on.
 
-        If the history ends in a reply that was cut short, None first adds a user message that asks
-        for the rest, because many models refuse a request that ends in their own text. After a
-        whole answer there is nothing to go on with, which is a `ConfigError`.
+        `timeout` is in seconds, and leaves out the time that the turn is suspended. `tool_choice`
+        is "auto", "none", "required", or a tool or its name; the last two force a call in the first
+        round. `turn_id` replaces the random id on the events and messages. `metadata` is up to 1 MB
+        of JSON for tools and hooks. `plugins` go outside the loop's own, `tools` are ones that
+        someone else runs, and `client` replaces the loop's, for this turn only. `control` is a
+        `TurnControl` that you made beforehand.
 
-        `timeout` is in seconds. `tool_choice` is "auto", "none", "required", or a tool or its
-        name; the last two force a call in the first round. `turn_id` replaces the random id on the
-        events and messages. `plugins` go outside the loop's own, and `client` replaces its client,
-        for this turn only. `control` is a `TurnControl` that you made beforehand.
+        A turn that goes on keeps its id, its options and its counts, except for the options that
+        you give again. After a restart, give it its `plugins` again, and its `output_type` if you
+        want more than JSON data. If the history ends in a reply that was cut short, None asks for
+        the rest. After a whole answer there is nothing to go on with, which is a `ConfigError`.
         """
-        turn, work, tidy = self._begin(prompt, output_type, **more)
-        return await turn.run(work, tidy)
+        turn, play, settle = self._begin(
+            prompt,
+            output_type,
+            timeout,
+            tool_choice,
+            turn_id,
+            metadata,
+            plugins,
+            tools,
+            client,
+            control,
+        )
+        return await turn.run(play, settle)
 
     def turn_stream(
-        self, prompt: Prompt | None, *, output_type: OutputType[T] = None, **more: Unpack[Options]
+        self,
+        prompt: Prompt | None,
+        *,
+        output_type: OutputType[T] = None,
+        timeout: float | None = None,
+        tool_choice: str | Tool | None = None,
+        turn_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        plugins: Iterable[Plugin] = (),
+        tools: Iterable[ToolSpec] = (),
+        client: ApiClient | None = None,
+        control: TurnControl | None = None,
     ) -> AbstractAsyncContextManager[EventStream[T]]:
         """Like `turn`, but in a child task whose events the block reads. Leaving it cancels."""
 
         def begin() -> AbstractAsyncContextManager[EventStream[T]]:
-            turn, work, tidy = self._begin(prompt, output_type, **more)
-            return turn.stream(work, tidy)
+            turn, play, settle = self._begin(
+                prompt,
+                output_type,
+                timeout,
+                tool_choice,
+                turn_id,
+                metadata,
+                plugins,
+                tools,
+                client,
+                control,
+            )
+            return turn.stream(play, settle)
 
         return Protected(begin)
 
@@ -170,121 +251,264 @@ class BareLoop:
 
         Safe from any task, thread or signal handler.
         """
-        turn = self._log.turn
+        turn = self._writer.turn
         return turn is not None and turn.cancel(reason)
 
     async def interrupt(self) -> None:
         """Cancel the running turn, if any, and wait until the history is settled."""
         require_trio()
-        if turn := self._log.turn:
+        if turn := self._writer.turn:
             await turn.interrupt()
         else:
             await trio.lowlevel.checkpoint()
 
     def finish_round(self) -> None:
         """Let this round finish, tools included, and then end the turn normally."""
-        if turn := self._log.turn:
+        if turn := self._writer.turn:
             turn.control.finish_round()
 
     def steer(self, text: str) -> bool:
         """Add a user message after this round. False, with nothing stored, if idle or ending."""
-        turn = self._log.turn
+        turn = self._writer.turn
         return turn is not None and turn.control.steer(text)
 
     @trio.lowlevel.enable_ki_protection
-    async def resolve(self, call_id: str, answer: bool | Deny | ToolCall | ToolResult) -> bool:
-        """Answer a pending call, durably, as `approve` would have. `turn(None)` then goes on.
+    async def resolve(
+        self,
+        call_id: str,
+        answer: object,
+        *,
+        by: str | None = None,
+        given_at: datetime | None = None,
+        plugins: Iterable[Plugin] = (),
+    ) -> bool:
+        """Answer a call in `pending` by its id, durably. `turn(None)` then goes on.
 
-        Returns False, and changes nothing, if the call already has an answer.
+        An approval takes True, False, a `Deny`, an edited `ToolCall` or a `ToolResult`, as from
+        `approve`. A tool that waits takes those or any JSON data, as `context.wake.answer`.
+        Returns False, and changes nothing, if the wait already has an answer or its time ran out.
+
+        `by` stores who answered, and `given_at` says when, if that was earlier than now. `plugins`
+        are the turn's own, after a restart, so that their `call` hooks see a result at once.
         """
         require_trio()
         await trio.lowlevel.checkpoint()
-        self._log.check_free(even_in_a_turn=True)
-        history, tools, cap = self._log.history, self.tools.by_name, self.limits.result_chars
-        return await self._log.decide(lambda: resolution(history, call_id, answer, tools, cap))
+        writer = self._writer
+        writer.check_free(even_in_a_turn=True)
+        if (found := find_open_wait(writer.history, call_id, given_at)) is None:
+            return False
+        record = answer_record(found, call_id, answer, by)
+        if isinstance(record, CallResolved):
+            record = await self._checked_answer(found, record, checked(plugins))
+
+        def decision() -> list[Record]:
+            still = find_open_wait(writer.history, call_id, given_at)
+            return [still.wrapped(record)] if still else []
+
+        return await writer.decide(decision)
+
+    async def _checked_answer(
+        self, found: Located, record: CallResolved, given: Sequence[Plugin]
+    ) -> CallResolved:
+        """An approval that a tool can run, or a result that has passed the `call` hooks."""
+        history, options = self._writer.history, self._last_options()
+        plugins = [*options.plugins_with(given), *self.plugins]
+        tools = TurnTools(self.tools, plugins, options.stored.tools).current().by_name
+        if record.result is None:
+            is_edit = record.call != found.entry.call
+            if not found.inside:
+                check_runnable(record, tools.get(record.call.name), is_edit=is_edit)
+            elif is_edit or (found.entry.wait and found.entry.wait.external):
+                check_runnable(record, _inner_tool(tools, found), is_edit=is_edit)
+            return record
+        if found.inside or options.missing_guards(plugins):
+            return record  # Not all of its hooks are here, so the turn will see to it.
+        context = ToolContext(
+            record.call,
+            self.session_id,
+            turn_id=history.turn.turn_id or "",
+            round=history.turn.rounds,
+            metadata=options.stored.metadata,
+        )
+        context.tool = tools.get(record.call.name)
+        context.stored_states, context.provide = history.states, self.provide
+        result = await screen(Hooks(plugins, lambda: None).calls, context, record.result)
+        return evolve(
+            record, result=storable_result(result, self.limits.result_chars), screened=True
+        )
 
     @trio.lowlevel.enable_ki_protection
-    async def rewind(self, to: str | None = None) -> None:
+    async def rewind(self, to: str | None = None, *, with_next_write: bool = False) -> None:
         """Drop the last turn, or else the turn with the id `to` and all later ones.
 
-        A turn that has been compacted away can be reached only with a journal from a store.
+        States go back to what they were then. A turn that has been compacted away can be reached
+        only with a journal from a store. `with_next_write` stores the rewind together with the
+        next prompt, so that a crash cannot leave half of an edit.
         """
         require_trio()
         await trio.lowlevel.checkpoint()
-        log, messages = self._log, self.history
-        log.check_free()
-        if to is not None and hasattr(log.journal, "before"):
-            await log.save()
-            kept = await log.journal.before(to)  # type: ignore[union-attr]
-            log.check_free()
+        writer, history = self._writer, self._writer.history
+        writer.check_free()
+        if to is not None and (before := getattr(writer.journal, "before", None)):
+            await writer.save()
+            earlier = await before(to)
+            writer.check_free()
+            snapshot = earlier.rewound(len(earlier.messages), to)
+            snapshot = evolve(snapshot, waited=history.latest_waits())
         else:
+            messages = history.messages
             at = last_prompt(messages) if to is None else turn_start(messages, to)
             if to is not None and at is None:
                 raise ConfigError(f"the history has no turn {to!r}; see its messages' turn_id")
-            kept = messages[: -1 if at is None and log.history.calls else at]
-        log.record(Snapshot("rewound", kept, before=to, waited=log.history.waited))
-        await log.save()
+            snapshot = history.rewound(
+                len(messages) - bool(history.calls) if at is None else at, to
+            )
+        writer.record(snapshot)
+        writer.repairs, self._options = [], Options()
+        if not with_next_write:
+            await writer.save()
 
     @trio.lowlevel.enable_ki_protection
-    async def compact(self, **options: Unpack[Options]) -> Compacted | None:
-        """Have the compactor halve the history now. Returns None if nothing could go."""
-        if self.compactor is None or self._log.history.calls:
-            raise ConfigError("compact() needs a compactor, and a conversation with no open call")
-        steps = self._prepare(None, **options)
-        steps.turn.control.finish_round()  # So that it takes no steering.
-
-        async def tidy(_: StopReason) -> None:
-            self._log.attach(None)
-
-        self._log.attach(steps.turn)
-        events = (await steps.turn.run(steps.compact, tidy)).events
-        return next((each for each in events if isinstance(each, Compacted)), None)
-
-    def _begin(
-        self, prompt: Prompt | None, output_type: object, **options: Unpack[Options]
-    ) -> tuple[Turn, Play, Settle]:
-        steps, log = self._prepare(output_type, **options), self._log
-        turn, client = steps.turn, steps.client
-        message = None if prompt is None else user_message(prompt, turn.id)
-        if message and hasattr(client, "check"):
-            client.check(message)
-        records = log.history.opening(message, turn.id)
-        if message:
-            log.record(*log.history.closing())  # The turn before may have left calls waiting.
-        log.attach(turn)
-        log.record(*records)
-
-        async def tidy(reason: StopReason) -> None:
-            try:
-                steps.keep_partial(reason)
-                await settle(turn, log)
-            finally:
-                log.attach(None)
-
-        return turn, functools.partial(play, turn, log, steps.ask_model, steps.run_calls), tidy
-
-    def _prepare(
+    async def compact(
         self,
-        output_type: object,
         *,
         timeout: float | None = None,
-        tool_choice: str | Tool = "auto",
         turn_id: str | None = None,
         plugins: Iterable[Plugin] = (),
         client: ApiClient | None = None,
         control: TurnControl | None = None,
-    ) -> Steps:
-        """It raises with nothing touched."""
-        if control is not None and turn_id not in (None, control.turn_id):
-            raise ConfigError("give the turn's id to its TurnControl, and leave out turn_id")
-        if client is not None:
-            require_attribute("client", client, "send", "the result of open_client")
+    ) -> Compacted | None:
+        """Have the compactor halve the history now. Returns None if nothing could go."""
+        writer = self._writer
+        if self.compactor is None or writer.history.calls:
+            raise ConfigError("compact() needs a compactor, and a conversation with no open call")
+        options = Options().updated(TurnAccount(), timeout=timeout, plugins=plugins, client=client)
+        writer.check_free()
+        rounds = self._prepare(options, writer, _control(turn_id, control, None))
+        rounds.turn.control.finish_round()  # So that it takes no steering.
+
+        async def settle(_: StopReason) -> None:
+            try:
+                await rounds.save_usage()
+            finally:
+                writer.attach(None)
+
+        writer.attach(rounds.turn)
+        events = (await rounds.turn.run(rounds.halve, settle)).events
+        return next((each for each in events if isinstance(each, Compacted)), None)
+
+    def _begin(
+        self,
+        prompt: Prompt | None,
+        output_type: object,
+        timeout: float | None,
+        tool_choice: str | Tool | None,
+        turn_id: str | None,
+        metadata: Mapping[str, Any] | None,
+        plugins: Iterable[Plugin],
+        tools: Iterable[ToolSpec],
+        client: ApiClient | None,
+        control: TurnControl | None,
+    ) -> tuple[Turn, Play, Settle]:
+        """Check everything, and only then record the turn's start."""
+        require_trio()
+        self._writer.check_free()
+        writer = self._writer
+        if isinstance(control, AgentControl) and control.embedded:
+            writer = self._writer_inside(control.caller, is_new=prompt is not None)
+        history = writer.history
+        account = history.to_resume() if prompt is None else TurnAccount()
+        control = _control(turn_id, control, account.turn_id)
+        message = None if prompt is None else user_message(prompt, control.turn_id)
+        opening = [MessageAdded(message)] if message else history.resuming(control.turn_id)
+
+        options = evolve(Options() if message else self._options, stored=account.options).updated(
+            account,
+            output_type=output_type,
+            timeout=timeout,
+            plugins=plugins,
+            client=client,
+            metadata=metadata,
+            tools=tools,
+            stores_guards=not isinstance(control, AgentControl),  # Its parent gives them each time.
+        )
+        if missing := options.missing_guards([*options.plugins, *self.plugins]):
+            raise ConfigError(
+                f"this turn began with plugins of its own, and cannot go on without "
+                f"{', '.join(missing)}; give them again, as in turn(None, plugins=[...])"
+            )
+        rounds = self._prepare(options, writer, control, account, tool_choice)
+        if message and (check := getattr(rounds.client, "check", None)):
+            check(message)
+
+        if message:  # The turn before may have left calls open.
+            guards = rounds.hooks.calls or history.turn.options.guards
+            writer.record(*history.closing(may_quote=not guards))
+        self._writer, self._options, self._window = writer, rounds.options, rounds.window
+        writer.attach(rounds.turn)
+        changes = [*([] if message else writer.repairs), *writer.record(*opening)]
+        writer.repairs = []
+        if rounds.options.stored != history.turn.options:
+            writer.record(evolve(rounds.options.stored))
+
+        async def settle(reason: StopReason) -> None:
+            try:
+                await rounds.settle(reason)
+            finally:
+                writer.attach(None)
+                if isinstance(writer, AgentWriter):
+                    self._writer = writer.detached()
+
+        return rounds.turn, functools.partial(rounds.play, changes), settle
+
+    def _prepare(
+        self,
+        options: Options,
+        writer: JournalWriter,
+        control: TurnControl,
+        account: TurnAccount | None = None,
+        tool_choice: str | Tool | None = None,
+    ) -> Rounds:
+        """The parts of a turn that has used `account` so far. This changes nothing."""
+        account = account or TurnAccount()
         if self.compactor is not None:
-            window_size(self.compactor, client or self.client)
-        plugins = [*checked(plugins), *self.plugins]
-        listeners = [*hooks(plugins, "event"), *filter(None, [self.on_event])]
-        choice = self.tools.choose(tool_choice)
-        self._log.check_free()
-        turn = Turn(timeout=timeout, on_event=listeners, turn_id=turn_id, control=control)
-        turn.output_type = output_type
-        return Steps(self, self._log, self._window, turn, plugins, client, choice)
+            window_size(self.compactor, options.client or self.client)
+        hooks = Hooks([*options.plugins, *self.plugins], lambda: self.approve)
+        listeners = [*hooks.listeners, *filter(None, [self.on_event])]
+        turn = Turn(timeout=options.stored.timeout, on_event=listeners, control=control)
+        hooks.fail = turn.fail
+        turn.round, turn.usage = account.rounds, account.usage
+        turn.deadline -= account.elapsed
+        turn.output_type, turn.metadata = options.type_of_answer, options.stored.metadata
+        outer = control.caller.rounds if isinstance(control, AgentControl) else None
+        window = self._window if self._window.history is writer.history else Window(writer.history)
+        return Rounds(self, writer, window, turn, hooks, options, tool_choice, outer)
+
+    def _writer_inside(self, caller: CallContext, *, is_new: bool) -> AgentWriter:
+        """Make this loop the inner agent of a call. A new one starts from its own history."""
+        self._session_id = caller.session_id
+        writer, own = AgentWriter(caller.rounds.writer, caller.call.id), self._writer.history
+        if is_new and (own.messages or writer.history.messages):
+            self._writer.record(*own.closing())
+            writer.record(Snapshot("seeded", tuple(own.messages), states=dict(own.states)))
+        return writer
+
+    def _last_options(self) -> Options:
+        return evolve(self._options, stored=self._writer.history.turn.options)
+
+
+def _control(turn_id: str | None, given: TurnControl | None, default: str | None) -> TurnControl:
+    if given is not None and turn_id not in (None, given.turn_id):
+        raise ConfigError("give the turn's id to its TurnControl, and leave out turn_id")
+    return given or TurnControl(default if turn_id is None else turn_id)
+
+
+def _inner_tool(tools: Mapping[str, Tool], found: Located) -> Tool | None:
+    """The tool of an inner agent's call. Only making each agent on the way shows its tools."""
+    for call in found.inside:
+        make = tools[call.name].make_agent if call.name in tools else None
+        agent = make() if make else None
+        if not isinstance(agent, BareLoop):
+            return None
+        tools = TurnTools(agent.tools, agent.plugins, ()).current().by_name
+    return tools.get(found.entry.call.name)

@@ -6,7 +6,15 @@ from collections.abc import Callable, Sequence
 import trio
 
 from bareloop.digest import Digest
-from bareloop.events import Event, ReasoningDelta, TextDelta, ToolCallDelta, ToolProgress, stamped
+from bareloop.events import (
+    AgentEvent,
+    Event,
+    ReasoningDelta,
+    TextDelta,
+    ToolCallDelta,
+    ToolProgress,
+    stamped,
+)
 from bareloop.secrets import get_logger
 
 logger = get_logger()
@@ -19,6 +27,8 @@ Listener = Callable[[Event], object]
 
 
 class Feed:
+    """Stamps each event and hands it on at once. It is `backed_up` while its reader lags."""
+
     def __init__(self, turn_id: str, listeners: Sequence[Listener]) -> None:
         self.round = 0
         self.backed_up = False
@@ -27,16 +37,18 @@ class Feed:
         self.unread: deque[Event] | None = None
         self.readers = trio.lowlevel.ParkingLot()
         self._room = trio.lowlevel.ParkingLot()
+        #: For an inner agent, the feed that its events go on to, whose reader it also waits for.
+        self.outer: Feed | None = None
         self._turn_id = turn_id
         self._listeners = listeners
 
-    def publish(self, event: Event) -> None:
-        event, kind = stamped(event, self._turn_id, self.round), type(event)
+    def publish(self, event: Event, position: int | None = None) -> None:
+        event, kind = stamped(event, self._turn_id, self.round, position), type(event)
         if kind is TextDelta or kind is ReasoningDelta or kind is ToolCallDelta:
             self.digest.add_piece(event)  # type: ignore[arg-type]
-        elif kind is not ToolProgress:
+        elif kind is not ToolProgress and kind is not AgentEvent:
             self.digest.add(event)
-        elif len(self.unread or ()) >= _MAX_BACKLOG:
+        elif len(self.unread or ()) >= _MAX_BACKLOG and _is_progress(event):
             return
         if (unread := self.unread) is not None:
             if not unread:
@@ -46,6 +58,8 @@ class Feed:
                 self.backed_up = True
         for listener in self._listeners:
             notify(listener, event)
+        if self.outer is not None and self.outer.backed_up:
+            self.backed_up = True
 
     def make_room(self) -> None:
         if len(self.unread or ()) <= BUFFERED_EVENTS // 2:
@@ -53,8 +67,15 @@ class Feed:
             self._room.unpark_all()
 
     async def wait_for_reader(self) -> None:
+        if self.outer is not None:
+            await self.outer.wait_for_reader()
+            self.make_room()
         while self.backed_up:
             await self._room.park()
+
+
+def _is_progress(event: Event) -> bool:
+    return _is_progress(event.event) if type(event) is AgentEvent else type(event) is ToolProgress
 
 
 @trio.lowlevel.disable_ki_protection

@@ -7,13 +7,14 @@ code (a client, a tool, a hook), which may block and so runs unprotected.
 import contextlib
 import sys
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, Self, TypeVar
 
 import trio
 
-from bareloop.conversation.messages import Message, StopReason, ToolCall, Usage
+from bareloop.conversation.messages import Message, StopReason, Usage
+from bareloop.conversation.waits import PendingCall
 from bareloop.errors import ConfigError, LimitExceeded, LoopError, SessionError, TurnCancelled
 from bareloop.events import Event, TurnEnded, TurnStarted
 from bareloop.loop.control import TurnControl, stop_reason_of
@@ -54,12 +55,14 @@ class Turn:
         self.feed = Feed(self.id, [on_event] if callable(on_event) else on_event or ())
         self.usage = Usage()
         self.messages: list[Message] = []
-        self.pending: tuple[ToolCall, ...] = ()
+        self.pending: tuple[PendingCall, ...] = ()
+        self.metadata: Mapping[str, Any] = {}
         self.output_type: Any = None
         self.value: Any = None
         self.output: TurnOutput[Any] | None = None
         self._timeout = timeout
-        self._deadline = trio.current_time() + seconds(timeout)
+        #: On trio's clock. It can be moved until the turn runs.
+        self.deadline = trio.current_time() + seconds(timeout)
         if control.started:
             raise ConfigError("a TurnControl serves one turn; make a new one for each")
 
@@ -114,6 +117,7 @@ class Turn:
             usage=self.usage,
             value=self.value,
             pending=self.pending,
+            metadata=self.metadata,
             reasoning=digest.reasoning,
             messages=tuple(self.messages),
             events=digest.events,
@@ -122,7 +126,7 @@ class Turn:
     @trio.lowlevel.enable_ki_protection
     async def run(self, play: Play, settle: Settle) -> TurnOutput[Any]:
         """Run the turn in this task."""
-        await self._drive(self.control.start(self._deadline), play, settle)
+        await self._drive(self.control.start(self.deadline), play, settle)
         return await self.conclude()
 
     def stream(self, play: Play, settle: Settle) -> AbstractAsyncContextManager["EventStream[Any]"]:
@@ -131,7 +135,7 @@ class Turn:
 
     @contextlib.asynccontextmanager
     async def _stream(self, play: Play, settle: Settle) -> AsyncIterator["EventStream[Any]"]:
-        events, scope = EventStream[Any](self), self.control.start(self._deadline)
+        events, scope = EventStream[Any](self), self.control.start(self.deadline)
         async with open_plain_nursery() as nursery:
             nursery.start_soon(self._drive, scope, play, settle, name="bareloop turn")
             try:

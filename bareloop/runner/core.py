@@ -9,8 +9,10 @@ from typing import Any, cast
 from bareloop.conversation.arguments import parse_arguments
 from bareloop.conversation.messages import ToolCall, ToolResult
 from bareloop.conversation.rules import Prompt, storable_result, user_message
+from bareloop.conversation.waits import Deny
 from bareloop.errors import ConfigError
 from bareloop.events import TurnEnded, TurnStarted
+from bareloop.loop.decisions import edited, result_of
 from bareloop.protocols import ToolSpec
 from bareloop.runner.engine import Engine
 from bareloop.runner.job import no_longer_waits
@@ -21,8 +23,6 @@ from bareloop.serial import to_dict
 from bareloop.stores.store import Store
 from bareloop.support import require_number
 from bareloop.tools.answers import answer_schema
-from bareloop.tools.context import Deny
-from bareloop.tools.decisions import edited, result_of
 from bareloop.tools.definition import Tool
 from bareloop.tools.toolset import ToolSet
 

@@ -20,7 +20,7 @@ from bareloop.events import Event, ToolFinished, ToolStarted, TurnEnded, TurnSta
 from bareloop.loop.control import TurnControl
 from bareloop.loop.core import BareLoop
 from bareloop.output import TurnOutput
-from bareloop.plugins.plugin import Plugin
+from bareloop.plugins import Plugin, caller_plugins
 from bareloop.protocols import Ask, Journal, Reply, Request, SharedJournal
 from bareloop.runner.broadcast import Broadcast
 from bareloop.runner.orders import Cancel, Ending, Order, Resolution, encode_ending, last_event
@@ -47,7 +47,7 @@ class Job(Plugin):
     `ApiError` to go on from. `output_type` stands in for the order's schema.
     """
 
-    inheritable = False
+    inheritable = is_guard = False
 
     def __init__(
         self,
@@ -120,8 +120,6 @@ class Job(Plugin):
         return reply
 
     def event(self, event: Event) -> None:
-        if self._trace.rounds:
-            event = evolve(event, round=event.round + self._trace.rounds)
         self._last, kind = event, type(event)
         if kind is TurnEnded or (kind is TurnStarted and self._trace.began):
             return
@@ -180,8 +178,7 @@ class Job(Plugin):
         trace = self._trace
         if not trace.began or trace.ending:
             return output
-        # What the reply that was lost had cost is not known.
-        usage = trace.usage + output.usage + _UNKNOWN
+        usage = output.usage + _UNKNOWN  # What the reply that was lost had cost is not known.
         return evolve(output, text=output.text or trace.text, usage=usage)
 
     async def _play(self, journal: Journal, order: Order) -> TurnOutput[Any]:
@@ -248,7 +245,11 @@ async def _resolve(loop: BareLoop, history: History, given: Resolution) -> None:
     # A turn that was ahead in line may have answered the call, or rewound it.
     if call_id not in history.calls or history.messages[-1].turn_id != given["asked_in"]:
         raise no_longer_waits(call_id)
-    await loop.resolve(call_id, answer if isinstance(answer, bool) else from_dict(answer))
+    await loop.resolve(
+        call_id,
+        answer if isinstance(answer, bool) else from_dict(answer),
+        plugins=caller_plugins.get(),
+    )
 
 
 def no_longer_waits(call_id: str) -> ConfigError:

@@ -14,7 +14,7 @@ from typing import Any
 import trio
 
 from bareloop.errors import LoopError, SessionError
-from bareloop.plugins.plugin import caller_plugins
+from bareloop.plugins import caller_plugins
 from bareloop.runner.job import Job, MakeLoop, logger
 from bareloop.runner.orders import Cancel, encode_ending, terms_of
 from bareloop.stores.store import Store

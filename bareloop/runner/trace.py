@@ -25,6 +25,7 @@ from bareloop.conversation.records import (
     TurnClosed,
     TurnResumed,
 )
+from bareloop.conversation.waits import PendingCall
 from bareloop.errors import ConfigError
 from bareloop.events import (
     Cited,
@@ -37,9 +38,9 @@ from bareloop.events import (
     ToolCallStarted,
     ToolFinished,
     ToolStarted,
-    ToolSuspended,
     TurnStarted,
 )
+from bareloop.replay import events_of
 from bareloop.runner.broadcast import Broadcast
 from bareloop.runner.orders import Ending, last_event
 from bareloop.stores.store import Store
@@ -75,7 +76,7 @@ class Trace:
         return history.ending if is_over else None
 
     @property
-    def pending(self) -> tuple[ToolCall, ...]:
+    def pending(self) -> tuple[PendingCall, ...]:
         return self._history.pending
 
     @property
@@ -94,8 +95,8 @@ class Trace:
                 events.append(Steered(said.text))
             case CallStarted(call_id):
                 events.append(ToolStarted(history.calls[call_id].call))
-            case CallSuspended(call):
-                events.append(ToolSuspended(call))
+            case CallSuspended():
+                events += events_of(record, history)
             case CallFinished(result):
                 events.append(ToolFinished(result))
             case TurnClosed(error=error, extra_usage=extra):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
 
 import trio
 from attrs import evolve
@@ -17,8 +18,11 @@ from bareloop.events import (
     ToolCallDelta,
     ToolCallStarted,
 )
-from bareloop.protocols import ApiClient, Delta, Progress, Reply, Request, TurnLink
+from bareloop.protocols import ApiClient, Delta, Progress, Reply, Request
 from bareloop.support import call_user, require_result
+
+if TYPE_CHECKING:
+    from bareloop.loop.turn import Turn
 
 #: Gives a call the id that it will have in the history, given those taken in this reply.
 FreshId = Callable[[str, Collection[str]], str]
@@ -31,9 +35,11 @@ _UNREPORTED = Usage(complete=False)
 
 
 class Attempt:
+    """Sends a request, passes its deltas on to the turn, and adds its usage however it ends."""
+
     def __init__(
         self,
-        turn: TurnLink,
+        turn: "Turn",
         *,
         fresh_id: FreshId | None,
         first_event_timeout: float,
@@ -54,7 +60,7 @@ class Attempt:
         self._end = self._now() + timeout
         self._scope = trio.CancelScope(relative_deadline=min(first_event_timeout, timeout))
         self._emitted = 0
-        self._usage = _UNREPORTED
+        self.usage = _UNREPORTED
         self._status: int | None = None
         self._request_id: str | None = None
         self.outcome: Reply | ApiError | None = None
@@ -67,7 +73,7 @@ class Attempt:
             with self._scope:
                 sent = await call_user(client.send, request, self._emit)
                 self.outcome = reply = require_result(client.send, sent, Reply)
-                self._usage, is_known = reply.usage, reply.usage.complete
+                self.usage, is_known = reply.usage, reply.usage.complete
                 return reply
             raise self._timeout_error()
         except ApiError as error:
@@ -77,10 +83,9 @@ class Attempt:
             is_known = not self._had_output and (error.status or 0) >= 400  # A refusal is free.
             raise
         finally:
-            usage = self._usage
-            self._turn.usage += (
-                usage if usage.complete == is_known else evolve(usage, complete=is_known)
-            )
+            if self.usage.complete != is_known:
+                self.usage = evolve(self.usage, complete=is_known)
+            self._turn.usage += self.usage
 
     @trio.lowlevel.enable_ki_protection
     async def _emit(self, delta: Delta) -> None:
@@ -134,7 +139,7 @@ class Attempt:
         self._scope.deadline = deadline + waited
 
     def _note(self, progress: Progress) -> None:
-        self._usage = progress.usage or self._usage
+        self.usage = progress.usage or self.usage
         self._status = progress.status or self._status
         self._request_id = progress.request_id or self._request_id
 

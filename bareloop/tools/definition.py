@@ -80,7 +80,7 @@ class Tool(Generic[F_co]):
     an `interrupted` result, and "retry" enters it again with the same `context.key`.
 
     `effect` declares that the tool only reads ("read"), changes something ("write") or runs a
-    command ("command"). `result_chars` replaces `Limits.result_chars` for this tool. With
+    command ("command"). `result_chars` lowers `Limits.result_chars` for this tool. With
     `defer=True`, its schema stays out of requests until the model finds it with `find_tools`.
 
     A tool that runs `alone` starts after the calls before it end, and ends before the next start.

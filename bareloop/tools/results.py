@@ -9,7 +9,7 @@ from typing import Any
 import trio
 
 from bareloop.conversation.messages import Content, File, Image, Text, ToolResult
-from bareloop.support import aside, paced
+from bareloop.support import paced, run_in_thread_if_large
 from bareloop.tools.objects import no_json
 from bareloop.tools.plain import Declared, Writer, as_plain
 
@@ -80,7 +80,7 @@ async def _surely(work: Callable[[Any], Any], value: object, large: bool) -> Any
     if not large:
         return work(value)
     with trio.CancelScope(shield=True):  # The tool has run, so a cancel must not lose its result.
-        return await aside(work, value)
+        return await run_in_thread_if_large(work, value)
 
 
 def _in_pieces(data: object) -> str:
@@ -105,7 +105,7 @@ class _Reader(Writer):
                     await self._read_async(iterable, items)
                     continue
                 self._in_thread = True
-                await aside(self._read, iterable, items)
+                await run_in_thread_if_large(self._read, iterable, items)
                 self._in_thread = False
         finally:
             self._max_size = -1  # Stops an abandoned thread at its next item.

@@ -21,7 +21,7 @@ SHARE = 256
 PATIENCE = 10.0
 
 #: The outermost conversation. The agents that work for it take their threads from its share.
-principal: ContextVar[str | None] = ContextVar("bareloop principal", default=None)
+root_session_id: ContextVar[str | None] = ContextVar("bareloop root session", default=None)
 
 
 class NoThread(Exception):
@@ -33,7 +33,7 @@ class _Share:
     """One conversation's threads. It lives for as long as a call or a thread holds it."""
 
     awaited: trio.CapacityLimiter = Factory(lambda: trio.CapacityLimiter(SHARE))
-    abandoned: "set[Place]" = Factory(set)
+    abandoned: "set[ThreadSlot]" = Factory(set)
 
 
 @define
@@ -45,17 +45,17 @@ class _Pool:
 _pool = trio.lowlevel.RunVar[_Pool | None]("bareloop tool threads", default=None)
 
 
-class Place:
+class ThreadSlot:
     """The right to one thread. Entering waits for it, or raises `NoThread`."""
 
     def __init__(self, session_id: str) -> None:
         if (pool := _pool.get()) is None:
             _pool.set(pool := _Pool())
-        self._threads, session_id = pool.threads, principal.get() or session_id
+        self._threads, session_id = pool.threads, root_session_id.get() or session_id
         self._share = pool.shares.get(session_id) or pool.shares.setdefault(session_id, _Share())
         self._in_thread = self._left = False
 
-    async def __aenter__(self) -> "Place":
+    async def __aenter__(self) -> "ThreadSlot":
         share = self._share
         await _take(share.awaited, self)
         try:
@@ -100,8 +100,8 @@ class Place:
             self._threads.release_on_behalf_of(self)
 
 
-async def _take(limiter: trio.CapacityLimiter, place: Place) -> None:
+async def _take(limiter: trio.CapacityLimiter, slot: ThreadSlot) -> None:
     try:
-        limiter.acquire_on_behalf_of_nowait(place)
+        limiter.acquire_on_behalf_of_nowait(slot)
     except trio.WouldBlock:
-        await limiter.acquire_on_behalf_of(place)
+        await limiter.acquire_on_behalf_of(slot)

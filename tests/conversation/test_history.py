@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bareloop import (
+    AgentRecord,
     CallFinished,
     CallResolved,
     CallStarted,
@@ -14,20 +15,22 @@ from bareloop import (
     Message,
     MessageAdded,
     Snapshot,
+    StateChanged,
     SteerQueued,
     ToolCall,
     ToolResult,
     TurnClosed,
     TurnResumed,
+    WaitEnded,
     from_dict,
     to_dict,
 )
 from bareloop.adapters import History
-from bareloop.conversation.history import Step
 from bareloop.testing.rules import check_history
 
 MOVES = ["prompt", "answer", "pause", "calls", "calls", "steer", "closed", "resumed", "compact"]
 MOVES += ["suspend", "suspend", "approve", "deny", "start", "start", "finish", "finish"]
+MOVES += ["start to retry", "wake", "state", "agent", "checkpoint"]
 plans = st.lists(st.tuples(st.sampled_from(MOVES), st.integers(0, 2)), max_size=40)
 
 
@@ -43,10 +46,13 @@ def record_for(move, n, history, serial):
         "steer": SteerQueued(Message("user", f"steer {serial}", source="steer")),
         "closed": TurnClosed("t", "cancelled"),
         "resumed": TurnResumed("t"),
-        "compact": None
-        if history.calls
-        else Snapshot("compacted", tuple(history.messages), tuple(history.queued)),
-        "suspend": CallSuspended(call, ids[-1] if call.id != ids[-1] else None),
+        "compact": None if history.calls else history.compacted(tuple(history.messages)),
+        "checkpoint": history.snapshot(),
+        "suspend": CallSuspended(call),
+        "start to retry": CallStarted(call.id, key="k", retry=True),
+        "wake": WaitEnded(call.id, call.id, {"n": serial}),
+        "state": StateChanged("Todo", {"n": serial}),
+        "agent": AgentRecord(call.id, MessageAdded(Message("user", "Do it", turn_id="inner"))),
         "approve": CallResolved(evolve(call, arguments='{"edited": true}')),
         "deny": CallResolved(call, ToolResult(call.id, "No", "denied")),
         "start": CallStarted(call.id),
@@ -69,14 +75,17 @@ def walk(plan):
 
 
 def state(history):
-    runnable = [entry.call for entry in history.runnable()]
     return (
         [*history.messages],
         [*history.queued],
         history.pending,
-        runnable,
+        [call_id for call_id in history.calls if history.is_ready(call_id)],
         history.status,
-        history.next_step(),
+        history.ending,
+        {**history.states},
+        history.rewound(1).states,
+        (history.turn.rounds, history.turn.between_rounds),
+        {key: state(agent) for key, agent in history.agents.items()},
     )
 
 
@@ -102,15 +111,20 @@ def test_closing_leads_to_a_valid_and_true_history_that_keeps_all_steering(plan)
 
 @settings(max_examples=150)
 @given(plans)
-def test_no_call_can_start_twice_or_while_it_waits(plan):
-    for history, records in walk(plan):
-        started = [record.call_id for record in records if isinstance(record, CallStarted)]
-        waiting = {r.call.id for r in records if isinstance(r, CallSuspended)}
-        waiting -= {r.call.id for r in records if isinstance(r, CallResolved)}
-        runnable = {entry.call.id for entry in history.runnable()}
-        assert len(started) == len(set(started))
-        assert not waiting & (runnable | set(started))
-        assert not runnable & set(started)
+def test_a_call_starts_again_only_to_retry_or_after_an_answer(plan):
+    *_, (_, records) = walk([*plan, ("steer", 0)])
+    may_start = {}
+    for record in records:
+        match record:
+            case CallStarted(call_id):
+                assert may_start.get(call_id, True)
+                may_start[call_id] = record.retry or (call_id, "early") in may_start
+            case CallSuspended(call):
+                may_start[call.id] = may_start.pop((call.id, "early"), False)
+            case CallResolved(ToolCall(call_id)):
+                may_start[call_id] = True
+            case WaitEnded(call_id):
+                may_start[call_id] = may_start[call_id, "early"] = True
 
 
 @given(plans)
@@ -126,9 +140,8 @@ def test_repairs_keep_what_waits_and_are_needed_once(plan):
     for history, records in walk(plan):
         repaired = History([*records, *history.repairs()])
         assert repaired.pending == history.pending
-        assert not any(isinstance(each.last, CallStarted) for each in repaired.calls.values())
+        lasts = [each.last for each in repaired.calls.values()]
+        assert all(last.retry for last in lasts if isinstance(last, CallStarted))
         assert not any(isinstance(record, CallFinished) for record in repaired.repairs())
-        if repaired.next_step() is Step.WAIT:
+        if repaired.calls and not any(map(repaired.is_ready, repaired.calls)):
             assert repaired.status == "suspended"
-        if repaired.status == "idle":
-            assert repaired.next_step() is Step.STOP

@@ -298,7 +298,7 @@ async def test_every_message_has_the_id_of_its_turn():
     await loop.turn("One", turn_id="a")
     await loop.turn("Two", turn_id="b")
     await loop.turn(None, turn_id="c", output_type=int)
-    assert "".join(message.turn_id for message in loop.history) == "aabbbbcccc"
+    assert "".join(message.turn_id for message in loop.history) == "aabbbbcc"
 
 
 async def test_a_paused_reply_can_be_resumed_as_it_is():

@@ -209,12 +209,12 @@ async def test_edited_arguments_are_seen_run_and_told_but_not_rewritten():
     assert output.tool_results[0].text.endswith("\n42")
 
 
-async def test_invalid_calls_reach_no_hook():
+async def test_invalid_calls_are_not_offered_for_admission():
     async def never(*_):
         pytest.fail("asked")
 
     calls = Call("double", {"n": "x"}), Call("double", "{"), Call("other")
-    loop = calling(*calls, plugins=[plugin(admit=never, call=never)])
+    loop = calling(*calls, plugins=[plugin(admit=never)])
     await loop.turn("Go")
     assert outcomes(loop.history) == ["error"] * 3
 
@@ -296,7 +296,8 @@ async def test_a_review_sees_the_value_and_is_counted():
     )
     assert (await loop.turn("Go", output_type=list[int])).value == [3]
     assert values == [("[2]", [2]), ("[3]", [3])]
-    assert (loop.history[-2].text, loop.history[-2].source) == ("More.", "loop")
+    sent = loop.client.requests[-1].messages
+    assert (sent[-2].text, sent[-1].text, sent[-1].source) == ("[2]", "More.", "loop")
     with pytest.raises(LimitExceeded, match=r"More.*output_retries is 2") as caught:
         await loop.turn("Go", output_type=list[int])
     assert (caught.value.output.value, len(values), loop.status) == (None, 5, "idle")
@@ -320,7 +321,7 @@ async def test_no_crash_leaves_an_answer_without_its_review():
         BareLoop(client, journal=JsonJournal(journal.lines[:n])) for n in journal.writes
     ]
     assert [loop.status for loop in after_crashes] == ["unfinished", "unfinished", "idle"]
-    assert stored == [True, True]
+    assert stored == [True]
 
 
 @pytest.mark.parametrize("hook", ["model", "admit", "call", "review"])

@@ -333,7 +333,7 @@ async def test_a_write_that_hangs_ends_the_turn_and_the_journal(location, monkey
         client = ScriptedClient(default="ok")
         loop = BareLoop(client, journal=journal)
         with locked(location), monkeypatch.context() as patch, refused("took too long"):
-            patch.setattr("bareloop.loop.log.WRITE_DEADLINE", 0.1)
+            patch.setattr("bareloop.loop.writer.WRITE_DEADLINE", 0.1)
             await loop.turn("first")
         with refused("open the conversation 'chat' again"):
             await loop.turn("second")

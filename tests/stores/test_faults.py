@@ -49,7 +49,7 @@ async def test_a_long_lock_disables_no_journal(location, monkeypatch):
         with locked(location), monkeypatch.context() as patch:
             for module in ("backend", "committer"):
                 patch.setattr(f"bareloop.stores.{module}.BUSY_TIMEOUT", 0.3)
-            patch.setattr("bareloop.loop.log.WRITE_DEADLINE", 1.5)
+            patch.setattr("bareloop.loop.writer.WRITE_DEADLINE", 1.5)
             async with trio.open_nursery() as nursery:
                 for loop in loops:
                     nursery.start_soon(fail, loop)

@@ -64,6 +64,8 @@ def _placed(wrapper: Callable[..., Any], function: F) -> F:
 class Placement(Plugin):
     """What bareloop defines, the wrappers above included, is awaited on trio. The rest is not."""
 
+    is_guard = False
+
     # Each call asks for its tool again.
     _tools: dict[str, tuple[Tool, Any]] = field(factory=dict, init=False, eq=False, repr=False)
 

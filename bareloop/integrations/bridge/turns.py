@@ -17,17 +17,8 @@ from bareloop.integrations.bridge.thread import Job, TrioThread
 BUFFERED_EVENTS = 256
 
 
-def _takes_plugins(cls: type[BareLoop]) -> bool:
-    parameters = inspect.signature(cls.turn_stream).parameters.values()
-    return any(each.name == "plugins" or each.kind is each.VAR_KEYWORD for each in parameters)
-
-
 def _placed(session: Session, options: dict[str, Any]) -> dict[str, Any]:
     if isinstance(session, BareLoop) and (plugins := caller_plugins.get()):
-        if type(session) is not BareLoop and not _takes_plugins(type(session)):
-            # The only way left is through its own list.
-            session.plugins = [*(p for p in plugins if p not in session.plugins), *session.plugins]
-            return options
         return options | {"plugins": [*plugins, *options.get("plugins", ())]}
     return options
 
@@ -171,8 +162,10 @@ class SessionBase:
         if name.startswith("_"):
             raise AttributeError(name)
         value = getattr(self._session, name)
-        if name == "compact":
-            return lambda **given: self._run(lambda: value(**_placed(self._session, given)))
+        if name in ("compact", "resolve"):
+            return lambda *args, **given: self._run(
+                lambda: value(*args, **_placed(self._session, given))
+            )
         if inspect.iscoroutinefunction(getattr(type(self._session), name, None)):
             return lambda *args, **kwargs: self._run(lambda: value(*args, **kwargs))
         return value

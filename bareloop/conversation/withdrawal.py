@@ -1,0 +1,88 @@
+"""What the model is told about a call that was stopped before it had its own result."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from attrs import evolve
+
+from bareloop.conversation.messages import Outcome, Role, Source, Text, ToolCall, ToolResult
+from bareloop.conversation.records import CallFinished, CallResolved, OpenCall
+from bareloop.conversation.rules import is_prompt, storable_result, unfinished
+from bareloop.conversation.text import excerpt
+from bareloop.conversation.thinking import without_reasoning
+
+if TYPE_CHECKING:
+    from bareloop.conversation.history import History
+
+_QUOTED_ARGUMENTS = 10_000
+_QUOTED_PER_LINE = 500
+_QUOTED_IN_ALL = 20_000
+
+
+def result_of_withdrawn(entry: OpenCall, agent: "History | None", *, may_quote: bool) -> ToolResult:
+    """Without `may_quote` it holds only fixed text, tools' names and outcomes."""
+    call_id = entry.call.id
+    if isinstance(entry.last, CallResolved) and (given := entry.last.result):
+        if entry.last.screened:
+            return given
+        return storable_result(given, _QUOTED_IN_ALL) if may_quote else without_text(given)
+    result = unfinished(call_id, began=entry.start is not None)
+    if agent is not None:
+        result = with_work_of(agent, result, may_quote=may_quote)
+    if may_quote and entry.start:
+        result = with_edit_noted(entry, result)
+    return storable_result(result, _QUOTED_IN_ALL)
+
+
+def without_text(result: ToolResult) -> ToolResult:
+    """What stands in for a result that the `call` hooks did not pass."""
+    if result.outcome is Outcome.OK:
+        text = "The call ran to its end, but the turn was stopped before its result was ready."
+        return ToolResult(result.call_id, text, Outcome.INTERRUPTED)
+    if result.outcome in (Outcome.NOT_STARTED, Outcome.INTERRUPTED):
+        return unfinished(result.call_id, began=result.outcome is Outcome.INTERRUPTED)
+    text = "Denied." if result.outcome is Outcome.DENIED else "The call failed."
+    return ToolResult(result.call_id, text, result.outcome)
+
+
+def with_edit_noted(entry: OpenCall, result: ToolResult) -> ToolResult:
+    """The model's own call stays in the history, so it is told if other arguments were used."""
+    if entry.call.arguments == entry.asked.arguments or result.outcome is Outcome.NOT_STARTED:
+        return result
+    used = excerpt(entry.call.arguments, _QUOTED_ARGUMENTS)
+    note = Text(f"[The arguments were changed before the call ran. It used: {used}]")
+    return evolve(result, parts=(note, *result.parts))
+
+
+def with_work_of(agent: "History", result: ToolResult, *, may_quote: bool) -> ToolResult:
+    """Add what an agent that gave no answer had said and done, so that it is not done twice."""
+    lines = list(_work(agent, may_quote))
+    if not lines:
+        return result
+    text = "\n".join([result.text, "Before that, the agent had done this:", *lines])
+    return ToolResult(result.call_id, text, Outcome.INTERRUPTED)
+
+
+def _work(agent: "History", may_quote: bool) -> Iterator[str]:
+    messages = agent.messages
+    prompts = (at for at, each in enumerate(messages) if is_prompt(each))
+    for at in range(max(prompts, default=0), len(messages)):
+        message = messages[at]
+        is_its_own = message.role is Role.ASSISTANT or message.source is Source.SUMMARY
+        if may_quote and is_its_own and (said := without_reasoning(message.text).strip()):
+            yield f"- It said: {excerpt(said, _QUOTED_PER_LINE * 4)}"
+        for call, result in zip(messages[at - 1].tool_calls, message.tool_results, strict=False):
+            yield _call_line(call, result, may_quote)
+    for call_id, entry in agent.calls.items():
+        if isinstance(entry.last, CallFinished):
+            result = entry.last.result
+        else:
+            result = result_of_withdrawn(entry, agent.agents.get(call_id), may_quote=may_quote)
+        yield _call_line(entry.call, result, may_quote)
+
+
+def _call_line(call: ToolCall, result: ToolResult, may_quote: bool) -> str:
+    if not may_quote:
+        return f"- It called {call.name} ({result.outcome})."
+    arguments, text = (excerpt(each, _QUOTED_PER_LINE) for each in (call.arguments, result.text))
+    return f"- It called {call.name} {arguments} ({result.outcome}): {text}"
