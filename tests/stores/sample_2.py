@@ -63,7 +63,7 @@ RECORDS = [
     CallFinished(ToolResult("a", ["Refunded.", NOTES])),
     CallSuspended(DENIED),
     CallSuspended(APPROVED),
-    CallSuspended(PENDING, holds="e"),
+    CallSuspended(PENDING),
     TurnClosed("t6", "suspended"),
     CallResolved(DENIED, ToolResult("b", "No.", "denied")),
     CallResolved(EDITED),
