@@ -15,11 +15,11 @@ from functools import partial
 import trio
 from attrs import evolve
 
-from bareloop.conversation.messages import Message
+from bareloop.conversation.history import History
 from bareloop.conversation.past import LiveRecords, PastTurn, Rewind, Totals, TurnIndex
 from bareloop.conversation.records import Record, Snapshot
 from bareloop.errors import ConfigError
-from bareloop.protocols import RunningTurn, journals_loaded
+from bareloop.protocols import RunningTurn
 from bareloop.stores.backend import Claim, IndexUpdate, Write
 from bareloop.stores.committer import Committer
 from bareloop.stores.encoding import BATCH_BYTES, batches, encode, is_large
@@ -148,7 +148,6 @@ class StoredJournal:
 
     def load(self) -> Sequence[Record]:
         self._claim.check()
-        journals_loaded.get([]).append(self)
         return tuple(self._writer.live)
 
     async def append(self, records: Sequence[Record], /) -> None:
@@ -157,14 +156,14 @@ class StoredJournal:
             self._claim.check()
             await self._writer.append(records)
 
-    async def before(self, turn_id: str) -> tuple[Message, ...]:
+    async def before(self, turn_id: str) -> History:
         """The live history as it stood before that turn, even if a summary has replaced it since.
 
         An unknown or rewound turn is a `ConfigError`.
         """
         earlier, more = await self._reader.before(await self._indexed(), turn_id)
         live = await self._reader.live(earlier)
-        return tuple((await self._reader.history(earlier, [*live, *more])).messages)
+        return await self._reader.history(earlier, [*live, *more])
 
     async def turns(self, before: int | None = None, limit: int | None = 20) -> list[PastTurn]:
         """The last turns with a number below `before`, the oldest first, compacted or not."""
