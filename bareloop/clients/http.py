@@ -25,7 +25,7 @@ from bareloop.clients.limits import ReplyLimits, too_large
 from bareloop.clients.presets import PRESETS
 from bareloop.clients.reading import ReplyReader, decompressed
 from bareloop.clients.routes import needs_chat, sibling
-from bareloop.clients.wires import Settings, make_wire
+from bareloop.clients.wires import ClientSettings, make_wire
 from bareloop.clients.wires.errors import request_id_of, tidy
 from bareloop.conversation.messages import Message
 from bareloop.errors import ApiError, ApiErrorKind, ConfigError
@@ -80,7 +80,7 @@ class HttpClient:
         self,
         provider: str,
         model: str,
-        settings: Settings,
+        settings: ClientSettings,
         credentials: Credentials,
         transport: Transport,
         limits: ReplyLimits,
@@ -110,7 +110,7 @@ class HttpClient:
         self._wire.check(message)
 
     def using(self, model: str | None = None, **settings: Any) -> "HttpClient":
-        if unknown := settings.keys() - (known := fields_dict(Settings)):
+        if unknown := settings.keys() - (known := fields_dict(ClientSettings)):
             raise ConfigError(
                 f"using() changes the model and {', '.join(known)}, "
                 f"not {' or '.join(sorted(unknown))}; open another client for anything else"

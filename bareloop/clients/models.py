@@ -76,6 +76,7 @@ _GPT = ModelProfile(
     temperature="without_reasoning",
 )
 _EARLY_GPT = evolve(_GPT, reasoning=_OFF_TO_MAX[:-1], reasons_by_default=False)
+_PRO_GPT = evolve(_GPT, reasoning=("medium", "high", "xhigh"))
 _PLAIN_GPT = ModelProfile(wire="openai-responses", reasoning=(), reasons_by_default=False)
 _GEMINI = ModelProfile(wire="gemini", context_window=1_000_000, reasoning=_LOW_TO_HIGH)
 
@@ -97,7 +98,8 @@ _FAMILIES = {
     r"claude-[a-z]+-[5-9]": _CLAUDE,
     r"gpt-4o": evolve(_PLAIN_GPT, context_window=128_000),
     r"gpt-4-1": evolve(_PLAIN_GPT, context_window=1_000_000),
-    r"gpt-5-[2-5]-pro": evolve(_GPT, context_window=400_000, reasoning=("medium", "high", "xhigh")),
+    r"gpt-5-[23]-pro": evolve(_PRO_GPT, context_window=400_000),
+    r"gpt-5-[45]-pro": _PRO_GPT,
     r"gpt-5-[1-5]-chat": evolve(_GPT, context_window=128_000, reasoning=("medium",)),
     r"gpt-5-1": evolve(_EARLY_GPT, context_window=400_000, reasoning=("none", *_LOW_TO_HIGH)),
     r"gpt-5-([23]|4-mini|4-nano)": evolve(_EARLY_GPT, context_window=400_000),
@@ -106,6 +108,10 @@ _FAMILIES = {
     r"gpt-(5-6|6-sol|6-luna)": _GPT,
     r"gpt-6-1-terra": evolve(_GPT, max_output_tokens=128_000),
     r"gpt-[6-9]": evolve(_GPT, reasoning=_LOW_TO_MAX, temperature="never"),
+    r"gpt-oss": ModelProfile(reasoning=_LOW_TO_HIGH, reasons_by_default=True),
+    r"(mistral|magistral)-[a-z]+-2[345]\d\d": ModelProfile(reasoning=()),
+    r"(mistral|magistral)-(small|medium)": ModelProfile(reasoning=("none", "high")),
+    r"mistral-large-(4|latest)": ModelProfile(reasoning=_LOW_TO_HIGH, reasons_by_default=True),
     r"gemini-.*(image|banana|tts)": ModelProfile(wire="gemini"),
     r"gemini-2": evolve(_GEMINI, reasoning=None),
     r"gemini-3(-[1-6])?-flash": evolve(_GEMINI, reasoning=("minimal", *_LOW_TO_HIGH)),
@@ -136,3 +142,9 @@ def profile_of(model: str, override: ModelProfile | None = None) -> ModelProfile
     if override is None:
         return known
     return evolve(known, **asdict(override, filter=lambda _, value: value is not None))
+
+
+def claude_version(model: str) -> float | None:
+    """The version in the name of a Claude model, such as 4.5."""
+    found = re.search(r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d))?(?!\d)", model.lower())
+    return float(f"{found[1]}.{found[2] or 0}") if found else None

@@ -1,4 +1,9 @@
-"""Replies that end as if all were well, though they neither answer nor call."""
+"""Replies that end as if all were well, though they neither answer nor call.
+
+That a reply has no text is a fact, and `blank_error` reports it. That its text is not the answer
+is only a guess, since a user may ask for any text. `suspicion` makes that guess, and it may cost
+another request, but never the answer.
+"""
 
 import contextlib
 import re
@@ -13,7 +18,8 @@ from bareloop.protocols import Reply, Request
 
 # A longer text is taken for an answer unread, so as not to hold up other tasks.
 _LONGEST = 100_000
-_SEARCHED = 30_000  # For markup, at the two ends of the answer.
+# Markup is looked for in this many characters, taken from the two ends of the text.
+_SEARCHED = 30_000
 
 # How open models begin a call. A server without the matching parser leaves it in the text.
 _MARKUP = re.compile(
@@ -41,77 +47,64 @@ _EXAMPLE = re.compile(
     re.I,
 )
 _INTENT = re.compile(r"\b(let me|let's|I'll|I will|I need to|I'm going to)\b(?! (show|give))", re.I)
-_FENCED = re.compile(r"```(\w*)\n(.*)```", re.S)
-_CODE_BEGINS = re.compile(r"^(```|[{\[<])", re.M)
-_PLAIN = re.compile(
-    r"""
-      \[?(?:(?:call(?:ing|ed)?\s)?(?:tool|function)(?:\scall)?:?\s)?(?:functions\.)?
-      ([\w-]++)(?:\((?:\w+=.*|[{"'].*|)\)|\s?\{.*\})\]?
-    | <([\w-]++)(?:\s[^<>]*/>|(?:\s[^<>]*+)?>.*</\2>)
-    | (?:Thought:[^\n]*+\s++)?Action:\s*+([\w-]++)\s++Action\sInput:.*
-    """,
-    re.I | re.S | re.X,
-)
+_FENCED = re.compile(r"```\w*\n(.*)```", re.S)
 # What a template leaves behind when the model has said nothing.
 _LEFTOVERS = re.compile(
     r"(?:[\s\u200b-\u200d\ufeff]|<[|\uff5c][\w▁]+[|\uff5c]>|</(?:s|tool_call)>|<end_of_turn>)*+"
 )
-_SEAM = re.compile(r"\}\s*+[;,]?\s*+\{")
+_BETWEEN_OBJECTS = re.compile(r"\}\s*+[;,]?\s*+\{")
 _NAMES = ("name", "tool", "function", "tool_name")
 _ARGUMENTS = {"arguments", "parameters", "args", "input"}
 
 
-def is_final(reply: Reply) -> bool:
-    """Whether it claims to end the turn well."""
-    ended = reply.stop_reason in (StopReason.END_TURN, StopReason.TOOL_CALL)
-    return ended and not reply.message.tool_calls
-
-
-def non_answer(reply: Reply, request: Request) -> ApiError | None:
-    """What is wrong with a final reply, if it is blank or is a call written out as text."""
+def blank_error(reply: Reply) -> ApiError | None:
+    """The error for a reply that ends the turn with no text and no image."""
     message = reply.message
-    if len(text := message.text) > _LONGEST or any(isinstance(p, Image) for p in message.parts):
+    if not _ends_turn(reply) or message.text.strip():
         return None
-    answer = without_reasoning(text).strip()
-    if _LEFTOVERS.fullmatch(answer):
-        thought = answer != text.strip() or message.reasoning.strip()
-        what = "only reasoning" if thought else "nothing"
-        return ApiError(
-            f"the model replied with {what}, and neither answered nor called a tool; "
-            "try again, reword the prompt, or use another model",
-            kind=ApiErrorKind.MALFORMED,
-            code="no_answer",
-        )
-    tools = {spec.name for spec in request.tools}
-    if tools and _is_call(answer, tools, structured=request.output_schema is not None):
-        return ApiError(
-            "the model wrote a tool call as text, so nothing ran; check that the server parses "
-            "this model's calls (llama-server --jinja, vLLM --tool-call-parser), "
-            "or use another model",
-            kind=ApiErrorKind.MALFORMED,
-            code="call_as_text",
-        )
-    return None
+    what = "only reasoning" if message.reasoning.strip() else "nothing"
+    return _error(
+        "no_answer",
+        f"the model replied with {what}, and neither answered nor called a tool; "
+        "try again, reword the prompt, or use another model",
+    )
 
 
-def _is_call(text: str, tools: Collection[str], *, structured: bool) -> bool:
-    fenced = _FENCED.fullmatch(text)
-    if (value := _json(fenced[2] if fenced else text)) is not None:
-        return not structured and _is_json_call(value, tools)
-    return _is_plain_call(text, tools) or _ends_in_call(text, tools) or _has_markup(text, tools)
+def suspicion(reply: Reply, request: Request) -> ApiError | None:
+    """Why the text of a reply that ends the turn may not be what the model meant to give."""
+    if not _ends_turn(reply) or len(reply.message.text) > _LONGEST:
+        return None
+    text = without_reasoning(reply.message.text).strip()
+    if _LEFTOVERS.fullmatch(text):
+        return _error("no_answer", "the reply seems to hold only reasoning or a template's tokens")
+    if not request.tools or request.tool_choice == "none":
+        return None
+    if reply.stop_reason is StopReason.TOOL_CALL:
+        return _error("missing_call", "the server said that the model called a tool, but sent none")
+
+    tools, fenced = {spec.name for spec in request.tools}, _FENCED.fullmatch(text)
+    if (value := _json(fenced[1] if fenced else text)) is not None:
+        is_call = request.output_schema is None and _is_json_call(value, tools)
+    else:
+        is_call = _has_markup(text, tools)
+    if not is_call:
+        return None
+    return _error(
+        "call_as_text",
+        "the model seems to have written a tool call as text, so nothing ran; check that the "
+        "server parses this model's calls (llama-server --jinja, vLLM --tool-call-parser)",
+    )
 
 
-def _ends_in_call(text: str, tools: Collection[str]) -> bool:
-    """Whether a call without markup follows words that announce it, or is fenced as a call."""
-    if not (code := _CODE_BEGINS.search(text)):
-        return False
-    lead, rest = text[: code.start()], text[code.start() :]
-    if fenced := _FENCED.fullmatch(rest):
-        if fenced[1] in ("tool_code", "tool_call"):
-            return not _introduces_example(lead)
-        rest = fenced[2].strip()
-    announced = _INTENT.search(lead[-200:]) and not _introduces_example(lead)
-    return bool(announced) and (_is_plain_call(rest, tools) or _is_json_call(_json(rest), tools))
+def _ends_turn(reply: Reply) -> bool:
+    """Whether it claims to end the turn well, and has no call or image to show for it."""
+    message = reply.message
+    ended = reply.stop_reason in (StopReason.END_TURN, StopReason.TOOL_CALL)
+    return ended and not (message.tool_calls or any(isinstance(p, Image) for p in message.parts))
+
+
+def _error(code: str, message: str) -> ApiError:
+    return ApiError(message, kind=ApiErrorKind.MALFORMED, code=code)
 
 
 def _has_markup(text: str, tools: Collection[str]) -> bool:
@@ -140,15 +133,9 @@ def _introduces_example(lead: str) -> bool:
     return bool(_EXAMPLE.search(sentence)) and not _INTENT.search(sentence)
 
 
-def _is_plain_call(text: str, tools: Collection[str]) -> bool:
-    """As in `read(path="a")`, `read{"path": "a"}` or `<read><path>a</path></read>`."""
-    call = _PLAIN.fullmatch(text)
-    return call is not None and (call[1] or call[2] or call[3]) in tools
-
-
 def _json(text: str) -> Any:
     """Its value. Objects that follow one another are taken as an array."""
-    for each in (text, f"[{_SEAM.sub('},{', text)}]" if text.startswith("{") else ""):
+    for each in (text, f"[{_BETWEEN_OBJECTS.sub('},{', text)}]" if text.startswith("{") else ""):
         with contextlib.suppress(ValueError):
             return parse_json(each)
     return None

@@ -109,13 +109,13 @@ async def open_client(
 
     from bareloop.clients.credentials import Credentials
     from bareloop.clients.http import HttpClient, open_transport
-    from bareloop.clients.wires import Settings
+    from bareloop.clients.wires import ClientSettings
 
     if not isinstance(limits, ReplyLimits | None):
         raise ConfigError(f"limits must be a ReplyLimits, not a {type(limits).__name__}")
     if not isinstance(verify, ssl.SSLContext | str | os.PathLike | None):
         raise ConfigError(f"verify must be an ssl.SSLContext or the path of CAs, not {verify!r}")
-    settings = Settings(
+    settings = ClientSettings(
         max_tokens=max_tokens,
         temperature=temperature,
         reasoning=reasoning,

@@ -7,6 +7,8 @@ from attrs import evolve, frozen
 
 @frozen(kw_only=True)
 class Preset:
+    """One provider. A wire asks these fields how it differs, and never asks for its name."""
+
     wire: Literal["openai-chat", "openai-responses", "anthropic", "gemini"] = "openai-chat"
     #: None if each account has its own.
     base_url: str | None
@@ -14,13 +16,29 @@ class Preset:
     url_variable: str | None = None
     #: An account's address, with names in braces that `addresses` fills in from the environment.
     url_template: str | None = None
-    #: The cloud that hosts another maker's models here, with rules of its own.
+    #: The cloud that hosts the models. Vertex has paths of its own, and Azure takes tokens.
     cloud: Literal["azure", "bedrock", "vertex", "foundry"] | None = None
     #: The first of these environment variables that is set holds the key.
     key_variables: tuple[str, ...]
     key_required: bool = True
     #: "authorization" takes "Bearer KEY", and any other header the key alone.
     key_header: str = "authorization"
+
+    #: The most base64 that Claude takes in one request here, leaving some room for text.
+    claude_attachment_bytes: int = 28_000_000
+
+    # These are for the anthropic wire, of which each cloud lacks a part.
+
+    #: Whether an image or a file may be given by its url.
+    fetches_urls: bool = True
+    #: Whether the request as a whole takes a cache marker. If not, its last block gets one.
+    automatic_caching: bool = True
+    #: Whether a request can name the container in which the server's code ran.
+    containers: bool = True
+    #: Whether the server can be asked to drop thinking that no longer fits the history.
+    drops_stale_thinking: bool = True
+    #: The first version of Claude that takes `eager_input_streaming`.
+    eager_streaming_from: float = 0
 
     # The rest is for openai-chat, whose look-alikes differ in what they accept.
 
@@ -37,8 +55,12 @@ class Preset:
     stream_options: bool = True
     #: Whether `tool_choice` can name a tool.
     named_choice: bool = True
-    #: Call ids are nine letters or digits, and a user message may not follow a result.
-    mistral_rules: bool = False
+    #: The pattern that every call id must fit, also one that this server gave.
+    call_ids: str | None = None
+    #: Whether a user message may follow a tool's result.
+    user_after_result: bool = True
+    #: The provider to suggest when a request is refused because it needs Responses.
+    responses_provider: str = "openai-responses"
     #: The model's own chat template is applied, and many refuse two user messages in a row.
     alternates: bool = False
     #: An overflow is a 400 without a body.
@@ -65,6 +87,7 @@ _AZURE = evolve(
     url_variable=None,
     key_variables=("AZURE_OPENAI_API_KEY",),
     key_header="api-key",
+    responses_provider="azure-responses",
 )
 _BEDROCK = Preset(
     wire="anthropic",
@@ -73,6 +96,11 @@ _BEDROCK = Preset(
     url_template="https://bedrock-runtime.{region}.amazonaws.com/anthropic",
     key_variables=("AWS_BEARER_TOKEN_BEDROCK",),
     key_header="x-api-key",
+    claude_attachment_bytes=18_000_000,
+    fetches_urls=False,
+    automatic_caching=False,
+    containers=False,
+    eager_streaming_from=4.6,
 )
 _VERTEX = Preset(
     wire="gemini",
@@ -112,6 +140,9 @@ PRESETS: dict[str, Preset] = {
         _VERTEX,
         wire="anthropic",
         url_template="https://{vertex_host}/v1/projects/{project}/locations/{location}",
+        fetches_urls=False,
+        automatic_caching=False,
+        containers=False,
     ),
     "foundry": Preset(
         wire="anthropic",
@@ -121,6 +152,8 @@ PRESETS: dict[str, Preset] = {
         url_template="https://{resource}.services.ai.azure.com/anthropic",
         key_variables=("ANTHROPIC_FOUNDRY_API_KEY",),
         key_header="x-api-key",
+        containers=False,
+        drops_stale_thinking=False,
     ),
     "deepseek": Preset(
         base_url="https://api.deepseek.com/v1",
@@ -145,7 +178,8 @@ PRESETS: dict[str, Preset] = {
         base_url="https://api.mistral.ai/v1",
         key_variables=("MISTRAL_API_KEY",),
         stream_options=False,
-        mistral_rules=True,
+        call_ids=r"[a-zA-Z0-9]{9}",
+        user_after_result=False,
     ),
     "xai": evolve(
         _OPENAI,

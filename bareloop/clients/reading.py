@@ -35,7 +35,6 @@ class ReplyReader:
 
     def __init__(self, wire: Wire, request: Request, limits: ReplyLimits, emit: Emit) -> None:
         self._decoder = wire.decoder(request, limits=limits)
-        self._decoder.expect(spec.name for spec in request.tools)
         self._model = wire.model
         self._limits = limits
         # A reply that was asked for whole is shown whole, however it comes.

@@ -6,7 +6,7 @@ from bareloop.clients.presets import PRESETS
 from bareloop.errors import ConfigError
 
 if TYPE_CHECKING:
-    from bareloop.clients.wires import Settings
+    from bareloop.clients.wires import ClientSettings
 
 # The fields of Chat Completions that Responses refuses.
 _CHAT_FIELDS = frozenset(
@@ -65,7 +65,7 @@ def sibling(provider: str, model: str) -> str:
     return name
 
 
-def needs_chat(model: str, settings: "Settings") -> bool:
+def needs_chat(model: str, settings: "ClientSettings") -> bool:
     """Whether OpenAI would take these requests on Chat Completions only."""
     if getattr(settings.profile, "wire", None) == "openai-chat":
         return True

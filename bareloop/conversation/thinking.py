@@ -11,6 +11,8 @@ _CLOSE = (
     rf"</{_NAMES}>|\[/THINK\]|◁/think▷|<\|(?:end_of_thought|END_THINKING)\|>|<channel\|>"
     r"|(?:<\|end\|>)?(?:<\|start\|>assistant)?<\|channel\|>final<\|message\|>"
 )
+# Prompts ask for these tags, whereas no chat template uses them.
+_ASKED_FOR = re.compile(r"\s*+<(reasoning|thoughts|scratchpad)>", re.I)
 _STRING = r'"(?:[^"\\\n]|\\.)*+'
 # Code, a string, and the value of a JSON field that is still being written.
 _QUOTED = rf'```.*?```|`[^`\n]+`|(?<![\w\\]){_STRING}"(?!\w)|(?:(?<=": )|(?<=":)){_STRING}\\?\Z'
@@ -28,7 +30,8 @@ def without_reasoning(text: str) -> str:
 
     A block that is never closed runs to the end. One that was never opened, because the chat
     template did that, runs from the start. A tag in code, in a string or in mid-sentence is only
-    being talked about, and stays.
+    being talked about, and stays. So does a whole reply in tags that a prompt may ask for, such
+    as `<reasoning>`.
     """
     if not any(mark in text for mark in "<[◁") or not _TAG.search(text):
         return text
@@ -48,7 +51,9 @@ def without_reasoning(text: str) -> str:
         elif token["close"] and not (talked_of or mentioned):
             # After a block, it shows that the block went on, unless it ends the whole text.
             start = start if opened and _BLANK.fullmatch(text, at) else at
-    return ("".join(kept) + text[start:]).strip() if start else text
+    rest = ("".join(kept) + text[start:]).strip() if start else text
+    is_whole_reply = not rest and _ASKED_FOR.match(text) and text.rstrip().endswith(">")
+    return text if is_whole_reply else rest
 
 
 def _end_of_block(text: str, opening: re.Match[str]) -> int:

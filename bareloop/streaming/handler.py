@@ -1,10 +1,11 @@
 """The policy for a reply that fails: retry, wait, fall back, or give up."""
 
 import random
+from contextlib import suppress
 
 from attrs import evolve, frozen
 
-from bareloop.clients.non_answers import is_final, non_answer
+from bareloop.clients.non_answers import blank_error, suspicion
 from bareloop.conversation.messages import Opaque, StopReason
 from bareloop.errors import ApiError, ApiErrorKind
 from bareloop.protocols import Reply, Round
@@ -32,6 +33,9 @@ class StreamHandler:
     With `fallback` (True), one request without streaming follows when the retries or the total time
     are spent, except after a rate limit. `fallback_timeout` (600) limits that request, and each
     attempt of a loop that does not stream.
+
+    A reply whose text only seems to be no answer, such as a tool call written as text, is asked
+    for once more, unless `retries` is 0. If that brings nothing better, the text is the answer.
     """
 
     retries: int = 3
@@ -54,20 +58,25 @@ class StreamHandler:
             require_number(name, getattr(self, name), least=0.001, optional=True)
 
     async def run(self, round: Round) -> Reply:
+        reply = await self._get_reply(round)
+        if _has_provider_output(reply) or not (doubt := suspicion(reply, round.request)):
+            return reply
+        logger.warning("%s", doubt)
+        if self.retries:
+            round.reject(doubt)
+            with suppress(ApiError):
+                second = await self._attempt(round, delay=0)
+                if second.message.tool_calls or second.stop_reason is StopReason.END_TURN:
+                    return second
+        return reply
+
+    async def _get_reply(self, round: Round) -> Reply:
         total = seconds(self.total_timeout)
         faults = throttles = 0
         delay = 0.0
-        # A reply that is not streamed shows nothing until it is whole, just like the fallback.
-        first = self.first_event_timeout if round.request.stream else self.fallback_timeout
         while True:
             try:
-                reply = await round.attempt(
-                    delay=delay,
-                    first_event_timeout=first,
-                    chunk_timeout=self.chunk_timeout,
-                    timeout=total - round.elapsed - delay,
-                )
-                return _answered(round, reply)
+                return await self._attempt(round, delay)
             except ApiError as error:
                 hint = error.retry_after or 0
                 if not error.retryable or hint > self.max_retry_after:
@@ -93,19 +102,33 @@ class StreamHandler:
             chunk_timeout=None,
             timeout=self.fallback_timeout,
         )
-        return _answered(round, reply)
+        return _unless_blank(round, reply)
+
+    async def _attempt(self, round: Round, delay: float) -> Reply:
+        # A reply that is not streamed shows nothing until it is whole, just like the fallback.
+        first = self.first_event_timeout if round.request.stream else self.fallback_timeout
+        reply = await round.attempt(
+            delay=delay,
+            first_event_timeout=first,
+            chunk_timeout=self.chunk_timeout,
+            timeout=seconds(self.total_timeout) - round.elapsed - delay,
+        )
+        return _unless_blank(round, reply)
 
     def _backoff(self, failures: int) -> float:
         ceiling = min(self.backoff * 2.0 ** min(failures - 1, 64), self.max_backoff)
         return _jitter.uniform(ceiling / 2, ceiling)
 
 
-def _answered(round: Round, reply: Reply) -> Reply:
-    if not is_final(reply) or not (error := non_answer(reply, round.request)):
+def _unless_blank(round: Round, reply: Reply) -> Reply:
+    if not (error := blank_error(reply)):
         return reply
-    if any(isinstance(part, Opaque) for part in reply.message.parts):
-        # The provider has run tools of its own, and would run them again.
+    if _has_provider_output(reply):
         return evolve(reply, stop_reason=StopReason.OTHER)
-    if hasattr(round, "reject"):  # A wrapper around a round may have only `attempt`.
-        round.reject(error)
+    round.reject(error)
     raise error
+
+
+def _has_provider_output(reply: Reply) -> bool:
+    """Whether asking again would repeat the provider's own work, such as a server-side tool's."""
+    return any(isinstance(part, Opaque) for part in reply.message.parts)

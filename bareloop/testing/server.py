@@ -16,13 +16,12 @@ from attrs import evolve
 
 from bareloop import ApiClient
 from bareloop.adapters import open_plain_nursery, require_number, require_trio
-from bareloop.testing.connection import Connection
-from bareloop.testing.dialects.anthropic import Anthropic
+from bareloop.testing.connection import ResponsePlan, ServerConnection, plan_reply
+from bareloop.testing.dialects.anthropic import AnthropicDialect
 from bareloop.testing.dialects.base import Dialect, Received
-from bareloop.testing.dialects.chat import Chat
-from bareloop.testing.dialects.gemini import Gemini
-from bareloop.testing.dialects.responses import Responses
-from bareloop.testing.plan import Plan, plan_reply
+from bareloop.testing.dialects.chat import ChatDialect
+from bareloop.testing.dialects.gemini import GeminiDialect
+from bareloop.testing.dialects.responses import ResponsesDialect
 from bareloop.testing.rules import check_history, check_unicode, not_json, require
 from bareloop.testing.script import Script, ScriptError, count_tokens, is_probe, resolve
 from bareloop.testing.steps import Pings, Raw, Reset, Say, Stall, Status, Step
@@ -61,7 +60,7 @@ class FaultServer:
         self.open_connections = 0
         self._script = script
         self._options = options
-        self._dialects = Chat(), Responses(), Anthropic(), Gemini()
+        self._dialects = ChatDialect(), ResponsesDialect(), AnthropicDialect(), GeminiDialect()
         self._answering = self._stalled = 0
         self._watchers: list[Callable[[], None]] = []
 
@@ -138,7 +137,7 @@ class FaultServer:
             nursery.start_soon(self._serve, await listener.accept())
 
     async def _serve(self, tcp: trio.SocketStream) -> None:
-        connection = Connection(tcp, self._options.get("tls"), self._options.get("split"))
+        connection = ServerConnection(tcp, self._options.get("tls"), self._options.get("split"))
         self.connections_made += 1
         with self._counting("open_connections"), contextlib.closing(connection):
             async with open_plain_nursery() as nursery:
@@ -146,7 +145,7 @@ class FaultServer:
                 await connection.read_until_closed()
                 nursery.cancel_scope.cancel()
 
-    async def _converse(self, connection: Connection) -> None:
+    async def _converse(self, connection: ServerConnection) -> None:
         gone = trio.BrokenResourceError, trio.ClosedResourceError, h11.RemoteProtocolError
         with contextlib.suppress(*gone), contextlib.closing(connection):
             while True:
@@ -156,7 +155,7 @@ class FaultServer:
                 if not connection.reuse():
                     return
 
-    async def _plan(self, request: Received) -> Plan:
+    async def _plan(self, request: Received) -> ResponsePlan:
         path = request.path.partition("?")[0]
         found = next((each for each in self._dialects if path.endswith(each.endings)), None)
         request, problem = _read(request, found)
@@ -193,7 +192,7 @@ class FaultServer:
             dialect.remember(speech, request)
         return plan_reply(speech, request, dialect, len(self.requests))
 
-    async def _play(self, plan: Plan, connection: Connection) -> None:
+    async def _play(self, plan: ResponsePlan, connection: ServerConnection) -> None:
         await trio.sleep(plan.delay)
         if plan.status is not None:
             await connection.start(plan.status, plan.headers)

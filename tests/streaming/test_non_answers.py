@@ -2,8 +2,17 @@
 
 import pytest
 
-from bareloop import BareLoop, Message, Opaque, Reply, StreamHandler, TextDelta, tool
-from bareloop.testing import Call, Say, ScriptedClient
+from bareloop import (
+    AttemptDiscarded,
+    BareLoop,
+    Message,
+    Opaque,
+    Reply,
+    StreamHandler,
+    TextDelta,
+    tool,
+)
+from bareloop.testing import Call, Say, ScriptedClient, Status, open_fault_server
 from tests.streaming.test_handler import discards, failure, handled
 
 CALL = '{"name": "read_file", "arguments": {"path": "a"}}'
@@ -39,22 +48,13 @@ async def read_file(path: str) -> str:
         '<|tool_call_start|>[read_file(path="a")]<|tool_call_end|>',
         f"<TOOLCALL>[{CALL}]</TOOLCALL>",
         f"functools[{CALL}]",
-        'One moment.\n```tool_code\nread_file(path="a")\n```',
-        '[read_file(path="a")]',
         CALL,
         f"Let me check the file's format.\n{HERMES}",
         f"I would like to read example.txt first.\n{HERMES}",
         f"Let me look at the syntax:\n{HERMES}\nOne moment.",
-        f"I'll read it.\n{CALL}",
-        f"Let me read it:\n```json\n{CALL}\n```",
-        'read_file{"path": "a"}',
-        "Let me look.\n<read_file>\n<path>a</path>\n</read_file>",
         f"<tools>{CALL}</tools>",
         f"{CALL}\n{CALL}",
         '<||DSML||tool_calls> <||DSML||invoke name="read_file">',
-        '<read_file path="a"/>',
-        'Thought: I need it.\nAction: read_file\nAction Input: {"path": "a"}',
-        '[Calling tool: read_file({"path": "a"})]',
         "<name>read_file\n<parameter=path>\na\n</parameter>\n</function>",
         f"```json\n[{CALL}]\n```",
         '{"type": "function", "name": "read_file", "parameters": {"path": "a"}}',
@@ -94,6 +94,9 @@ async def test_a_call_written_as_text_is_asked_for_again(autojump_clock, text):
         f"I'll explain. An example:\n{HERMES}",
         '<tools><function name="sum"/></tools>',
         "0",
+        'read_file(path="a")',
+        '<read_file path="a"/>',
+        "<reasoning>It follows from the first premise.</reasoning>",
     ],
 )
 async def test_a_quoted_call_stays_text(autojump_clock, text):
@@ -123,9 +126,38 @@ async def test_without_a_handler_a_blank_reply_does_not_raise(blank):
     assert (await BareLoop(ScriptedClient(blank)).turn("hi")).stop_reason == "end_turn"
 
 
-@pytest.mark.parametrize(("step", "code"), [(Say(), "no_answer"), (Say(HERMES), "call_as_text")])
-async def test_the_retries_are_bounded_and_leave_nothing_in_the_history(autojump_clock, step, code):
-    loop, client = handled(default=step, tools=[read_file], retries=2)
+@pytest.mark.parametrize("text", [HERMES, CALL, "<think>Hm.</think>", "<|im_end|>"])
+@pytest.mark.parametrize("again", [None, Say(), Status(400), Say("I", stop_reason="max_tokens")])
+async def test_a_guess_costs_one_request_and_never_the_answer(autojump_clock, text, again):
+    loop, client = handled(text, again or text, tools=[read_file])
+    output = await loop.turn("hi")
+    assert (output.text, output.stop_reason, len(client.requests)) == (text, "end_turn", 2)
+    assert [message.text for message in loop.history] == ["hi", text]
+    assert shown_after_discards(output) == text
+
+
+def shown_after_discards(output):
+    last = max(n for n, event in enumerate(output.events) if isinstance(event, AttemptDiscarded))
+    return "".join(event.text for event in output.events[last:] if isinstance(event, TextDelta))
+
+
+async def test_where_no_call_is_allowed_markup_is_only_text(autojump_clock):
+    output = await handled(HERMES, tools=[read_file])[0].turn("hi", tool_choice="none")
+    assert (output.text, discards(output)) == (HERMES, [])
+
+
+@pytest.mark.parametrize("wire", ["openai-chat", "anthropic"])
+async def test_a_call_that_the_server_lost_is_asked_for_again(wire):
+    script = Say("Let me look.", stop_reason="tool_call"), Call("read_file", {"path": "a"}), "Done."
+    async with open_fault_server(*script) as server, server.client(wire) as client:
+        loop = BareLoop(client, tools=[read_file], stream_handler=StreamHandler())
+        output = await loop.turn("hi")
+    assert (output.text, discards(output)[0].error.code) == ("Done.", "missing_call")
+
+
+async def test_the_retries_are_bounded_and_leave_nothing_in_the_history(autojump_clock):
+    code = "no_answer"
+    loop, client = handled(default=Say(), tools=[read_file], retries=2)
     error = await failure(loop)
     assert (error.phase, error.kind, error.code) == ("fallback", "malformed", code)
     assert [each.code for each in error.earlier] == [code] * 3

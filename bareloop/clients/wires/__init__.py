@@ -9,9 +9,9 @@ from bareloop.clients.presets import Preset
 from bareloop.clients.wires.base import Wire
 from bareloop.clients.wires.decoder import Decoder
 from bareloop.clients.wires.errors import error_from_response
-from bareloop.clients.wires.settings import Settings
+from bareloop.clients.wires.settings import ClientSettings
 
-__all__ = ["Decoder", "Settings", "Wire", "error_from_response", "make_wire"]
+__all__ = ["ClientSettings", "Decoder", "Wire", "error_from_response", "make_wire"]
 
 _WIRES = {
     "openai-chat": ("chat_request", "ChatWire"),
@@ -22,7 +22,12 @@ _WIRES = {
 
 
 def make_wire(
-    provider: str, preset: Preset, model: str, settings: Settings, *, base_url: str | None = None
+    provider: str,
+    preset: Preset,
+    model: str,
+    settings: ClientSettings,
+    *,
+    base_url: str | None = None,
 ) -> Wire:
     """`base_url` is the address in use, if not the preset's. Bad settings are a `ConfigError`."""
     module, name = _WIRES[preset.wire]

@@ -5,6 +5,7 @@
   - No delta or part holds a lone surrogate. A pair that is split between pieces is joined.
   - A call starts once, with its whole name and an id that is unique in the reply. One that may
     prove to be an echo of another does not start before the end.
+  - Output that has no part of its own is kept in an `Opaque`, and never dropped.
 
 A value of the wrong type raises, and the decoder reports that as a malformed reply.
 """
@@ -12,10 +13,13 @@ A value of the wrong type raises, and the decoder reports that as a malformed re
 import json
 from typing import Any
 
+from attrs import evolve
+
 from bareloop.clients.limits import Kept, ReplyLimits, too_large
 from bareloop.clients.wires.blocks import Block, CallBlock, resolve_echoes
 from bareloop.clients.wires.citations import Citations
 from bareloop.clients.wires.data import Json, dumps, label, string
+from bareloop.clients.wires.schemas import rename_keys
 from bareloop.conversation.messages import (
     Citation,
     Image,
@@ -43,21 +47,30 @@ from bareloop.protocols import Delta, Progress, Reply
 _ACTIVE = Progress(active=True)
 _UNREPORTED = Usage(complete=False)
 CUT = (StopReason.MAX_TOKENS, StopReason.REFUSAL, StopReason.CONTENT_FILTER)
+#: In the `native` of reasoning: the digest of the request that it answered. It is never sent.
+BOUND_TO = "bound_to"
+#: In an `Opaque`: output that is kept for the caller, and is not sent back to the provider.
+UNSENT = "unsent"
 
 
 class Accumulator:
+    """Holds a reply's blocks, and adds to `deltas` whatever the reader should hear of next."""
+
     def __init__(self, origin: str, id_stem: str, limits: ReplyLimits) -> None:
         self.deltas: list[Delta] = []
         self.blocks: list[Block] = []
         self.calls: list[CallBlock] = []
         self.stop_reason = StopReason.END_TURN
         self.model = ""
-        #: The names of the request's tools.
-        self.tools: frozenset[str] = frozenset()
+        #: The request's tools by name, each with the real names of its renamed properties.
+        self.tools: dict[str, dict[str, str]] = {}
+        self.bound_to: str | None = None
+        #: The size of the prompt, if the server gives it apart from the usage.
+        self.context_tokens: int | None = None
+        self.limits = limits
         self.result: Reply | None = None
         #: To be told of all parsed JSON that a decoder holds on to.
         self.kept = Kept(limits)
-        self._max_parts = limits.parts
         self._origin = origin
         self._id_stem = id_stem
         self._usage = _UNREPORTED
@@ -67,6 +80,7 @@ class Accumulator:
         self._last_started: CallBlock | None = None
         self._citations = Citations()
         self._server_tools: dict[str, ServerToolStarted | None] = {}  # None once finished.
+        self._unsent: dict[str, list[object]] = {}
         self._latest: dict[type, Block] = {}
         self._writing: Block | None = None  # The last block written, if it holds nothing back.
 
@@ -76,6 +90,23 @@ class Accumulator:
         block = Block(kind, len(self.blocks), native)
         self.blocks.insert(0 if first else block.place, block)
         return block
+
+    def image(self, image: Image, native: Json | None = None) -> None:
+        self.open(Image, native).image = image
+        self.active()
+
+    def keep(self, name: str, output: object) -> None:
+        """Keep output that no other part can hold. All pieces of one name share an `Opaque`."""
+        if name not in self._unsent:
+            self._unsent[name] = []
+            self.open(Opaque, {"type": name, UNSENT: self._unsent[name]})
+        self.kept.add([output])
+        self._unsent[name].append(output)
+        self.active()
+
+    @property
+    def ran_server_tools(self) -> bool:
+        return bool(self._server_tools)
 
     def active(self) -> None:
         """Note output that the reader does not see."""
@@ -138,8 +169,8 @@ class Accumulator:
         """Report a start or an end, once each. An end brings a start that was left out."""
         call_id = label(call_id) or f"{self._id_stem}_{len(self.blocks)}"
         if call_id not in self._server_tools:
-            if len(self._server_tools) >= self._max_parts:
-                raise too_large("the reply", "parts", self._max_parts, "parts")
+            if len(self._server_tools) >= self.limits.parts:
+                raise too_large("the reply", "parts", self.limits.parts, "parts")
             self._server_tools[call_id] = news = ServerToolStarted(call_id, label(name))
             self.deltas.append(news)
         if finished and (start := self._server_tools[call_id]):
@@ -204,7 +235,10 @@ class Accumulator:
         self.deltas.append(ToolCallStarted(block.id, block.name))
 
     def pass_on(self, block: CallBlock, *, moved_on: bool = False) -> None:
-        if block.started and (text := block.arguments.release(moved_on=moved_on)):
+        """Give the reader the arguments so far, unless keys in them must first be renamed."""
+        if not block.started or self.tools.get(block.name):
+            return
+        if text := block.arguments.release(moved_on=moved_on):
             self.deltas.append(ToolCallDelta(block.id, text))
 
     # The end
@@ -216,20 +250,23 @@ class Accumulator:
             self.write(block, valid_unicode(held))
         self.deltas += self._citations.close([b for b in self.blocks if b.kind is Text])
         self._last_started = None
-        meant = resolve_echoes(self.calls)
+        meant = resolve_echoes([call for call in self.calls if not call.withdrawn])
         parts = [
             self._finished_call(block, meant.get(block))
             if isinstance(block, CallBlock)
-            else _part(block)
+            else self._part(block)
             for block in self.blocks
         ]
         reason = self.stop_reason
-        if reason not in CUT and self._ids:
+        if reason not in CUT and meant:
             reason = StopReason.TOOL_CALL
         message = Message(
             Role.ASSISTANT, filter(None, parts), origin=self._origin, model=self.model or None
         )
-        self.result = Reply(message, reason, self._usage)
+        context = self.context_tokens
+        if context is None and self.ran_server_tools:
+            context = 0  # Not known: the usage adds up every pass of the model over the prompt.
+        self.result = Reply(message, reason, self._usage, context_tokens=context)
 
     def _finished_call(self, block: CallBlock, arguments: str | None) -> ToolCall | None:
         cut = self.stop_reason in CUT
@@ -241,24 +278,27 @@ class Accumulator:
             self._start(block)
         if not cut and arguments.strip() in ("", "null"):
             arguments = "{}"
+        if real_names := self.tools.get(block.name):
+            arguments = rename_keys(arguments, real_names)
         arguments, rest = block.arguments.finish(arguments)
         if rest:
             self.deltas.append(ToolCallDelta(block.id, rest))
         return ToolCall(block.id, block.name, arguments, native=_storable(block.native))
 
-
-def _part(block: Block) -> Part | None:
-    native = _storable(block.native)
-    if block.kind is Opaque:
-        return Opaque(native) if native else None
-    if block.kind is Image:
-        return Image(block.data, native=native)
-    text = "".join(block.pieces)
-    if not text and not native:
-        return None
-    if block.kind is Text:
-        return Text(text, citations=block.citations, native=native)
-    return Reasoning(text, native=native)
+    def _part(self, block: Block) -> Part | None:
+        native = _storable(block.native)
+        if block.kind is Opaque:
+            return Opaque(native) if native else None
+        if block.image:
+            return evolve(block.image, native=native)
+        text = "".join(block.pieces)
+        if not text and not native:
+            return None
+        if block.kind is Text:
+            return Text(text, citations=block.citations, native=native)
+        if native and self.bound_to:
+            native = {**native, BOUND_TO: self.bound_to}
+        return Reasoning(text, native=native)
 
 
 def _longer(known: str, piece: str) -> str:

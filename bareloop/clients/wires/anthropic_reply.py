@@ -7,7 +7,7 @@ from typing import Any
 from attrs import define, field
 
 from bareloop.clients.wires.accumulator import CUT
-from bareloop.clients.wires.blocks import Block, CallBlock
+from bareloop.clients.wires.blocks import Block, CallBlock, is_placeholder
 from bareloop.clients.wires.citations import from_anthropic
 from bareloop.clients.wires.data import (
     Json,
@@ -22,16 +22,18 @@ from bareloop.clients.wires.data import (
     string,
 )
 from bareloop.clients.wires.decoder import Decoder
-from bareloop.clients.wires.errors import error_in_reply, failure
-from bareloop.clients.wires.fragments import is_placeholder
+from bareloop.clients.wires.errors import error_in_reply, failure, tidy
 from bareloop.conversation.messages import Opaque, Reasoning, StopReason, Text, ToolCall, Usage
 from bareloop.conversation.text import parse_json
 from bareloop.errors import ApiErrorKind
 from bareloop.protocols import Delta
+from bareloop.secrets import get_logger
+
+logger = get_logger("bareloop.providers")
 
 _STOPS = {
     "end_turn": StopReason.END_TURN,
-    "tool_use": StopReason.END_TURN,
+    "tool_use": StopReason.TOOL_CALL,
     "max_tokens": StopReason.MAX_TOKENS,
     "model_context_window_exceeded": StopReason.MAX_TOKENS,
     "stop_sequence": StopReason.STOP_SEQUENCE,
@@ -55,6 +57,8 @@ _read_string = json.decoder.scanstring  # type: ignore[attr-defined]
 
 @define
 class _Content:
+    """One of the server's content blocks, beside the block that we make of it."""
+
     block: Block
     fields: Json
     #: Strings that arrive in pieces, by the name of their field.
@@ -64,10 +68,15 @@ class _Content:
 
 
 class AnthropicDecoder(Decoder):
+    """A reply is a list of content blocks, each of which starts, grows by deltas and stops."""
+
     def _start(self) -> None:
         self._contents: list[_Content] = []
+        self._declined = 0  # How many of the contents came before the last fallback.
         self._by_index: dict[int, _Content] = {}
         self._usage: Json = {}
+        self._uncounted = Usage()
+        self._first_prompt = 0
         self._container = ""
         self._repeat: tuple[str, Block] | None = None
 
@@ -100,6 +109,7 @@ class AnthropicDecoder(Decoder):
                 if self._contents:
                     raise ValueError("a second message began")
                 self._message(any_mapping(event.get("message")))
+                self._first_prompt = _usage(self._usage).input_tokens
             case "message_delta":
                 self._message({**any_mapping(event.get("delta")), "usage": event.get("usage")})
             case "message_stop":
@@ -121,16 +131,33 @@ class AnthropicDecoder(Decoder):
             if reason in _FAILURES:
                 raise failure(_FAILURES[reason], reason, f"the reply ended in {reason}")
             self._reply.stop_reason = _STOPS.get(reason, StopReason.OTHER)
+        if reason == "refusal" and (details := any_mapping(message.get("stop_details"))):
+            self._reply.keep("refusal", present(details, "fallback_credit_token"))
+            why = [label(details.get(name)) for name in ("category", "explanation")]
+            logger.warning("the model declined: %r", tidy(": ".join(filter(None, why))))
         if news := present(any_mapping(message.get("usage"))):
-            usage = self._usage
-            self._reply.kept.add(news, usage)
-            usage.update(news)
-            read = count(usage, "cache_read_input_tokens")
-            written = count(usage, "cache_creation_input_tokens")
-            given = count(usage, "input_tokens") + read + written
-            output = count(usage, "output_tokens")
-            thinking = count(usage.get("output_tokens_details"), "thinking_tokens")
-            self._reply.count(Usage(given, output, read, written, reasoning_tokens=thinking))
+            self._reply.kept.add(news, self._usage)
+            self._usage.update(news)
+            if "iterations" in news:
+                self._read_passes(any_objects(news["iterations"]))
+            self._reply.count(_usage(self._usage) + self._uncounted)
+
+    def _read_passes(self, passes: list[Json]) -> None:
+        """Find the size of the context, and what was spent beyond the total that the server gives.
+
+        That total leaves out a compaction, an advisor, and a model that declined in mid-reply.
+        """
+        self._uncounted = Usage()
+        served = next((p.get("model") for p in passes if p.get("type") == "fallback_message"), None)
+        for each in passes:
+            usage = _usage(each)
+            is_declined = served and each.get("model") not in (served, None)
+            if each.get("type") in ("message", "fallback_message") and not is_declined:
+                self._reply.context_tokens = usage.input_tokens
+            elif usage.output_tokens or not is_declined:
+                self._uncounted += usage
+        if passes and self._reply.context_tokens is None:
+            self._reply.context_tokens = 0
 
     def _at_work(self) -> bool:
         last = self._contents[-1] if self._contents else None
@@ -139,6 +166,8 @@ class AnthropicDecoder(Decoder):
     def _open(self, fields: Json) -> _Content:
         name = fields["type"]
         self._reply.kept.add(fields)
+        if name == "fallback":
+            self._hand_over(label(any_mapping(fields.get("to")).get("model")))
         block = self._reply.open(_KINDS.get(string(name), Opaque))
         self._contents.append(content := _Content(block, fields))
         if isinstance(block, CallBlock):
@@ -154,6 +183,14 @@ class AnthropicDecoder(Decoder):
                 call_id, tool = label(fields.get("tool_use_id")), name.removesuffix("_tool_result")
                 self._reply.server_tool(call_id, tool, finished=True)
         return content
+
+    def _hand_over(self, model: str) -> None:
+        """The model so far has declined and another goes on, so the calls so far must not run."""
+        self._reply.model = model or self._reply.model
+        for content in self._contents[self._declined :]:
+            if isinstance(content.block, CallBlock):
+                content.block.withdrawn = True
+        self._declined = len(self._contents)
 
     def _delta(self, index: int, delta: Json) -> None:
         content = self._by_index[index]
@@ -182,6 +219,8 @@ class AnthropicDecoder(Decoder):
                     content.fields[name] = value
             if any(news.values()):
                 self._reply.active()
+        else:
+            self._reply.keep(label(kind), delta)
 
     def _stop(self, content: _Content) -> None:
         if content.stopped:
@@ -197,12 +236,15 @@ class AnthropicDecoder(Decoder):
                 )
 
     def _end(self) -> None:
+        # Where passes are not listed, a stream's first count is the only one of a single prompt.
+        if self._reply.context_tokens is None and self._reply.ran_server_tools:
+            self._reply.context_tokens = self._first_prompt
         last: Block | None = None
         after_thinking = gap = False
-        for content in self._contents:
+        for index, content in enumerate(self._contents):
             self._stop(content)
             block = content.block
-            block.native = self._native(content)
+            block.native = self._native(content, may_be_cut=index < self._declined)
             if block.kind is Reasoning:
                 # Claude refuses thinking that has come to follow other thinking by a removal.
                 block.native = None if gap else block.native
@@ -215,7 +257,7 @@ class AnthropicDecoder(Decoder):
         if self._container and last:
             last.native = {**(last.native or {}), "container": self._container}
 
-    def _native(self, content: _Content) -> Json | None:
+    def _native(self, content: _Content, *, may_be_cut: bool) -> Json | None:
         grown = {name: "".join(pieces) for name, pieces in content.growing.items()}
         fields, kind = content.fields | grown, content.block.kind
         if kind is Text:
@@ -231,11 +273,19 @@ class AnthropicDecoder(Decoder):
             try:
                 fields["input"] = parse_json(arguments, self._max_depth)
             except ValueError:
-                if self._reply.stop_reason in CUT:
+                if may_be_cut or self._reply.stop_reason in CUT:
                     return None
                 raise
             self._reply.kept.add([fields["input"]])
         return fields
+
+
+def _usage(counts: Json) -> Usage:
+    read = count(counts, "cache_read_input_tokens")
+    written = count(counts, "cache_creation_input_tokens")
+    given = count(counts, "input_tokens") + read + written
+    thinking = count(counts.get("output_tokens_details"), "thinking_tokens")
+    return Usage(given, count(counts, "output_tokens"), read, written, reasoning_tokens=thinking)
 
 
 def _titles(citation: Json) -> Json:

@@ -92,7 +92,7 @@ class Capacity:
 
 def claude_capacity(profile: ModelProfile, preset: Preset) -> Capacity:
     return Capacity(
-        size=18_000_000 if preset.cloud == "bedrock" else 28_000_000,
+        size=preset.claude_attachment_bytes,
         images=600 if (profile.context_window or 0) > 200_000 else 100,
         images_if_large=20,
     )

@@ -1,36 +1,53 @@
 """What the four wires share in writing a request.
 
-A message or tool is encoded once and remembered for as long as it lives, so a round's bytes begin
-with those of the round before.
+`Wire.encode` takes these steps, and a subclass supplies the shapes of its protocol:
+
+  1. The request is adapted. Tools are fitted to the provider, and what the model cannot be made to
+     do is asked for in words.
+  2. Each message and tool is encoded once, and remembered for as long as it lives. So a round's
+     bytes begin with those of the round before, which is what a provider's cache needs.
+  3. Rules that span several messages are applied, and the pieces are joined.
+
+From version 5.1, Claude refuses its own reasoning once anything before it has changed. Where the
+server cannot be asked to drop such reasoning, each reply records the digest of the request that
+it answered, and its reasoning goes back only after the same bytes. That finds every edit,
+whatever made it, also after a restart.
 """
 
-import hashlib
-import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, count, zip_longest
 from typing import ClassVar
 from urllib.parse import urlsplit
 
 from attrs import evolve
 
 from bareloop.clients.limits import ReplyLimits
-from bareloop.clients.models import profile_of
+from bareloop.clients.models import claude_version, profile_of
 from bareloop.clients.presets import Preset
-from bareloop.clients.wires.adapting import Orders
-from bareloop.clients.wires.attachments import Capacity, attachments, lightened, load_of, replaced
-from bareloop.clients.wires.data import Json, dumps, overlay, to_bytes
+from bareloop.clients.wires.accumulator import BOUND_TO, UNSENT, Accumulator
+from bareloop.clients.wires.attachments import (
+    Capacity,
+    attachments,
+    claude_capacity,
+    lightened,
+    load_of,
+    replaced,
+)
+from bareloop.clients.wires.data import Json, digest, dumps, overlay, present, to_bytes
 from bareloop.clients.wires.decoder import Decoder
 from bareloop.clients.wires.errors import error_from_response
 from bareloop.clients.wires.memory import Encoded, LastRequest, Memo
-from bareloop.clients.wires.schemas import parameters_of
-from bareloop.clients.wires.settings import Settings
+from bareloop.clients.wires.schemas import FittedTool, fit_tool, rename_keys
+from bareloop.clients.wires.settings import ClientSettings
 from bareloop.conversation.media import is_text, label, left_out, text_of
 from bareloop.conversation.messages import (
     Content,
     File,
     Image,
     Message,
+    Opaque,
     Part,
     Reasoning,
     Role,
@@ -46,19 +63,32 @@ from bareloop.protocols import Request, ToolSpec
 SKIP_SIGNATURE = "skip_thought_signature_validator"
 
 _GO_ON = Message(Role.USER, "Go on.")
+_STAND_IN = ToolSpec("no_tools", "No tool is available now.", {"type": "object", "properties": {}})
 # These change from one round to the next, so they go after the history.
 _LATE_FIELDS = ("tool_choice", "toolConfig", "stream", "stream_options")
 # `prepare` pauses after this many bytes, with each part counted as 2,000: about 5 ms.
 _STEP = 500_000
 
+#: For each tool that has any, the aliases of its properties.
+_Aliases = dict[str, dict[str, str]]
+
 
 class Wire(ABC):
+    """One protocol, for one model and its settings. It may serve many conversations at once."""
+
     _decoder: ClassVar[type[Decoder]]
     _history_field: ClassVar[str] = "messages"
     _capacity = Capacity()
+    #: The ids that it takes for another provider's calls.
+    _call_ids = r"[a-zA-Z0-9_-]{1,40}"
 
     def __init__(
-        self, provider: str, preset: Preset, model: str, settings: Settings, base_url: str | None
+        self,
+        provider: str,
+        preset: Preset,
+        model: str,
+        settings: ClientSettings,
+        base_url: str | None,
     ) -> None:
         self.preset = preset
         self.model = model
@@ -66,16 +96,18 @@ class Wire(ABC):
         self.profile = profile_of(model, settings.profile)
         self.origin = f"{provider}:{model}"
         if base_url and _place(base_url) != _place(preset.base_url or ""):
-            self.origin += f"@{_digest(_place(base_url))}"  # Hashed: a path may hold a secret.
+            self.origin += f"@{digest(_place(base_url))}"  # Hashed: a path may hold a secret.
         self._effort = settings.effort_among(self.profile.reasoning)
         self._max_tokens = settings.max_tokens and min(
             settings.max_tokens, self.profile.max_output_tokens or settings.max_tokens
         )
         self._messages: Memo[Encoded] = Memo()
         self._lightened: Memo[tuple[int, Message]] = Memo()
+        self._fitted: Memo[FittedTool] = Memo()
+        self._aliased: Memo[tuple[_Aliases, Message | None]] = Memo()
         self._specs: Memo[bytes] = Memo()
         self._conversations: Memo[LastRequest] = Memo()
-        self._orders = Orders()
+        self._call_requests = _CallRequests()
         self._extra = dict(settings.extra_body)
         extra_tools = self._extra.pop("tools", None) or []
         if not isinstance(extra_tools, list):
@@ -84,6 +116,13 @@ class Wire(ABC):
         for name in (self._history_field, "stream"):
             if name in self._extra:
                 raise ConfigError(f"extra_body cannot set {name!r}; pass it to BareLoop instead")
+        self._is_claude = "claude" in model.lower() or "anthropic" in (
+            preset.wire,
+            self.profile.wire,
+        )
+        self._checks_prefix = (claude_version(model) or 0) >= 5.1
+        if self._is_claude:
+            self._capacity = claude_capacity(self.profile, preset)
         self._configure()
 
     @abstractmethod
@@ -95,8 +134,15 @@ class Wire(ABC):
         return {"content-type": "application/json", **given}
 
     def decoder(self, request: Request, *, limits: ReplyLimits | None = None) -> Decoder:
-        id_stem = f"call_{len(request.messages)}"
-        return self._decoder(self.origin, id_stem, limits or ReplyLimits(), self._max_tokens)
+        reply = Accumulator(self.origin, f"call_{len(request.messages)}", limits or ReplyLimits())
+        for spec in request.tools:
+            reply.tools[spec.name] = {new: old for old, new in self._fit(spec).aliases.items()}
+        if self._checks_prefix:
+            adapted = self._adapted(request)
+            last = self._last_request(adapted.messages)
+            self._valid_history(adapted, last)
+            reply.bound_to = last.prefix
+        return self._decoder(reply, self._max_tokens)
 
     def error(self, status: int, headers: Mapping[str, str], text: str) -> ApiError:
         """The error in a response whose status is not a success."""
@@ -132,9 +178,7 @@ class Wire(ABC):
 
     def encode(self, request: Request) -> bytes:
         """The JSON body."""
-        if self.profile.forced_calls == "never":
-            request = self._orders.added_to(request)
-        request = self._adapt(request)
+        request = self._adapted(request)
         fields = overlay(self._fields(request), self._extra)
         late = {name: fields.pop(name) for name in _LATE_FIELDS if name in fields}
         pieces = [to_bytes(fields)[:-1] + b"," if fields else b"{"]
@@ -142,7 +186,7 @@ class Wire(ABC):
             pieces += b'"tools":[', b",".join(tools), b"],"
         pieces.append(b'"%s":[' % self._history_field.encode())
         last = self._last_request(request.messages)
-        history = last.join(self._history(request, last))
+        history = last.join(self._finished(request, self._valid_history(request, last)))
         if system := self._system_message(request):
             pieces += system, b"," if history else b""
         pieces += history
@@ -160,7 +204,8 @@ class Wire(ABC):
         """The body, but for the tools and the history."""
 
     @abstractmethod
-    def _tool(self, spec: ToolSpec) -> Json: ...
+    def _tool(self, spec: ToolSpec) -> Json:
+        """`spec` has been through `fit_tool`."""
 
     @abstractmethod
     def _user(self, parts: Sequence[Part]) -> Encoded: ...
@@ -174,7 +219,7 @@ class Wire(ABC):
         """`calls` are the ones answered, in order, with their ids on the wire."""
 
     def _takes_id(self, call_id: str, own: bool) -> bool:
-        return own or bool(re.fullmatch(r"[a-zA-Z0-9_-]{1,40}", call_id))
+        return own or bool(re.fullmatch(self._call_ids, call_id))
 
     def _refusal(self, part: Image | File) -> str | None:
         """Why this provider cannot take it, if so."""
@@ -186,10 +231,12 @@ class Wire(ABC):
         return Text(f"<document{name}>\n{text_of(file)}\n</document>")
 
     def _adapt(self, request: Request) -> Request:
+        """Ask in another way for what this provider does not take as it is."""
         return request
 
-    def _arranged(self, messages: Sequence[Message]) -> Sequence[Message]:
-        return messages
+    def _finished(self, request: Request, history: list[Encoded]) -> list[Encoded]:
+        """Add what is no part of the conversation, such as a cache marker."""
+        return history
 
     def _system_message(self, request: Request) -> bytes:
         """For a wire whose system prompt opens the history, and is not one of the fields."""
@@ -207,11 +254,42 @@ class Wire(ABC):
         refused = when == "never" or (when == "without_reasoning" and self._reasons(effort))
         return None if refused else self.settings.temperature
 
-    # Tools and history
+    # Adapting a request, and its tools
+
+    def _adapted(self, request: Request) -> Request:
+        fitted = [self._fit(spec) for spec in request.tools]
+        messages = self._unpaused(request.messages)
+        if aliases := {each.spec.name: each.aliases for each in fitted if each.aliases}:
+            messages = tuple([self._with_aliases(each, aliases) for each in messages])
+        request = evolve(request, messages=messages, tools=tuple([each.spec for each in fitted]))
+        if self.profile.forced_calls == "never":
+            request = self._call_requests.added_to(request)
+        return self._adapt(request)
+
+    def _fit(self, spec: ToolSpec) -> FittedTool:
+        known = self._fitted.values.get(id(spec))
+        return known or self._fitted.put(spec, fit_tool(spec, for_claude=self._is_claude))
+
+    def _with_aliases(self, message: Message, aliases: _Aliases) -> Message:
+        """The message with its calls' arguments under the names that the model is shown."""
+        known = self._aliased.values.get(id(message))
+        if not known or known[0] != aliases:
+            parts = tuple(
+                evolve(part, arguments=rename_keys(part.arguments, aliases[part.name]))
+                if isinstance(part, ToolCall) and part.name in aliases
+                else part
+                for part in message.parts
+            )
+            # A memo that held the message itself would keep it alive.
+            changed = None if parts == message.parts else evolve(message, parts=parts)
+            known = self._aliased.put(message, (aliases, changed))
+        return known[1] or message
 
     def _tools(self, specs: Sequence[ToolSpec]) -> list[bytes]:
         known, put = self._specs.values, self._specs.put
         return [known.get(id(spec)) or put(spec, to_bytes(self._tool(spec))) for spec in specs]
+
+    # The history
 
     def _last_request(self, messages: Sequence[Message]) -> LastRequest:
         if not messages:
@@ -219,24 +297,27 @@ class Wire(ABC):
         known, first = self._conversations, messages[0]
         return known.values.get(id(first)) or known.put(first, LastRequest())
 
+    def _valid_history(self, request: Request, last: LastRequest) -> list[Encoded]:
+        history = self._history(request, last)
+        if not self._checks_prefix:
+            return history
+        setup = [to_bytes(request.system or ""), *self._tools(request.tools), *self._extra_tools]
+        return last.without_stale_reasoning(b",".join(setup), history)
+
     def _history(self, request: Request, last: LastRequest) -> list[Encoded]:
-        had_pause = last.has_pause
-        messages = self._arranged(
-            self._unpaused(request.messages) if had_pause else request.messages
-        )
+        messages = request.messages
         history = last.encode(messages, self._remembered)
-        if last.has_pause and not had_pause:
-            return self._history(request, last)
         if last.has_load:
-            for index, count in self._capacity.shed([each.load for each in history]).items():
-                history[index] = self._lighter(messages[index], count, history[index].answers)
+            for index, lost in self._capacity.shed([each.load for each in history]).items():
+                history[index] = self._lighter(messages[index], lost, history[index].answers)
         return history
 
-    def _lighter(self, message: Message, count: int, answers: tuple[ToolCall, ...]) -> Encoded:
+    def _lighter(self, message: Message, lost: int, answers: tuple[ToolCall, ...]) -> Encoded:
+        """The message without its first `lost` attachments."""
         known = self._lightened.values.get(id(message))
-        if not known or known[0] != count:
-            light = lightened(replaced(message, self._sendable), count)
-            known = self._lightened.put(message, (count, light))
+        if not known or known[0] != lost:
+            light = lightened(replaced(message, self._sendable), lost)
+            known = self._lightened.put(message, (lost, light))
         return self._remembered(known[1], answers, set())
 
     def _sendable(self, part: Image | File) -> Content:
@@ -244,13 +325,13 @@ class Wire(ABC):
             return Text(left_out(part, refusal))
         return self._document(part) if isinstance(part, File) and is_text(part) else part
 
-    def _unpaused(self, messages: Sequence[Message]) -> Sequence[Message]:
+    def _unpaused(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
         """Only its origin can go on from a paused reply. Any other must be asked to."""
         pause = StopReason.PAUSE
         for index in reversed([n for n, m in enumerate(messages, 1) if m.stop_reason is pause]):
             answered = index < len(messages) and messages[index].role is not Role.ASSISTANT
             if messages[index - 1].origin != self.origin and not answered:
-                messages = [*messages[:index], _GO_ON, *messages[index:]]
+                messages = (*messages[:index], _GO_ON, *messages[index:])
         return messages
 
     def _remembered(
@@ -262,6 +343,7 @@ class Wire(ABC):
         return self._messages.put(message, self._message(message, answers, taken))
 
     def _message(self, message: Message, answers: tuple[ToolCall, ...], taken: set[str]) -> Encoded:
+        """`answers` are the calls just before it, and `taken` the ids of all earlier calls."""
         if message.role is not Role.ASSISTANT:
             message = replaced(message, self._sendable)
             load = load_of(message)
@@ -274,30 +356,57 @@ class Wire(ABC):
         calls: dict[str, ToolCall] = {}
         for part in replay(message, self.origin):
             if isinstance(part, ToolCall):
-                hashes = (_digest(f"{n}:{part.id}") for n in itertools.count())
-                options = itertools.chain([part.id] if self._takes_id(part.id, own) else [], hashes)
+                hashes = (digest(f"{n}:{part.id}") for n in count())
+                options = chain([part.id] if self._takes_id(part.id, own) else [], hashes)
                 call_id = next(each for each in options if each not in taken and each not in calls)
                 calls[call_id] = part if call_id == part.id else evolve(part, id=call_id)
-        encoded = self._assistant(self._replayed(message, calls.values()), own)
+        encoded = self._reply(self._replayed(message, calls.values()), own)
         return encoded._replace(calls=tuple(calls.values()))
+
+    def _reply(self, parts: Sequence[Part], own: bool) -> Encoded:
+        """An assistant message, and how to send it if its reasoning turns out to be stale."""
+        thought = next((p.native for p in parts if isinstance(p, Reasoning) and p.native), None)
+        encoded = self._assistant(list(map(_without_digest, parts)), own)
+        if not (thought and self._checks_prefix):
+            return encoded
+        rest = self._assistant([part for part in parts if not isinstance(part, Reasoning)], own)
+        return encoded._replace(bound=(thought.get(BOUND_TO, ""), rest.data))
 
     def _replayed(self, message: Message, calls: Iterable[ToolCall]) -> Sequence[Part]:
         """What may be sent of an assistant message, with `calls` in place of its own."""
         renamed = iter(calls)
-        parts = replay(message, self.origin)
-        return without_loose_ends([next(renamed) if isinstance(p, ToolCall) else p for p in parts])
+        parts = [part for part in replay(message, self.origin) if not _is_unsent(part)]
+        return without_trailing_reasoning(
+            [next(renamed) if isinstance(p, ToolCall) else p for p in parts]
+        )
 
 
 def declaration(spec: ToolSpec, schema_field: str, schema: Json | None = None) -> Json:
     described = {"description": spec.description} if spec.description.strip() else {}
-    return {"name": spec.name, **described, schema_field: schema or parameters_of(spec)}
+    return {"name": spec.name, **described, schema_field: schema or spec.parameters}
+
+
+def image_note(prompt: object = None) -> Text:
+    """What a model is shown in place of an image that it made, where that cannot be sent back."""
+    subject = f", from the prompt {dumps(prompt)}" if prompt else ""
+    return Text(f"[An image was generated and shown to the user{subject}.]")
+
+
+def _without_digest(part: Part) -> Part:
+    if isinstance(part, Reasoning) and part.native and BOUND_TO in part.native:
+        return evolve(part, native=present(part.native, BOUND_TO))
+    return part
+
+
+def _is_unsent(part: Part) -> bool:
+    return isinstance(part, Opaque) and UNSENT in part.native
 
 
 def values(*items: Json, opening: bytes = b"") -> Encoded:
     return Encoded(to_bytes(items)[1:-1], opening)
 
 
-def without_loose_ends(parts: Sequence[Part]) -> Sequence[Part]:
+def without_trailing_reasoning(parts: Sequence[Part]) -> Sequence[Part]:
     """Providers refuse reasoning that leads to nothing."""
     blank = [isinstance(part, Text) and not part.text.strip() for part in parts]
     said = [n for n, part in enumerate(parts) if not blank[n] and not isinstance(part, Reasoning)]
@@ -312,6 +421,53 @@ def _place(base_url: str) -> str:
     return f"{url.hostname}{url.path.rstrip('/')}"
 
 
-def _digest(text: str) -> str:
-    """Nine letters or digits, which every provider takes as a call id."""
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
+def is_forced(request: Request) -> bool:
+    return request.tool_choice not in ("auto", "none")
+
+
+class _CallRequests:
+    """Asks in words for a call that the model cannot be forced to make.
+
+    That message keeps its place in later requests, because both the provider's cache and the
+    reasoning that answered it are bound to it.
+    """
+
+    def __init__(self) -> None:
+        self._after: Memo[Message | None] = Memo()
+
+    def added_to(self, request: Request) -> Request:
+        given, choice, known = request.messages, request.tool_choice, self._after.values
+        if given and is_forced(request):
+            tool = (
+                f"the tool {choice.name}" if isinstance(choice, ToolSpec) else "one of your tools"
+            )
+            self._after.put(given[-1], Message(Role.USER, f"Call {tool} now, before you answer."))
+            request = evolve(request, tool_choice="auto")
+        elif given and id(given[-1]) in known:
+            self._after.put(given[-1], None)
+        if known.keys().isdisjoint(map(id, given)):
+            return request
+        messages = []
+        for message, following in zip_longest(given, given[1:]):
+            messages.append(message)
+            stands = following is None or following.role is Role.ASSISTANT
+            if stands and (asked := known.get(id(message))):
+                messages.append(asked)
+        return evolve(request, messages=tuple(messages))
+
+
+def with_stand_in(request: Request) -> Request:
+    """Some hosts of Claude refuse a history with calls in it unless a tool is declared."""
+    tool = Role.TOOL
+    if request.tools or not any(message.role is tool for message in request.messages):
+        return request
+    return evolve(request, tools=(_STAND_IN,), tool_choice="none")
+
+
+def instructed(request: Request) -> str:
+    """The system prompt, with the output schema spelt out for a model that is not held to it."""
+    instruction = (
+        "Give your final answer as one JSON object and nothing else. It must fit this schema:\n"
+        + dumps(request.output_schema)
+    )
+    return f"{request.system}\n\n{instruction}" if request.system else instruction

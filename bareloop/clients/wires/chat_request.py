@@ -6,24 +6,28 @@ from collections.abc import Mapping, Sequence
 
 from attrs import evolve
 
-from bareloop.clients.wires.adapting import instructed, is_forced, with_stand_in
-from bareloop.clients.wires.attachments import claude_capacity, pdf_name
+from bareloop.clients.wires.attachments import pdf_name
 from bareloop.clients.wires.base import (
     SKIP_SIGNATURE,
     Wire,
     declaration,
+    image_note,
+    instructed,
+    is_forced,
     values,
+    with_stand_in,
 )
 from bareloop.clients.wires.chat_reply import ChatDecoder
 from bareloop.clients.wires.data import Json, present, url_of
-from bareloop.clients.wires.memory import Encoded, LastRequest
-from bareloop.clients.wires.schemas import openai_format, openai_parameters, without_root_union
+from bareloop.clients.wires.memory import Encoded
+from bareloop.clients.wires.schemas import openai_format, openai_strict
 from bareloop.conversation.media import is_text
 from bareloop.conversation.messages import (
     Content,
     File,
     Image,
     Message,
+    Opaque,
     Part,
     Reasoning,
     Role,
@@ -39,6 +43,8 @@ _NEWER_GPT = re.compile(r"gpt-(5\.6|[6-9])\b")
 
 
 class ChatWire(Wire):
+    """Many servers speak this wire. The preset says how each differs."""
+
     _decoder = ChatDecoder
 
     def path(self, request: Request) -> str:
@@ -47,19 +53,16 @@ class ChatWire(Wire):
     def error(self, status: int, headers: Mapping[str, str], text: str) -> ApiError:
         error = super().error(status, headers, text)
         if status == 400 and "/v1/responses" in text:
-            name = "azure" if self.preset.cloud == "azure" else "openai"
-            error.args = (f"{error}; for Responses, open '{name}-responses:{self.model}'",)
+            name = self.preset.responses_provider
+            error.args = (f"{error}; for Responses, open '{name}:{self.model}'",)
         return error
 
     def _configure(self) -> None:
         model = self.model.lower()
-        self._is_claude = "claude" in model
         self._is_gemini = model.removeprefix("models/").startswith("gemini-")
         self._takes_reasoning = "deepseek-r1" not in model
         self._think_tags = any(name in model for name in self.preset.think_tags)
         self._marks = self._is_claude and self.preset.cache_markers and self.settings.cache
-        if self._is_claude:
-            self._capacity = claude_capacity(self.profile, self.preset)
         if "gemma" in model and self.settings.profile is None:
             self._effort = self.settings.effort  # Its two levels are a rule of Google's server.
         is_openais = self.preset.reasoning_switch == "effort" and _NEWER_GPT.match(self.model)
@@ -80,7 +83,10 @@ class ChatWire(Wire):
             schema = request.output_schema if native else None
             request = evolve(request, system=instructed(request), output_schema=schema)
         if isinstance(request.tool_choice, ToolSpec) and not self.preset.named_choice:
-            request = evolve(request, tools=(request.tool_choice,), tool_choice="required")
+            only = self._fit(request.tool_choice).spec
+            request = evolve(request, tools=(only,), tool_choice="required")
+        if self.preset.alternates:
+            request = evolve(request, messages=_alternating(request.messages))
         return with_stand_in(request) if self._is_claude else request
 
     def _fields(self, request: Request) -> Json:
@@ -135,27 +141,19 @@ class ChatWire(Wire):
         return {"reasoning_effort": effort}
 
     def _tool(self, spec: ToolSpec) -> Json:
-        if self._is_claude:
-            function = declaration(without_root_union(spec), "parameters")
-        elif spec.strict and (schema := openai_parameters(spec)):
-            function = {**declaration(spec, "parameters", schema), "strict": True}
-        else:
-            function = declaration(spec, "parameters")
+        schema = openai_strict(spec.parameters) if spec.strict and not self._is_claude else None
+        function = declaration(spec, "parameters", schema) | ({"strict": True} if schema else {})
         return {"type": "function", "function": function}
 
     def _takes_id(self, call_id: str, own: bool) -> bool:
-        if self.preset.mistral_rules:
-            return bool(re.fullmatch(r"[a-zA-Z0-9]{9}", call_id))
+        if self.preset.call_ids:
+            return bool(re.fullmatch(self.preset.call_ids, call_id))
         return super()._takes_id(call_id, own)
 
-    def _arranged(self, messages: Sequence[Message]) -> Sequence[Message]:
-        return _alternating(messages) if self.preset.alternates else messages
-
-    def _history(self, request: Request, last: LastRequest) -> list[Encoded]:
-        history = super()._history(request, last)
+    def _finished(self, request: Request, history: list[Encoded]) -> list[Encoded]:
         if self._marks and history and request.messages[-1].role is not Role.ASSISTANT:
             history[-1] = _marked(history[-1])
-        return _bridged(history) if self.preset.mistral_rules else history
+        return history if self.preset.user_after_result else _bridged(history)
 
     def _system_message(self, request: Request) -> bytes:
         if not request.system:
@@ -169,6 +167,7 @@ class ChatWire(Wire):
         return values(_user(parts))
 
     def _assistant(self, parts: Sequence[Part], own: bool) -> Encoded:
+        parts = [image_note() if isinstance(part, Image) else part for part in parts]
         text = "".join(part.text for part in parts if isinstance(part, Text))
         calls = [self._call(part, own) for part in parts if isinstance(part, ToolCall)]
         if not calls and not text.strip():
@@ -217,7 +216,7 @@ class ChatWire(Wire):
             if media:
                 shown += Text(f"{kind.title()} from the {call.name} call {call.id}:"), *media
         if shown:  # A tool message holds only text.
-            messages += [_BRIDGE] * self.preset.mistral_rules + [_user(shown)]
+            messages += [_user(shown)] if self.preset.user_after_result else [_BRIDGE, _user(shown)]
         return values(*messages)
 
 
@@ -248,14 +247,16 @@ def _marked(end: Encoded) -> Encoded:
     return values(*messages)
 
 
-def _alternating(messages: Sequence[Message]) -> list[Message]:
+def _alternating(messages: Sequence[Message]) -> tuple[Message, ...]:
     """With a prompt that got no answer, as after a cancel, joined to the next."""
     joined: list[Message] = []
     for message in messages:
+        if all(isinstance(part, Opaque | Reasoning) for part in message.parts):
+            continue  # Nothing of it is sent.
         if joined and message.role is joined[-1].role is Role.USER:
             message = Message(Role.USER, joined.pop().parts + message.parts)
         joined.append(message)
-    return joined
+    return tuple(joined)
 
 
 def _bridged(history: list[Encoded]) -> list[Encoded]:

@@ -1,6 +1,11 @@
-"""JSON as the wires read and write it."""
+"""JSON as the wires read and write it.
+
+There are two kinds of readers. `string`, `mapping` and `objects` are for what the answer depends
+on, and raise for a wrong type. `label`, `count` and the `any_` ones take a wrong type as absent.
+"""
 
 import base64
+import hashlib
 import json
 from typing import Any, TypeVar
 
@@ -43,13 +48,10 @@ def objects(value: object) -> list[Json]:
 
 
 def position(value: T) -> T:
-    """An index that is fit to be a key. Longer integers can all have one hash."""
+    """An index to use as a key. Huge integers could share one hash, and so slow every lookup."""
     if isinstance(value, int) and value.bit_length() > 64:
         raise ValueError("an index is out of range")
     return value
-
-
-# An odd shape in a field that the answer does not depend on counts as if the field were absent.
 
 
 def label(value: object) -> str:
@@ -96,6 +98,23 @@ def overlay(base: Json, extra: Json) -> Json:
         else:
             merged[key] = value
     return merged
+
+
+def digest(text: str) -> str:
+    """Nine letters or digits, which every provider takes as a call id or in a name."""
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
+
+
+def image_in(data: object) -> Image | None:
+    """The image in some base64 or at a url, if it is of a type that an `Image` can hold."""
+    text = label(data)
+    if text.startswith(("https://", "http://")):
+        return Image(url=text)
+    try:
+        image = Image(base64.b64decode(text.rpartition(";base64,")[2], validate=True))
+    except ValueError:
+        return None
+    return image if image.media_type else None
 
 
 def base64_of(part: Image | File) -> str:

@@ -3,10 +3,9 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from bareloop.clients.limits import ReplyLimits
 from bareloop.clients.wires.accumulator import Accumulator
 from bareloop.clients.wires.data import Json
 from bareloop.clients.wires.errors import error_in_reply, is_error, tidy
@@ -28,29 +27,23 @@ class Decoder(ABC):
     `flush` and `finish`.
     """
 
-    def __init__(
-        self, origin: str, id_stem: str, limits: ReplyLimits, max_tokens: int | None
-    ) -> None:
+    def __init__(self, reply: Accumulator, max_tokens: int | None) -> None:
         #: The last event has come.
         self.done = False
         #: The reply is whole if the body ends here, though usage or an error may yet follow.
         self.complete = False
         #: What to add to the request to get the rest of a reply that the server has interrupted.
         self.continuation: Json | None = None
-        self._reply = Accumulator(origin, id_stem, limits)
+        self._reply = reply
         #: The parts so far. The list stays the same object.
         self.blocks: Sequence[object] = self._reply.blocks
-        self._max_depth = limits.json_depth
+        self._max_depth = reply.limits.json_depth
         self._max_tokens = max_tokens
         self._start()
 
     @property
     def calls(self) -> int:
         return len(self._reply.calls)
-
-    def expect(self, tools: Iterable[str]) -> None:
-        """Learn the names of the request's tools, to know a whole name from a piece of one."""
-        self._reply.tools = frozenset(tools)
 
     def feed(self, data: str) -> Sequence[Delta]:
         """Take the data of one server-sent event."""
@@ -122,10 +115,6 @@ class Decoder(ABC):
             raise (_truncated("body") if _stops_short(exc) else _malformed(exc, text)) from None
         self.done = self.complete = True
         return deltas
-
-    def whole(self, text: str) -> Reply:
-        self.take(text)
-        return self.finish()
 
     def resume(self) -> Json:
         """Get ready for the next response of this reply, and give up the `continuation`."""

@@ -70,7 +70,7 @@ _OVERFLOW = (
     r"|input token count.{0,40} exceeds|context (size|length|window) (has been )?exceeded"
     r"|reduce the length of the messages|(greater|longer) than the (model's )?context length"
     r"|exceeded model token limit|context window exceeds limit|prompt token count of \d+ exceeds"
-    r"|many-image requests|too much media"
+    r"|input token count.{0,40} but (the )?model only supports|many-image requests|too much media"
 )
 # Not "quota": Gemini words a limit per minute just as OpenAI words spent credit.
 _SPENT = (

@@ -1,15 +1,24 @@
 """Replies from Gemini's generateContent. Each event is a response that holds the new parts."""
 
-import base64
+import re
 from itertools import accumulate, islice
 from typing import Any
 
-from bareloop.clients.wires.blocks import Block
+from bareloop.clients.wires.accumulator import Accumulator
+from bareloop.clients.wires.blocks import Block, CallBlock
 from bareloop.clients.wires.citations import MAX_CITATIONS, Grounding
-from bareloop.clients.wires.data import Json, any_mapping, count, label, objects, present, string
+from bareloop.clients.wires.data import (
+    Json,
+    any_mapping,
+    count,
+    image_in,
+    label,
+    objects,
+    present,
+    string,
+)
 from bareloop.clients.wires.decoder import Decoder
 from bareloop.clients.wires.errors import error_in_reply, failure
-from bareloop.clients.wires.gemini_calls import GeminiCalls
 from bareloop.conversation.messages import (
     Image,
     Opaque,
@@ -18,11 +27,14 @@ from bareloop.conversation.messages import (
     Text,
     Usage,
 )
+from bareloop.conversation.text import MAX_JSON_DEPTH
 from bareloop.errors import ApiErrorKind
 
 _FILTERS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED", "SPII", "MODEL_ARMOR", "LANGUAGE")
 _REPORT_EVERY = 16
 _MAX_CONTINUATIONS = 32
+_STEP = re.compile(r"""\[(\d+)\]|\.([^.\[]+)|\['([^']*)'\]|\["([^"]*)"\]""")  # Of a JSON path.
+_Path = tuple[str | int, ...]
 _STOPS = {
     "STOP": StopReason.END_TURN,
     "MAX_TOKENS": StopReason.MAX_TOKENS,
@@ -40,11 +52,14 @@ _FAILURES = {
 
 
 class GeminiDecoder(Decoder):
+    """A long reply may take several responses, each of which has its own usage and sources."""
+
     def _start(self) -> None:
         self._run: Block | None = None  # Unsigned text, which more of the same kind may join.
         self._usage: Json = {}
         self._reports = 0
-        self._calls = GeminiCalls(self._reply)
+        self._is_continued = False
+        self._calls = _GeminiCalls(self._reply)
         self._server_call = ""
         self._grounding = Grounding()
         self._tokens: set[str] = set()
@@ -54,7 +69,9 @@ class GeminiDecoder(Decoder):
         if not self._reply.model:
             self._reply.model = label(event.get("modelVersion"))
         if candidates := event.get("candidates"):
-            candidate = candidates[0]
+            candidate, *others = candidates
+            for other in others:
+                self._reply.keep("candidates", other)
             if "groundingMetadata" in candidate or "citationMetadata" in candidate:
                 self._ground(candidate)
             if content := candidate.get("content"):
@@ -74,7 +91,7 @@ class GeminiDecoder(Decoder):
                 self._count()
 
     def resume(self) -> Json:
-        self._usage = {}
+        self._usage, self._is_continued = {}, True
         return super().resume()
 
     def _end(self) -> None:
@@ -84,7 +101,10 @@ class GeminiDecoder(Decoder):
 
     def _count(self) -> None:
         if usage := self._usage:
-            given = count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount")
+            prompt = count(usage, "promptTokenCount")
+            if not self._is_continued:  # A later response's prompt holds the reply so far.
+                self._reply.context_tokens = prompt
+            given = prompt + count(usage, "toolUsePromptTokenCount")
             thought = count(usage, "thoughtsTokenCount")
             written = count(usage, "candidatesTokenCount") + thought
             cached = count(usage, "cachedContentTokenCount")
@@ -135,8 +155,7 @@ class GeminiDecoder(Decoder):
             self._calls.add(call, signature)
         elif image := _image(part):
             kept = {"inlineData": {"mimeType": part["inlineData"]["mimeType"]}}
-            reply.open(Image, signed | kept).data = image
-            reply.active()
+            reply.image(image, signed | kept)
         elif _payload(part):
             reply.kept.add(part)
             reply.open(Opaque, present(part))
@@ -181,11 +200,70 @@ def _payload(part: Json) -> Json:
     return present(part, "text", "thought", "thoughtSignature")
 
 
-def _image(part: Json) -> bytes | None:
+def _image(part: Json) -> Image | None:
     inline = any_mapping(part.get("inlineData"))
-    if part.get("thought") or not string(inline.get("mimeType")).startswith("image/"):
-        return None
-    try:
-        return base64.b64decode(string(inline.get("data")), validate=True)
-    except ValueError:
-        return None
+    is_image = string(inline.get("mimeType")).startswith("image/")
+    return image_in(inline.get("data")) if is_image and not part.get("thought") else None
+
+
+class _GeminiCalls:
+    """Calls come whole, come again, or are streamed as values at JSON paths."""
+
+    def __init__(self, reply: Accumulator) -> None:
+        self._reply = reply
+        self._known: dict[str, CallBlock] = {}  # By id or by signature.
+        self._open: CallBlock | None = None
+        self._values: dict[_Path, list[Any]] = {}
+
+    def add(self, call: Json, signature: str) -> None:
+        call_id, name = string(call.get("id")), string(call.get("name"))
+        block = self._open
+        if block is None or name not in ("", block.name) or call_id not in ("", block.given_id):
+            self.close()
+            # Without ids, alike calls are meant as such; but only one has a given signature.
+            key = call_id or signature
+            block = self._open = self._reply.open_call({}, follows=self._known.get(key))
+            if key:
+                self._known[key] = block
+        # The second key marks a call that came with an id, and so must go back with one.
+        news = {"thoughtSignature": signature} if signature else {}
+        block.native = {**(block.native or {}), **news, **({"functionCall": {}} if call_id else {})}
+        self._reply.call(block, call_id, name, call.get("args") or None)
+        for piece in objects(call.get("partialArgs")):
+            fields = ("stringValue", "numberValue", "boolValue")
+            value = next((piece[field] for field in fields if field in piece), None)
+            if (path := _path(piece["jsonPath"])) not in self._values:
+                self._reply.kept.add(path)  # Each step may become an object.
+            if isinstance(value, dict | list):
+                self._reply.kept.add(value)
+            self._values.setdefault(path, []).append(value)
+            self._reply.active()
+        if not call.get("willContinue"):
+            self.close()
+
+    def close(self) -> None:
+        if block := self._open:
+            arguments: Json = {}
+            for path, pieces in self._values.items():
+                _put(arguments, path, "".join(pieces) if isinstance(pieces[0], str) else pieces[-1])
+            if arguments or not block.arguments.pieces:
+                self._reply.call(block, arguments=arguments)
+            self._reply.pass_on(block, moved_on=not block.given_id)
+        self._open, self._values = None, {}
+
+
+def _path(text: str) -> _Path:
+    steps = [step.groups("") for step in islice(_STEP.finditer(text), MAX_JSON_DEPTH + 1)]
+    if not 0 < len(steps) <= MAX_JSON_DEPTH:
+        raise ValueError("an argument has no usable jsonPath")
+    return tuple(int(index) if index else "".join(names) for index, *names in steps)
+
+
+def _put(target: Any, path: _Path, value: Any) -> None:
+    for step, following in zip(path, [*path[1:], None], strict=True):
+        new = value if following is None else [] if isinstance(following, int) else {}
+        if isinstance(target, dict):
+            target.setdefault(str(step), new)
+        elif step == len(target):
+            target.append(new)
+        target = target[step]

@@ -7,11 +7,12 @@ from urllib.parse import quote, urlsplit
 
 from attrs import evolve
 
-from bareloop.clients.wires.adapting import instructed, is_forced
 from bareloop.clients.wires.base import (
     SKIP_SIGNATURE,
     Wire,
     declaration,
+    instructed,
+    is_forced,
     values,
 )
 from bareloop.clients.wires.data import Json, any_mapping, base64_of, overlay, present
@@ -37,6 +38,8 @@ _USUAL_LEVELS = ("minimal", "low", "medium", "high")
 
 
 class GeminiWire(Wire):
+    """Gemini and Gemma, at Google's own address or on Vertex."""
+
     _decoder = GeminiDecoder
     _history_field = "contents"
 

@@ -1,14 +1,16 @@
 """What a wire remembers between requests, so that a late round costs little more than its bytes.
 
-Each check for an unchanged beginning compares sequences of the very same objects, which is quick.
+A history nearly always begins with the one before it, so each step here keeps its last input and
+works only on what was added. Comparing the two is quick, since they hold the very same objects.
 """
 
+import hashlib
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from bareloop.clients.wires.attachments import Load
-from bareloop.conversation.messages import Message, StopReason, ToolCall
+from bareloop.conversation.messages import Message, ToolCall
 
 T = TypeVar("T")
 
@@ -25,6 +27,9 @@ class Encoded(NamedTuple):
     calls: tuple[ToolCall, ...] = ()
     answers: tuple[ToolCall, ...] = ()
     load: Load = ()
+    #: If its reasoning is valid only after one prefix: the digest of that prefix, and `data`
+    #: without the reasoning.
+    bound: tuple[str, bytes] | None = None
 
 
 #: Encodes a message, given the calls just before it and the call ids that are taken.
@@ -51,31 +56,51 @@ class LastRequest:
     """One conversation as it was last sent. It is kept for as long as its first message lives."""
 
     def __init__(self) -> None:
-        self.has_load = self.has_pause = False
+        self.has_load = False
         self._rest: Sequence[Message] = ()  # Not the first, which must be free to die.
         self._encoded: list[Encoded] = []
         self._taken: set[str] = set()
         self._joined: list[Encoded] = []
         self._pieces: list[bytes] = []
         self._opened = b""
+        self._setup = b""
+        self._checked: list[Encoded] = []
+        self._valid: list[Encoded] = []
+        self._prefix = hashlib.sha256()
 
     @property
     def length(self) -> int:
         return len(self._encoded)
+
+    @property
+    def prefix(self) -> str:
+        """The digest of all that `without_stale_reasoning` last let through."""
+        return self._prefix.hexdigest()[:16]
 
     def encode(self, messages: Sequence[Message], encode: Encode) -> list[Encoded]:
         encoded, rest = self._encoded, messages[1:]
         if len(encoded) != len(self._rest) + 1 or rest[: len(self._rest)] != self._rest:
             encoded.clear()
             self._taken.clear()
-            self.has_load = self.has_pause = False
+            self.has_load = False
         self._rest = rest
         for message in messages[len(encoded) :]:
             encoded.append(encode(message, encoded[-1].calls if encoded else (), self._taken))
             self._taken.update(call.id for call in encoded[-1].calls)
             self.has_load |= bool(encoded[-1].load)
-            self.has_pause |= message.stop_reason is StopReason.PAUSE
         return encoded.copy()
+
+    def without_stale_reasoning(self, setup: bytes, history: list[Encoded]) -> list[Encoded]:
+        """Leave out reasoning unless the `setup` and the messages before it are as they were."""
+        if setup != self._setup or history[: len(self._checked)] != self._checked:
+            self._setup, self._valid, self._prefix = setup, [], hashlib.sha256(setup)
+        for each in history[len(self._valid) :]:
+            if each.bound and each.bound[0] != self.prefix:
+                each = each._replace(data=each.bound[1])
+            self._prefix.update(each.data)
+            self._valid.append(each)
+        self._checked = history
+        return self._valid.copy()
 
     def join(self, history: list[Encoded]) -> list[bytes]:
         """The pieces of a JSON array's content."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from attrs import Factory, define
 
-from bareloop.clients.wires.blocks import Block, CallBlock
+from bareloop.clients.wires.blocks import Block, CallBlock, is_placeholder
 from bareloop.clients.wires.chat_reply import openai_usage
 from bareloop.clients.wires.citations import from_openai
 from bareloop.clients.wires.data import (
@@ -17,6 +17,7 @@ from bareloop.clients.wires.data import (
     any_objects,
     count,
     dumps,
+    image_in,
     label,
     objects,
     position,
@@ -24,10 +25,17 @@ from bareloop.clients.wires.data import (
     string,
 )
 from bareloop.clients.wires.decoder import Decoder
-from bareloop.clients.wires.errors import error_in_reply, failure
-from bareloop.clients.wires.fragments import is_placeholder
-from bareloop.conversation.messages import Opaque, Part, Reasoning, StopReason, Text, ToolCall
-from bareloop.errors import ApiErrorKind
+from bareloop.clients.wires.errors import error_in_reply, failure, tidy
+from bareloop.conversation.messages import (
+    Image,
+    Opaque,
+    Part,
+    Reasoning,
+    StopReason,
+    Text,
+    ToolCall,
+)
+from bareloop.errors import ApiError, ApiErrorKind
 
 _KINDS: dict[str, type[Part]] = {"message": Text, "reasoning": Reasoning, "function_call": ToolCall}
 _DELTAS: dict[str, type[Part]] = {
@@ -40,12 +48,17 @@ _DELTAS: dict[str, type[Part]] = {
 }
 _ENDS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 _WORK = ("_call", "mcp_list_tools")  # In the names of a server-side tool's events.
-# The provider asks for these, but does not run them.
-_CALLERS_OWN = ("computer_call", "custom_tool_call", "local_shell_call", "apply_patch_call")
+# The provider waits for its caller to answer these.
+_FOR_THE_CALLER = (
+    *("computer_call", "custom_tool_call", "local_shell_call", "apply_patch_call"),
+    "mcp_approval_request",
+)
 
 
 @define(eq=False)
 class _Item:
+    """One of the server's output items, beside the block that we make of it."""
+
     block: Block
     done: bool = False
     server_id: str = ""
@@ -62,6 +75,8 @@ class _Item:
 
 
 class ResponsesDecoder(Decoder):
+    """Finds the item that each event is about, by whichever of its keys the server gives."""
+
     def _start(self) -> None:
         # By kind and then by index, by id or by call id; the latest of a kind is under None.
         self._items: dict[tuple[type, object], _Item] = {}
@@ -117,6 +132,11 @@ class ResponsesDecoder(Decoder):
     def _at_work(self) -> bool:
         return bool(self._working)
 
+    def _end(self) -> None:
+        for block in self._reply.blocks:
+            if block.kind is Opaque and block.native and needs_answer(block.native):
+                raise _unanswerable(block.native)
+
     def _annotate(self, item: _Item, content: int, annotation: object) -> None:
         if annotation is None:
             item.starts.setdefault(content, item.block.length())
@@ -161,7 +181,7 @@ class ResponsesDecoder(Decoder):
 
     def _server_tool(self, item: _Item, fields: Json) -> None:
         kind = fields["type"]
-        if item.block.kind is Opaque and kind.endswith("_call") and kind not in _CALLERS_OWN:
+        if item.block.kind is Opaque and kind.endswith("_call") and not needs_answer(fields):
             name = label(fields.get("name")) or kind.removesuffix("_call")
             item.server_id = item.server_id or label(fields.get("id")) or f"{name}_{self._count}"
             self._reply.server_tool(item.server_id, name, finished=item.done)
@@ -181,6 +201,8 @@ class ResponsesDecoder(Decoder):
             for content, part in enumerate(parts):
                 item.starts[content] = start
                 start += len(_text([part]))
+                if not part.keys() & {"text", "refusal"}:
+                    self._reply.keep(label(part.get("type")) or "content", part)
                 for annotation in any_objects(part.get("annotations")):
                     self._annotate(item, content, annotation)
         elif isinstance(block, CallBlock):
@@ -196,6 +218,11 @@ class ResponsesDecoder(Decoder):
                 string(fields.get("encrypted_content"))
             self._server_tool(item, fields)
             block.native = present(fields)
+            if fields["type"] == "image_generation_call" and (
+                image := image_in(fields.get("result"))
+            ):
+                block.kind, block.image = Image, image
+                block.native = _strings(fields, "type", "id", "revised_prompt")
             self._reply.active()
 
     def _response(self, response: Json, ending: str) -> None:
@@ -231,6 +258,29 @@ class ResponsesDecoder(Decoder):
             # llama-server calls every response complete, and has no field for saying otherwise.
             if used.output_tokens == self._max_tokens and "incomplete_details" not in response:
                 self._reply.stop_reason = StopReason.MAX_TOKENS
+
+
+def needs_answer(item: Json) -> bool:
+    """Whether the provider waits for us to act on this item, which is no function call."""
+    if item.get("type") == "shell_call":
+        return any_mapping(item.get("environment")).get("type") != "container_reference"
+    return item.get("type") in _FOR_THE_CALLER or item.get("execution") == "client"
+
+
+def _unanswerable(item: Json) -> ApiError:
+    if item["type"] == "mcp_approval_request":
+        tool = tidy(label(item.get("name")), 100)
+        problem = (
+            f"the provider asks for approval to run the hosted MCP tool {tool!r}, so it has not "
+            "run; connect with open_mcp, whose calls meet the loop's guards, or give that tool "
+            '"require_approval": "never" in extra_body'
+        )
+    else:
+        problem = (
+            f"the model made a {tidy(item['type'], 100)}, which the provider leaves to its caller "
+            "to run; take that tool out of extra_body, and give the loop a tool for the job"
+        )
+    return ApiError(problem, kind=ApiErrorKind.BAD_REQUEST, code="unanswerable_call")
 
 
 def _kind(item: Json) -> type[Part]:

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 
 from bareloop.clients.wires.attachments import pdf_name
-from bareloop.clients.wires.base import Wire, declaration, values
+from bareloop.clients.wires.base import Wire, declaration, image_note, values
 from bareloop.clients.wires.data import Json, present, url_of
 from bareloop.clients.wires.memory import Encoded
-from bareloop.clients.wires.responses_reply import ResponsesDecoder
-from bareloop.clients.wires.schemas import openai_format, openai_parameters
+from bareloop.clients.wires.responses_reply import ResponsesDecoder, needs_answer
+from bareloop.clients.wires.schemas import openai_format, openai_strict
 from bareloop.conversation.messages import (
     Content,
     Image,
@@ -25,7 +25,10 @@ _SAID = {"type": "message", "role": "assistant"}
 
 
 class ResponsesWire(Wire):
+    """The history is a flat list of items, and a reply goes back as the items that it came in."""
+
     _decoder = ResponsesDecoder
+    _call_ids = r"[a-zA-Z0-9_-]{1,64}"
     _history_field = "input"
 
     def path(self, request: Request) -> str:
@@ -66,16 +69,13 @@ class ResponsesWire(Wire):
         return present(fields)
 
     def _tool(self, spec: ToolSpec) -> Json:
-        schema = openai_parameters(spec) if spec.strict else None
-        # Left unsaid, the server makes every optional parameter a required one.
+        schema = openai_strict(spec.parameters) if spec.strict else None
+        # Without `strict`, the server makes every optional parameter a required one.
         return {
             "type": "function",
             **declaration(spec, "parameters", schema),
             "strict": bool(schema),
         }
-
-    def _takes_id(self, call_id: str, own: bool) -> bool:
-        return own or bool(re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", call_id))
 
     def _user(self, parts: Sequence[Part]) -> Encoded:
         return values({"role": "user", "content": _content(parts)})
@@ -83,7 +83,9 @@ class ResponsesWire(Wire):
     def _assistant(self, parts: Sequence[Part], own: bool) -> Encoded:
         thoughts = [part.native or {} for part in parts if isinstance(part, Reasoning)]
         # The server knows which items went with which reasoning, and refuses them without it.
-        with_ids = all(map(self._can_return, thoughts))
+        notes = [self._note_for(part) for part in parts]
+        with_ids = all(map(self._can_return, thoughts)) and not any(notes)
+        parts = [note or part for note, part in zip(notes, parts, strict=True)]
         if not any(each.get("encrypted_content") for each in thoughts):
             # Some servers lose a call that has a message between it and its output.
             parts = sorted(parts, key=lambda part: isinstance(part, ToolCall))
@@ -102,9 +104,22 @@ class ResponsesWire(Wire):
                     items.append({"type": "function_call", **call, **native})
                 case Reasoning() if with_ids:
                     items.append({"summary": [], **native})
+                case Image():
+                    items.append(present(native, "revised_prompt"))
                 case Opaque(item):
                     items.append(item)
         return values(*items)
+
+    def _note_for(self, part: Part) -> Text | None:
+        """Words in place of an item that the server would refuse."""
+        item = part.native or {} if isinstance(part, Image | Opaque) else {}
+        # The server looks a generated image up by its id, and has kept nothing.
+        if item.get("type") == "image_generation_call" and not self._stored:
+            if isinstance(part, Image) or item.get("result"):
+                return image_note(item.get("revised_prompt"))
+            return Text("[No image could be generated.]")
+        # A history that an earlier release stored may hold one of these.
+        return Text(f"[A {item['type']} got no answer.]") if needs_answer(item) else None
 
     def _can_return(self, reasoning: Json) -> bool:
         """A bare id would name an item that the server has not kept."""

@@ -32,7 +32,7 @@ def _json_object(value: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 @frozen(kw_only=True)
-class Settings:
+class ClientSettings:
     max_tokens: int | None = None
     temperature: float | None = None
     #: An effort, a budget in tokens, or on or off. None leaves it to the provider.

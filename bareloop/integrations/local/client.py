@@ -28,7 +28,7 @@ from bareloop import (
 )
 from bareloop.adapters import open_plain_nursery, require_extra, require_number, require_trio
 from bareloop.integrations.local import prompt
-from bareloop.integrations.local.engine import Engine, Line
+from bareloop.integrations.local.engine import JsonLine, LocalEngine
 
 _MAX_TOKENS = 512
 _TEMPERATURE = 0.3
@@ -49,12 +49,12 @@ async def open_local(
     sampling = _sampling(max_tokens, temperature)
     require_extra("local", "mistralrs", "huggingface_hub")
     async with open_plain_nursery() as nursery:
-        engine = Engine(nursery, model)
+        engine = LocalEngine(nursery, model)
         yield LocalClient(engine, await engine.load(), sampling)
         nursery.cancel_scope.cancel()
 
 
-def _sampling(max_tokens: int | None, temperature: float | None) -> Line:
+def _sampling(max_tokens: int | None, temperature: float | None) -> JsonLine:
     require_number("max_tokens", max_tokens, least=1, whole=True, optional=True)
     require_number("temperature", temperature, optional=True)
     return {
@@ -68,7 +68,7 @@ class LocalClient:
 
     provider = "local"
 
-    def __init__(self, engine: Engine, model: str, sampling: Line) -> None:
+    def __init__(self, engine: LocalEngine, model: str, sampling: JsonLine) -> None:
         self.model = model
         self.context_window = engine.window
         self._engine = engine
@@ -97,14 +97,14 @@ class LocalClient:
 
     async def send(self, request: Request, emit: Emit, /) -> Reply:
         tools = prompt.callable_tools(request)
-        job: Line = {"messages": prompt.chat(request, tools), "top_k": 20, **self._sampling}
+        job: JsonLine = {"messages": prompt.chat(request, tools), "top_k": 20, **self._sampling}
         if grammar := prompt.grammar(request, tools):
             job |= {"grammar": grammar, "grammar_type": "lark"}
         else:
             job["repetition_penalty"] = _REPETITION_PENALTY
-        decoder = _Decoder(tools)
+        decoder = _TokenReader(tools)
 
-        async def on_token(line: Line) -> None:
+        async def on_token(line: JsonLine) -> None:
             text = line["text"] or ""
             if request.output_schema is not None:
                 text = text.removesuffix(prompt.ANSWER_END)
@@ -121,7 +121,7 @@ class LocalClient:
         )
 
 
-class _Decoder:
+class _TokenReader:
     """Turns tokens into deltas of text or of one call, in the format that `prompt` sets."""
 
     def __init__(self, tools: Sequence[ToolSpec]) -> None:

@@ -26,15 +26,15 @@ from bareloop.integrations.local.leftovers import remove_leftovers
 # How long a cancelled job may go on reading its prompt. Loading again costs about as much.
 _GRACE = 2.0
 
-Line = dict[str, Any]
+JsonLine = dict[str, Any]
 
 
-class Engine:
+class LocalEngine:
     """Runs jobs side by side, and replaces its process when that has died or been killed."""
 
     def __init__(self, nursery: trio.Nursery, model: str) -> None:
         self._nursery = nursery
-        self._process = _Process(model)
+        self._process = _EngineProcess(model)
         self.window: int | None = None
         nursery.start_soon(self._process.run)
 
@@ -46,13 +46,15 @@ class Engine:
         self._folder, self.window = self._process.folder, self._process.window
         return self._process.model
 
-    async def generate(self, job: Line, on_token: Callable[[Line], Awaitable[None]]) -> Line:
+    async def generate(
+        self, job: JsonLine, on_token: Callable[[JsonLine], Awaitable[None]]
+    ) -> JsonLine:
         """Run a job, and return its last line."""
         while True:
             if self._nursery.cancel_scope.cancel_called:
                 raise ConfigError("the local model is closed; use it inside its `async with` block")
             if self._process.ended:
-                self._process = _Process(self._folder)
+                self._process = _EngineProcess(self._folder)
                 self._nursery.start_soon(self._process.run)
             process = self._process
             if ending := await process.generate(job, on_token):
@@ -61,7 +63,7 @@ class Engine:
                 raise ApiError(str(process.failure), kind=ApiErrorKind.SERVER)
 
 
-class _Process:
+class _EngineProcess:
     def __init__(self, model: str) -> None:
         self.model = model
         self.folder = ""
@@ -70,19 +72,21 @@ class _Process:
         self.ended = False
         self.failure: LoopError | None = None
         self._ids = itertools.count()
-        self._outbox, self._unsent = trio.open_memory_channel[Line](math.inf)
+        self._outbox, self._unsent = trio.open_memory_channel[JsonLine](math.inf)
         # Unbounded, so that one slow reader holds up no other loop. `max_tokens` is the bound.
-        self._readers: dict[int, trio.MemorySendChannel[Line]] = {}
+        self._readers: dict[int, trio.MemorySendChannel[JsonLine]] = {}
         self._answering: set[int] = set()
         self._abandoned: dict[int, float] = {}
         self._watchdog = trio.CancelScope()
         self._mid_line = False
         self._download: Path | None = None
 
-    async def generate(self, job: Line, on_token: Callable[[Line], Awaitable[None]]) -> Line | None:
+    async def generate(
+        self, job: JsonLine, on_token: Callable[[JsonLine], Awaitable[None]]
+    ) -> JsonLine | None:
         """None if the process ended first. Without a `failure`, the job had given no output."""
         id = next(self._ids)
-        self._readers[id], lines = trio.open_memory_channel[Line](math.inf)
+        self._readers[id], lines = trio.open_memory_channel[JsonLine](math.inf)
         self._outbox.send_nowait({"id": id, **job})
         try:
             async for line in lines:
@@ -168,7 +172,7 @@ class _Process:
                 return
             self._watch()
 
-    def _receive(self, line: Line) -> None:
+    def _receive(self, line: JsonLine) -> None:
         match line:
             case {"id": id, "end": _}:
                 self._answering.discard(id)

@@ -24,7 +24,7 @@ from bareloop.integrations.local.models import find
 _CHARS_PER_TOKEN = 20
 
 
-class Worker:
+class EngineWorker:
     def __init__(self) -> None:
         self._out = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)  # The engine logs to stdout.
@@ -134,6 +134,6 @@ def _one_line(error: BaseException) -> str:
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # What Ctrl-C means is for the parent to say.
     try:
-        Worker().serve(sys.argv[1])
+        EngineWorker().serve(sys.argv[1])
     finally:
         os._exit(0)  # The parent is gone, and the engine's threads cannot be interrupted.

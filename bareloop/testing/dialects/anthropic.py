@@ -21,7 +21,7 @@ from bareloop.testing.dialects.base import (
     pdf_at,
     tool_names,
 )
-from bareloop.testing.dialects.claude_rules import check_claude, check_media
+from bareloop.testing.dialects.model_rules import check_claude, check_media
 from bareloop.testing.rules import NAME, require
 from bareloop.testing.script import Speech, halves
 from bareloop.testing.steps import Call
@@ -48,7 +48,9 @@ def _event(kind: str, **fields: object) -> bytes:
     return event({"type": kind, **fields}, kind)
 
 
-class Anthropic(Dialect):
+class AnthropicDialect(Dialect):
+    """Stands in for Anthropic, and for the clouds that host Claude."""
+
     name = "anthropic"
     endings = ("/messages", ":rawPredict", ":streamRawPredict")
     id_prefix = "toolu"
@@ -123,6 +125,10 @@ class Anthropic(Dialect):
                 return ToolResult(block["tool_use_id"], map(_content, content), outcome)
         require(self.trusting, f"a block of type {block['type']!r} is not from this model")
         return Opaque(block)
+
+    def signatures(self, body: Json) -> list[str]:
+        blocks = [block for message in body["messages"] for block in _blocks(message)]
+        return [block["signature"] for block in blocks if block["type"] == "thinking"]
 
     def events(self, speech: Speech, request: Received) -> Iterator[bytes]:
         message = self.whole(speech, request)

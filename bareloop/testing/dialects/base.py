@@ -1,7 +1,8 @@
-"""What the four dialects have in common."""
+"""What the four dialects have in common. A dialect is the provider's side of one wire."""
 
 import base64
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -79,14 +80,20 @@ def tool_names(tools: list[Json]) -> tuple[str, ...]:
     return names
 
 
-def objects_in(schema: Json) -> Iterator[Json]:
-    """The schemas of objects that are inside a schema, itself included."""
-    if "properties" in schema:
-        yield schema
-    named = *schema.get("properties", {}).values(), *schema.get("$defs", {}).values()
-    for each in *named, *schema.get("anyOf", ()), schema.get("items"):
+def schemas_in(schema: Json) -> Iterator[Json]:
+    """The schemas that are inside a schema, itself included."""
+    yield schema
+    named = [
+        x for key in ("properties", "$defs", "definitions") for x in schema.get(key, {}).values()
+    ]
+    listed = [x for key in ("anyOf", "oneOf", "allOf", "prefixItems") for x in schema.get(key, ())]
+    for each in *named, *listed, schema.get("items"), schema.get("additionalProperties"):
         if isinstance(each, dict):
-            yield from objects_in(each)
+            yield from schemas_in(each)
+
+
+def objects_in(schema: Json) -> list[Json]:
+    return [each for each in schemas_in(schema) if "properties" in each]
 
 
 def object_or_none(text: str) -> Json | None:
@@ -98,6 +105,12 @@ def object_or_none(text: str) -> Json | None:
 
 
 class Dialect(ABC):
+    """Reads a request as its provider would, refusing what that refuses, and writes the reply.
+
+    Reasoning is signed, so that a request which alters it is found out. For a model that binds its
+    reasoning, the second half of a signature covers all that came before it.
+    """
+
     name: str
     #: How a request's path ends.
     endings: tuple[str, ...]
@@ -141,12 +154,17 @@ class Dialect(ABC):
         return event(error)
 
     def sign(self, request: Received, content: str) -> str:
-        return sign(self.name, request.model, content)
+        signature = sign(self.name, request.model, content)
+        return signature + _prefixes(request)[-1] if _binds(request) else signature
 
     def verify(self, request: Received, content: str, signature: object) -> None:
         require(signature, "a reasoning signature is missing")
-        valid = self.trusting or signature == self.sign(request, content)
+        valid = self.trusting or str(signature)[:32] == sign(self.name, request.model, content)
         require(valid, "a reasoning signature was altered, or is another model's")
+
+    def signatures(self, body: Json) -> list[str]:
+        """Those of a request's reasoning, in order, on a wire that reaches Claude."""
+        return []
 
     def remember(self, speech: Speech, request: Received) -> None:
         calls = {(request.model, call.id) for call in speech.calls}
@@ -156,9 +174,32 @@ class Dialect(ABC):
             self._reasoned |= calls
 
     def require_reasoning(self, request: Received) -> None:
-        """Calls that were issued with reasoning come back with it, and after it."""
+        """Calls come back after the reasoning that led to them, unless that has become stale."""
+        if _binds(request):
+            binding = request.json.get("thinking", {}).get("block_binding", {})
+            if not (self.trusting or binding.get("prefix_mismatch_behavior") == "drop_block"):
+                given = [each[32:] for each in self.signatures(request.json)]
+                same = given == _prefixes(request)[:-1]
+                require(same, "a thinking block is bound to a different conversation")
+            return
         for message in request.messages:
             for call in message.tool_calls:
                 if (request.model, call.id) in self._reasoned:
                     first = isinstance(message.parts[0], Reasoning)
                     require(first, f"the signed reasoning before the call {call.id!r} is missing")
+
+
+def _binds(request: Received) -> bool:
+    reaches_claude = request.wire in ("anthropic", "openai-chat")
+    return reaches_claude and bool(re.search(r"claude-[a-z]+-(5[-.][1-9]|[6-9])\b", request.model))
+
+
+def _prefixes(request: Received) -> list[str]:
+    """A digest of what comes before each reasoning in a request, and last one of it all."""
+    prefixes, so_far = [], sign(repr(request.system), repr(request.json.get("tools")))
+    for message in request.messages:
+        for part in message.parts:
+            if isinstance(part, Reasoning):
+                prefixes.append(so_far)
+            so_far = sign(so_far, message.role, repr(part))
+    return [*prefixes, so_far]

@@ -35,7 +35,7 @@ _ERRORS = {
 }
 
 
-class OpenAI(Dialect):
+class OpenAIDialect(Dialect):
     """The errors of both of OpenAI's wires."""
 
     def error(self, status: int, message: str) -> Json:
@@ -48,7 +48,9 @@ class OpenAI(Dialect):
         return {"error": {**self.error(400, message)["error"], "code": "context_length_exceeded"}}
 
 
-class Chat(OpenAI):
+class ChatDialect(OpenAIDialect):
+    """Stands in for OpenAI, and for any model behind a router."""
+
     name = "openai-chat"
     endings = ("/chat/completions",)
 
@@ -88,6 +90,9 @@ class Chat(OpenAI):
             for detail in details:
                 self.verify(request, detail.get("text", ""), detail.get("signature"))
         yield from (Reasoning(detail.get("text") or "") for detail in details)
+
+    def signatures(self, body: Json) -> list[str]:
+        return [d["signature"] for m in body["messages"] for d in m.get("reasoning_details") or ()]
 
     def events(self, speech: Speech, request: Received) -> Iterator[bytes]:
         head = _head(request, "chat.completion.chunk")

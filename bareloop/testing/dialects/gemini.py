@@ -40,7 +40,9 @@ _ERRORS = {
 }
 
 
-class Gemini(Dialect):
+class GeminiDialect(Dialect):
+    """Stands in for Google's own API, and for Vertex."""
+
     name = "gemini"
     endings = (":generateContent", ":streamGenerateContent")
     id_prefix = None

@@ -16,7 +16,7 @@ from bareloop.testing.dialects.base import (
     pdf_at,
     tool_names,
 )
-from bareloop.testing.dialects.chat import OpenAI
+from bareloop.testing.dialects.chat import OpenAIDialect
 from bareloop.testing.dialects.model_rules import check_responses
 from bareloop.testing.rules import require
 from bareloop.testing.script import Speech, halves
@@ -29,7 +29,9 @@ _INCOMPLETE = {
 }
 
 
-class Responses(OpenAI):
+class ResponsesDialect(OpenAIDialect):
+    """Stands in for OpenAI, and keeps no item that a later request could name by its id."""
+
     name = "openai-responses"
     endings = ("/responses",)
 
@@ -74,6 +76,13 @@ class Responses(OpenAI):
                 if not self.trusting:  # Open models send their reasoning in the clear.
                     self.verify(request, item["id"] + text, item.get("encrypted_content"))
                 return Role.ASSISTANT, [Reasoning(text)]
+            case "image_generation_call":
+                stored = request.json.get("store") is not False
+                require(stored, f"the item {item['id']!r} was not found, since store is false")
+            case "mcp_approval_request":
+                items = request.json["input"]
+                answered = any(each.get("approval_request_id") == item["id"] for each in items)
+                require(answered, f"the approval request {item['id']!r} has no response")
         require(self.trusting, f"an item of type {item['type']!r} is not from this model")
         return Role.ASSISTANT, [Opaque(item)]
 

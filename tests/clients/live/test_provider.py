@@ -14,12 +14,12 @@ import pytest
 import trio
 
 from bareloop import (
+    ApiError,
     BareLoop,
     ConfigError,
     File,
     Limits,
-    Message,
-    Reasoning,
+    ModelProfile,
     StreamHandler,
     TextDelta,
     TurnCancelled,
@@ -33,14 +33,19 @@ from tests.clients.live.examples import CAPITALS, REPORTS, pdf
 # Read now, before conftest.py clears the environment.
 MODEL, KEY, URL = (os.environ.get(f"BARELOOP_LIVE_{name}") for name in ("MODEL", "KEY", "URL"))
 QUESTION = "What is the weather in Lima?"
+SHIP = "The name of the ship is Heron."
 
 pytestmark = pytest.mark.skipif(not MODEL, reason="set BARELOOP_LIVE_MODEL to try a real provider")
 
 
+def connect(**settings):
+    options = {"base_url": URL or None, "api_key": KEY or "", "max_tokens": 4096, "temperature": 0}
+    return open_client(MODEL, **options, **settings)
+
+
 @pytest.fixture
 async def client():
-    options = {"base_url": URL or None, "api_key": KEY or "", "max_tokens": 4096, "temperature": 0}
-    async with open_client(MODEL, **options) as client:
+    async with connect() as client:
         yield client
 
 
@@ -71,26 +76,50 @@ async def test_tools(client, stream):
     assert "17" in output.text
 
 
-async def test_reasoning_is_taken_back(client):
-    loop = new_loop(client.using(reasoning="high"), tools=[weather], history=REPORTS)
-    first = await loop.turn(QUESTION)
-    second = await loop.turn("Is that temperature, times 23, plus 10, a prime number?")
-    assert "17" in first.text and second.text
-    shown = any(isinstance(part, Reasoning) for each in loop.history for part in each.parts)
+# The tests that may skip are not async, since pytest-trio would lose the reason.
+
+
+def test_reasoning_is_taken_back():
+    async def converse():
+        async with connect(reasoning="high") as client:
+            loop = new_loop(client, tools=[weather], history=REPORTS)
+            question = "Is that temperature, times 23, plus 10, a prime number?"
+            return await loop.turn(QUESTION), await loop.turn(question)
+
+    first, second = trio.run(converse)
+    shown = any(each.reasoning for each in first.messages + second.messages)
     thought = shown or (first.usage + second.usage).reasoning_tokens
-    if not (thought or profile_of(client.model).reasoning):
-        pytest.skip("the setting was accepted, but this model is not known to reason")
-    assert thought
+    if not (thought or profile_of(MODEL).reasoning):
+        pytest.skip("the server took the setting, but its model does not reason")
+    assert thought and "17" in first.text and second.text
 
 
-@pytest.mark.parametrize("encode", [str.encode, pdf], ids=["text", "pdf"])
-async def test_file(client, encode):
-    prompt = [File(encode("The name of the ship is Heron."), "ship"), "What is the ship's name?"]
+def ask_about(data):
+    async def ask():
+        async with connect() as client:
+            return await new_loop(client).turn([File(data, "ship"), "What is the ship's name?"])
+
+    return trio.run(ask)
+
+
+def test_text_file():
+    assert "Heron" in ask_about(SHIP.encode()).text
+
+
+def test_pdf():
+    # A server for one of the models in the table must take it, unless its preset says otherwise.
+    is_unknown = profile_of(MODEL) == ModelProfile()
     try:
-        client.check(Message("user", prompt))
+        output = ask_about(pdf(SHIP))
     except ConfigError as error:
-        pytest.skip(str(error))
-    assert "Heron" in (await new_loop(client).turn(prompt)).text
+        pytest.skip(f"the server takes no PDF: {error}")
+    except ApiError as error:
+        if is_unknown and error.status == 400:
+            pytest.skip(f"the server takes no PDF: {error}")
+        raise
+    if is_unknown and "Heron" not in output.text and output.usage.input_tokens < 30:
+        pytest.skip("the server ignores a PDF: it counted the tokens of the question alone")
+    assert "Heron" in output.text
 
 
 async def test_a_conversation_goes_on_after_a_cancel(client):

@@ -21,7 +21,7 @@ from bareloop import (
 )
 from bareloop.clients.presets import PRESETS
 from bareloop.clients.reading import ReplyReader
-from bareloop.clients.wires import Settings, make_wire
+from bareloop.clients.wires import ClientSettings, make_wire
 from bareloop.testing import Raw, open_fault_server
 from tests.clients.wires.helpers import (
     WIRES,
@@ -135,7 +135,7 @@ RUN = {"index": 0, "type": "web_search"}
 SEARCHING = {
     "openai-chat": chat(*({"executed_tools": [run]} for run in (RUN, RUN, {**RUN, "output": ""}))),
     "openai-responses": sse(event("output_item.added", output_index=0, item=SEARCH))
-    + responses(SEARCH, {"type": "computer_call"}, output=[SEARCH]),
+    + responses(SEARCH, output=[SEARCH]),
     "anthropic": anthropic(
         {"type": "server_tool_use", "id": "s", "name": "web_search"},
         {"type": "web_search_tool_result", "tool_use_id": "s"},
@@ -233,7 +233,7 @@ class Pinging:
     """A client whose stream has these events, and then a ping every 30 s."""
 
     def __init__(self, name, *events):
-        self.wire = make_wire(name, PRESETS[name], "m", Settings())
+        self.wire = make_wire(name, PRESETS[name], "m", ClientSettings())
         self.chunks = [sse(each).encode() for each in events]
         self.ping = sse({"type": "ping" if name == "anthropic" else "keepalive"}).encode()
 

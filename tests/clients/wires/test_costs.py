@@ -94,7 +94,7 @@ async def test_arguments_that_are_told_again_and_again_are_parsed_once_each(monk
         return json.loads(text)
 
     sizes, first = [], '{"a":1' + " " * 10_000 + "}"
-    monkeypatch.setattr("bareloop.clients.wires.fragments.parse_json", counted)
+    monkeypatch.setattr("bareloop.clients.wires.blocks.parse_json", counted)
     body = chat(piece(0, "a", "f", first), *[piece(0, arguments='{"a":1}')] * 100)
     [call] = (await read("openai-chat", body)).message.tool_calls
     assert json.loads(call.arguments) == {"a": 1}

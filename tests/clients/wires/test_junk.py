@@ -10,7 +10,7 @@ import pytest
 
 from bareloop import ApiError, Message, Request, ToolResult, from_dict, to_dict
 from bareloop.clients.presets import PRESETS
-from bareloop.clients.wires import Settings, error_from_response, make_wire
+from bareloop.clients.wires import ClientSettings, error_from_response, make_wire
 from bareloop.conversation.rules import storable
 from bareloop.testing import Raw
 from tests.clients.wires.helpers import (
@@ -122,7 +122,7 @@ def check_reply(wire, reply):
 @pytest.mark.parametrize("streamed", [True, False])
 @pytest.mark.parametrize("name", WIRES)
 def test_spoilt_replies(name, streamed):
-    wire = make_wire(name, PRESETS[name], "m", Settings())
+    wire = make_wire(name, PRESETS[name], "m", ClientSettings())
     lines = [line[6:] for line in STREAMS[name].split("\n\n") if line and "[DONE]" not in line]
     rng, kinds = random.Random(0), set()
     for _ in range(500):
@@ -140,7 +140,8 @@ def test_spoilt_replies(name, streamed):
                 if name != "openai-responses" or not reply.message.tool_calls:
                     check_deltas(reply, deltas)
             else:
-                reply = decoder.whole(text_of(value))
+                decoder.take(text_of(value))
+                reply = decoder.finish()
         except ApiError as error:
             kinds.add(error.kind)
         else:
@@ -151,11 +152,11 @@ def test_spoilt_replies(name, streamed):
 
 @pytest.mark.parametrize("name", WIRES)
 def test_a_body_that_stops_anywhere_is_truncated(name):
-    wire = make_wire(name, PRESETS[name], "m", Settings())
+    wire = make_wire(name, PRESETS[name], "m", ClientSettings())
     text = json.dumps({**BODIES[name], "more": ["é😀\n", -1.5e-9, None, False]})
     for end in range(len(text)):
         with pytest.raises(ApiError) as caught:
-            wire.decoder(Request(())).whole(text[:end])
+            wire.decoder(Request(())).take(text[:end])
         assert caught.value.kind == "truncated"
 
 

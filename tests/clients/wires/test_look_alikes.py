@@ -7,7 +7,7 @@ import pytest
 
 from bareloop import BareLoop, Request, ToolCallDelta, ToolCallStarted, ToolSpec, tool
 from bareloop.clients.presets import PRESETS
-from bareloop.clients.wires import Settings, make_wire
+from bareloop.clients.wires import ClientSettings, make_wire
 from bareloop.testing import Raw, open_fault_server
 from tests.clients.wires.helpers import (
     WIRES,
@@ -85,7 +85,7 @@ async def test_doubtful_arguments_stay_invalid(wire, pieces):
 
 def test_valid_pieces_are_never_misread():
     rng = random.Random(0)
-    wire = make_wire("openai-chat", PRESETS["openai-chat"], "m", Settings())
+    wire = make_wire("openai-chat", PRESETS["openai-chat"], "m", ClientSettings())
 
     def value(depth):
         if not depth or rng.random() < 0.3:
@@ -210,8 +210,9 @@ async def test_a_tool_whose_name_begins_another_s_is_a_call_of_its_own():
 
 
 def test_a_plain_call_is_shown_as_it_comes():
-    decoder = make_wire("openai-chat", PRESETS["openai-chat"], "m", Settings()).decoder(Request(()))
-    decoder.expect([F])
+    decoder = make_wire("openai-chat", PRESETS["openai-chat"], "m", ClientSettings()).decoder(
+        Request((), tools=(ToolSpec(F, "", {}),))
+    )
     events = in_pieces("openai-chat", ['{"a":', '{"b":', "1}}"]).split("\n\n")[:4]
     assert [list(decoder.feed(each[6:])) for each in events] == [
         [ToolCallStarted("c", F)],

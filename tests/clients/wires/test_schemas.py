@@ -1,14 +1,15 @@
 """Tool schemas, bent to what each provider takes."""
 
 import copy
+import json
 
 import jsonschema
 import pytest
 
-from bareloop import BareLoop, ToolSpec, tool
+from bareloop import BareLoop, Message, ToolCall, ToolResult, ToolSpec, tool
 from bareloop.testing import Call, open_fault_server
 from tests.clients.wires import sdks
-from tests.clients.wires.helpers import WIRES, body_for
+from tests.clients.wires.helpers import HI, WIRES, body_for, check_deltas, send
 
 TEXT = {"type": "string"}
 NULLABLE = {"anyOf": [TEXT, {"type": "null"}]}
@@ -85,7 +86,7 @@ async def test_a_tool_that_cannot_be_strict_is_still_offered(schema, openai, cla
     for wire, wanted in ("openai-responses", openai), ("anthropic", claude):
         [sent] = declared(await body_for(wire, tools=(strict(schema),)))
         assert sent.get("strict", False) == wanted
-        assert wanted or schema in sent.values()
+        assert wanted or schema in sent.values() or schema["properties"]["a"] == {"type": "array"}
 
 
 async def test_claude_s_limits_are_shared_by_the_answer_and_the_tools():
@@ -97,7 +98,7 @@ async def test_claude_s_limits_are_shared_by_the_answer_and_the_tools():
     assert "p24" in body["system"][0]["text"]
 
 
-@pytest.mark.parametrize("model", ["anthropic", "openrouter:anthropic/claude-x"])
+@pytest.mark.parametrize("model", ["anthropic", "openai-chat", "openai-responses"])
 @pytest.mark.parametrize(
     ("schema", "required", "good", "bad"),
     [
@@ -132,3 +133,90 @@ async def test_a_union_at_the_root_becomes_one_object(model, schema, required, g
     validator = jsonschema.Draft202012Validator(sent)
     assert all(map(validator.is_valid, good))
     assert not validator.is_valid(bad)
+
+
+ARRAY = {"type": "array"}
+AWKWARD = [
+    (record(a=ARRAY, b={"anyOf": [{"type": ["array", "null"]}]}), {"a": [1], "b": None}, {"a": 1}),
+    (
+        record(a={"additionalProperties": ARRAY | {"items": True}}),
+        {"a": {"b": []}},
+        {"a": {"b": 1}},
+    ),
+    (record(a=ARRAY | {"items": [TEXT], "additionalItems": False}), {"a": ["x"]}, {"a": ["x", 1]}),
+    ({"$ref": "#/definitions/A", "definitions": {"A": record("a", a=ARRAY)}}, {"a": []}, {}),
+    (record(a=TEXT) | {"not": {"required": ["b"]}}, {"a": "x"}, {"a": 1}),
+    (
+        {"anyOf": [record(a=TEXT), record(b={"$ref": "#/anyOf/0/properties/a"})]},
+        {"b": "x"},
+        {"b": 1},
+    ),
+    (record(**{"a/b": TEXT}, c={"$ref": "#/properties/a~1b"}), {"c": "x"}, {"c": 1}),
+]
+
+
+@pytest.mark.parametrize("wire", WIRES[:3])
+@pytest.mark.parametrize(("schema", "good", "bad"), AWKWARD)
+async def test_any_valid_schema_is_taken_and_keeps_its_meaning(wire, schema, good, bad):
+    before = copy.deepcopy(schema)
+    lax, _ = declared(await body_for(wire, tools=(ToolSpec("lax", "", schema), strict(schema))))
+    validator = jsonschema.Draft202012Validator(lax.get("input_schema") or lax["parameters"])
+    assert (validator.is_valid(good), validator.is_valid(bad)) == (True, False)
+    assert schema == before
+
+
+@pytest.mark.parametrize("wire", WIRES[:3])
+async def test_a_strict_schema_keeps_what_guides_the_model(wire):
+    schema = record(
+        "to",
+        to={"$ref": "#/$defs/Place", "description": "Where it ends."},
+        unit=TEXT | {"default": "km", "deprecated": True, "pattern": "^(?!mi)"},
+    ) | {"$defs": {"Place": record("name", name=TEXT)}}
+    [sent] = declared(await body_for(wire, tools=(strict(schema),)))
+    assert sent["strict"]
+    for words in "Where it ends.", '(default: "km")', "(deprecated: true)", '(pattern: "^(?!mi)")':
+        assert words in repr(sent)
+
+
+ODD = record(
+    "Sent<",
+    **{"Sent<": TEXT, "Sent>": TEXT, "x" * 65: TEXT},
+    rows=ARRAY | {"items": record(größe=TEXT)},
+    labels={"type": "object"},
+)
+MEANT = {"Sent<": "Sent>", "Sent>": "b", "rows": [{"größe": "L"}], "labels": {"New York": 1}}
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("model", ["anthropic", "openrouter:anthropic/claude-x"])
+async def test_names_that_claude_refuses_are_changed_and_changed_back(model, stream):
+    written = {}
+
+    def call(request):
+        [sent] = declared(request.json)
+        schema = sent.get("input_schema") or sent["parameters"]
+        (before, after, *_), shown = schema["properties"], schema["properties"]
+        assert schema["required"] == [before]
+        assert shown[after]["description"] == '(real name: "Sent>")'
+        [size] = shown["rows"]["items"]["properties"]
+        written.update({before: "Sent>", after: "b", "rows": [{size: "L"}]}, labels=MEANT["labels"])
+        return Call("t", written)
+
+    tools = (ToolSpec("t", "", ODD),)
+    foreign = Message("assistant", [ToolCall("a", "t", json.dumps(MEANT))])
+    history = [HI, foreign, Message("tool", [ToolResult("a", "ok")])]
+    async with open_fault_server(call, "ok") as server, server.client(model) as client:
+        reply, deltas = await send(client, *history, tools=tools, stream=stream)
+        [made] = reply.message.tool_calls
+        results = Message("tool", [ToolResult(made.id, "ok")])
+        await send(client, *history, reply.message, results, tools=tools)
+    assert json.loads(made.arguments) == MEANT
+    if stream:
+        check_deltas(reply, deltas)
+    replayed = [c.arguments for m in server.requests[1].messages for c in m.tool_calls]
+    assert list(map(json.loads, replayed)) == [written, written]
+
+
+async def test_other_models_see_the_real_names():
+    [sent] = declared(await body_for("openai-chat", tools=(ToolSpec("t", "", ODD),)))
+    assert sent["parameters"] == ODD
