@@ -132,9 +132,9 @@ else:
         "from_dict": "serial",
         "to_dict": "serial",
         "open_store": "stores.opening",
-        "Conversation": "stores.store",
+        "Conversation": "stores.catalog",
         "Store": "stores.store",
-        "Transcript": "stores.store",
+        "Transcript": "stores.reader",
     }
 
     def __getattr__(name):

@@ -7,6 +7,7 @@ from attrs import asdict, field, frozen
 
 from bareloop.conversation.history import History
 from bareloop.conversation.messages import Message, StopReason, Usage
+from bareloop.conversation.past import PastTurn
 from bareloop.conversation.records import Record
 from bareloop.errors import ApiError
 from bareloop.events import (
@@ -175,7 +176,7 @@ class Compactor(Protocol):
 class Journal(Protocol):
     """The durable record of one conversation, held by its one owner.
 
-    A store's journal also has `position`, `attach` and `before`. A wrapper around one forwards
+    A store's journal also has the members of `SharedJournal`. A wrapper around one forwards
     them, as `__getattr__` can, to keep remote cancels and rewinds past a summary.
     """
 
@@ -227,3 +228,6 @@ class SharedJournal(Journal, Protocol):
 
     async def before(self, turn_id: str) -> History:
         """The history as it stood before that turn, even if a summary has replaced it since."""
+
+    async def turns(self, before: int | None = None, limit: int | None = 20) -> list[PastTurn]:
+        """The last turns with a number below `before`, the oldest first, compacted or not."""

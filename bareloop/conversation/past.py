@@ -14,41 +14,49 @@ one page at a time.
 import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 from typing import Literal, NamedTuple
 
-from attrs import Factory, define, evolve, frozen
+from attrs import define, evolve, frozen
 
-from bareloop.conversation.history import History
+from bareloop.conversation.history import History, Located
 from bareloop.conversation.messages import Message, Role, Source, ToolCall, ToolResult, Usage
 from bareloop.conversation.records import (
+    AgentRecord,
     CallFinished,
     CallResolved,
     CallStarted,
     CallSuspended,
+    EarlierState,
+    Forked,
     MessageAdded,
+    OpenCall,
     Record,
     Snapshot,
     TurnClosed,
+    TurnConfigured,
     TurnResumed,
+    WaitEnded,
+    usage_of,
 )
-
-
-def usage_of(record: Record) -> Usage:
-    match record:
-        case MessageAdded(Message(usage=Usage() as usage)) | TurnClosed(extra_usage=usage):
-            return usage
-    return Usage()
-
+from bareloop.conversation.rules import is_prompt
+from bareloop.conversation.waits import PendingCall
 
 # The live records
 
 
 @frozen
 class Rewind:
-    """Short for a rewound `Snapshot`: `rest`, with this many of the live messages put in."""
+    """Short for a rewound `Snapshot`, of which `rest` lacks the messages and the earlier states.
+
+    It keeps this many of the live messages. Its earlier states are the first `kept_states` of the
+    last snapshot's or rewind's, and then `new_states`.
+    """
 
     kept: int
     rest: Snapshot
+    kept_states: int = 0
+    new_states: tuple[EarlierState, ...] = ()
 
 
 class LiveRecords:
@@ -58,8 +66,10 @@ class LiveRecords:
     """
 
     def __init__(self, records: Iterable[Record] = ()) -> None:
-        #: The messages that the last record kept, if that was a `Rewind`. `history` lacks them.
+        #: The messages that the first record kept, if that was a `Rewind`. `history` lacks them.
         self.kept: list[Message] = []
+        #: Those of the first record.
+        self.earlier_states: list[EarlierState] = []
         self._records: list[Record] = []
         self._history = History()
         self._applied = 0
@@ -72,9 +82,11 @@ class LiveRecords:
             if not 0 < record.kept <= len(self.kept):
                 raise ValueError("a rewind keeps more messages than there are")
             del self.kept[record.kept :]
+            self.earlier_states[record.kept_states :] = record.new_states
             self._records, self._applied = [record.rest], 0
         elif isinstance(record, Snapshot):
             self.kept, self._records, self._applied = [], [record], 0
+            self.earlier_states = list(record.earlier_states)
         else:
             self._records.append(record)
 
@@ -93,11 +105,20 @@ class LiveRecords:
         live = self.messages_from(0)
         return len(messages) <= len(live) and all(map(_is_same, live, messages))
 
+    def abbreviate(self, rewound: Snapshot) -> Rewind:
+        """The short form of a snapshot that the live messages `begin_with`."""
+        pairs = enumerate(zip(self.earlier_states, rewound.earlier_states, strict=False))
+        shared = min(len(self.earlier_states), len(rewound.earlier_states))
+        shared = next((at for at, (old, new) in pairs if old is not new and old != new), shared)
+        rest = evolve(rewound, messages=(), earlier_states=())
+        return Rewind(len(rewound.messages), rest, shared, rewound.earlier_states[shared:])
+
     def records(self) -> list[Record]:
         """As `Journal.load` gives them."""
         match self._records:
             case [Snapshot() as rest, *later] if self.kept:
-                return [evolve(rest, messages=tuple(self.kept)), *later]
+                states = tuple(self.earlier_states)
+                return [evolve(rest, messages=tuple(self.kept), earlier_states=states), *later]
         return list(self._records)
 
 
@@ -143,10 +164,6 @@ class Run(NamedTuple):
 def turn_key(turn_id: str | None) -> str:
     """What a turn id is indexed by, since it may be of any length."""
     return hashlib.sha256(ascii(turn_id).encode()).hexdigest()[:24]
-
-
-def is_prompt(message: Message) -> bool:
-    return message.role is Role.USER and message.source is None
 
 
 class TurnIndex:
@@ -286,34 +303,82 @@ class PastWait:
     """One time that a call waited, and what ended the wait, unless it was withdrawn or goes on."""
 
     record: CallSuspended
-    answer: CallResolved | None = None
+    #: As its own agent's `pending` had it.
+    pending: PendingCall
+    answer: CallResolved | WaitEnded | None = None
 
 
-@define
 class PastCall:
-    """A call as the model `asked` for it, as it ran or is to run, and what has become of it."""
+    """A call of a reply, and what has become of it."""
 
-    asked: ToolCall
-    call: ToolCall
-    state: Literal["queued", "waiting", "approved", "running", "finished"] = "queued"
-    #: A result that was supplied, such as a denial, is here as soon as it is stored.
-    result: ToolResult | None = None
-    waits: list[PastWait] = Factory(list)
+    def __init__(self, entry: OpenCall) -> None:
+        self.waits: list[PastWait] = []
+        self._entry = entry
+        self._inner: list[tuple[int, Record]] = []
+        self._agent: list[PastTurn] | None = None
+        self._position = 0  # Of its latest record.
 
-    def apply(self, record: Record) -> None:
-        match record:
+    @property
+    def asked(self) -> ToolCall:
+        """As the model made it."""
+        return self._entry.asked
+
+    @property
+    def call(self) -> ToolCall:
+        """As it ran, or is to run."""
+        return self._entry.call
+
+    @property
+    def result(self) -> ToolResult | None:
+        """One that was supplied, such as a denial, is here as soon as it is stored."""
+        last = self._entry.last
+        return last.result if isinstance(last, CallResolved | CallFinished) else None
+
+    @property
+    def state(self) -> Literal["queued", "waiting", "approved", "running", "finished"]:
+        """A tool whose wait was answered is "approved", and a call waits while its agent does."""
+        if self.result is not None:
+            return "finished"
+        match self._entry.last:
             case CallSuspended():
-                self.state, self.call = "waiting", record.call
-                self.waits.append(PastWait(record))
-            case CallResolved():
-                self.state = "approved" if record.result is None else "finished"
-                self.call, self.result = record.call, record.result
-                if self.waits:
-                    self.waits[-1].answer = record
+                return "waiting"
+            case CallResolved() | WaitEnded():
+                return "approved"
             case CallStarted():
-                self.state = "running"
-            case CallFinished():
-                self.state, self.result = "finished", record.result
+                return "waiting" if self.agent and self.agent[-1].history.pending else "running"
+        return "queued"
+
+    @property
+    def agent(self) -> "list[PastTurn]":
+        """The turns of its inner agent, if it has one."""
+        if self._agent is None:
+            self._agent = _fold_whole(self._inner)
+            # The result of a call also ends whatever its agent had left open.
+            if self._agent and isinstance(self._entry.last, CallFinished):
+                for record in self._agent[-1].history.closing():
+                    self._agent[-1].apply(self._position, record)
+        return self._agent
+
+    def apply(self, position: int, record: Record, entry: OpenCall | None) -> None:
+        """`entry` is the call after the record, or None if that has ended its round."""
+        was_waiting = isinstance(self._entry.last, CallSuspended)
+        self._position, self._agent = position, None
+        if isinstance(record, CallFinished):
+            self._entry = evolve(self._entry, last=record)
+        elif entry is not None:
+            self._entry = entry
+        match record:
+            case AgentRecord(_, inner):
+                self._inner.append((position, inner))
+            case CallSuspended():
+                pending = Located((), self._entry).as_pending()
+                self.waits.append(PastWait(record, pending, self._entry.answer))
+            case CallResolved() | WaitEnded() if was_waiting:
+                self.waits[-1].answer = record
+            case Forked():
+                self._inner.append((position, record))
+                if isinstance(self._entry.last, CallSuspended):
+                    self.waits[-1].answer = None
 
 
 @define
@@ -323,6 +388,7 @@ class Step:
     position: int
     message: Message
     calls: list[PastCall]
+    at: datetime | None
 
 
 class PastTurn:
@@ -360,6 +426,14 @@ class PastTurn:
         return self.prompt.turn_id
 
     @property
+    def at(self) -> datetime | None:
+        return self.records[0][1].at
+
+    @property
+    def options(self) -> TurnConfigured:
+        return self.history.turn.options
+
+    @property
     def calls(self) -> list[PastCall]:
         return [call for step in self.steps for call in step.calls]
 
@@ -380,15 +454,23 @@ class PastTurn:
             case MessageAdded(message):
                 self._add_id(message.turn_id)
                 if message.role is Role.ASSISTANT or message.source is Source.STEER:
-                    calls = [PastCall(call, call) for call in message.tool_calls]
+                    calls = [PastCall(entry) for entry in self.history.calls.values()]
                     self._open_calls = {each.asked.id: each for each in calls}
-                    self.steps.append(Step(position, message, calls))
+                    self.steps.append(Step(position, message, calls, record.at))
             case TurnResumed(turn_id):
                 self._add_id(turn_id)
-            case CallStarted(call_id) | CallFinished(ToolResult(call_id)):
-                self._open_calls[call_id].apply(record)
-            case CallSuspended(call) | CallResolved(call):
-                self._open_calls[call.id].apply(record)
+            case (
+                CallStarted(call_id)
+                | CallSuspended(ToolCall(call_id))
+                | CallResolved(ToolCall(call_id))
+                | WaitEnded(call_id)
+                | AgentRecord(call_id)
+                | CallFinished(ToolResult(call_id))
+            ):
+                self._open_calls[call_id].apply(position, record, self.history.calls.get(call_id))
+            case Forked():
+                for call_id, entry in self.history.calls.items():
+                    self._open_calls[call_id].apply(position, record, entry)
 
     def _add_id(self, turn_id: str | None) -> None:
         if turn_id is not None and turn_id not in self.turn_ids:
@@ -444,11 +526,15 @@ def _records_of_turn(messages: Sequence[Message], first: int) -> Iterator[Record
 
 def turns_of(records: Sequence[Record]) -> list[PastTurn]:
     """The turns of a whole journal, such as `Store.export` gives."""
+    return _fold_whole(list(enumerate(records)))
+
+
+def _fold_whole(records: Sequence[tuple[int, Record]]) -> list[PastTurn]:
     index = TurnIndex(Totals(), LiveRecords())
-    for position, record in enumerate(records):
+    for position, record in records:
         index.apply(position, record)
     fold = TurnFold(index.runs, index.totals.said)
-    for position, record in enumerate(records):
+    for position, record in records:
         fold.apply(position, record)
     return fold.turns
 

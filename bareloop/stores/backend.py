@@ -153,7 +153,10 @@ class IndexUpdate(NamedTuple):
             for position, number, said, is_first, key, before in index.added
         ]
         history = index.live.history
-        return cls(runs, length, encode_totals(index.totals), int(bool(history.pending)), None)
+        # A tool that only sleeps until its deadline asks nothing of anyone.
+        asks = (c.kind != "tool" or c.question or not c.until for c in history.pending)
+        deadline = history.deadline.timestamp() if history.deadline else None
+        return cls(runs, length, encode_totals(index.totals), int(any(asks)), deadline)
 
 
 class Write(NamedTuple):

@@ -9,9 +9,11 @@ from typing import Any
 import trio
 from attrs import field, frozen
 
+from bareloop.conversation.messages import Usage
 from bareloop.errors import ConfigError
 from bareloop.stores.backend import Backend, Change
 from bareloop.stores.committer import Committer
+from bareloop.stores.encoding import decode_totals
 from bareloop.stores.reader import Reader
 from bareloop.stores.rows import (
     HEAD_LENGTH,
@@ -44,6 +46,8 @@ class Conversation:
     """An entry of `Store.list`. `records` counts the whole past.
 
     It is `waiting` if a call waits for an answer, and does not merely sleep until its deadline.
+    `usage` is all that it has spent. That is None for a conversation of an earlier release, until
+    it is next opened or read.
     """
 
     session_id: str
@@ -52,6 +56,7 @@ class Conversation:
     records: int
     metadata: dict[str, Any] = field(factory=dict, hash=False)
     waiting: bool = False
+    usage: Usage | None = None
 
 
 async def list_page(
@@ -93,7 +98,8 @@ async def list_page(
         where += f" AND ({moment}, key) < (?, ?)"
         values += (after.updated - _EPOCH) // _TICK, key_of(after.session_id)
     query = (
-        f"SELECT name, created, moment, length, metadata, {_WAITING} FROM bareloop_conversations "
+        "SELECT name, created, moment, length, metadata, indexed_to, totals, "
+        f"{_WAITING} FROM bareloop_conversations "
         f"WHERE {where} ORDER BY {moment} DESC, key DESC LIMIT ?"
     )
     values = ["%call_suspended%", *values, 2**62 if limit is None else min(limit, 2**62)]
@@ -105,8 +111,8 @@ async def list_page(
     try:
         for at in range(0, len(rows), _FEW):
             await trio.lowlevel.checkpoint()
-            page += [_conversation(*row) for row in rows[at : at + _FEW]]
-    except (AttributeError, TypeError, ValueError, OverflowError, OSError) as exc:
+            page += [_conversation(row) for row in rows[at : at + _FEW]]
+    except (AttributeError, TypeError, ValueError, OverflowError, OSError, Damaged) as exc:
         raise damaged(backend.where, "its list of conversations is unreadable") from exc
     return page
 
@@ -126,12 +132,19 @@ async def _are_few(backend: Backend, span: tuple[str, str]) -> bool:
     )
 
 
-def _conversation(
-    name: str, created: float, moment: int, length: int, metadata: str, waiting: int
-) -> Conversation:
-    began = _EPOCH + round(created * 1e6) * _TICK
+def _conversation(row: Sequence[Any]) -> Conversation:
+    name, created, moment, length, metadata, indexed_to, totals, waiting = row
+    usage = None
+    if indexed_to == length:
+        usage = decode_totals(totals, name).usage if length else Usage()
     return Conversation(
-        decode_id(name), began, _EPOCH + moment * _TICK, length, json.loads(metadata), waiting == 1
+        decode_id(name),
+        created=_EPOCH + round(created * 1e6) * _TICK,
+        updated=_EPOCH + moment * _TICK,
+        records=length,
+        metadata=json.loads(metadata),
+        waiting=waiting == 1,
+        usage=usage,
     )
 
 

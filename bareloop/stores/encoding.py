@@ -20,9 +20,9 @@ import attrs
 from bareloop.conversation.messages import Usage
 from bareloop.conversation.past import Rewind, Totals
 from bareloop.conversation.records import Record, Snapshot
-from bareloop.errors import ConfigError, SessionError
+from bareloop.errors import ConfigError, SessionErrorKind
 from bareloop.serial import from_dict, to_dict
-from bareloop.stores.rows import FORMAT, MAX_WRITE_BYTES, damaged, store_error
+from bareloop.stores.rows import FORMAT, MAX_WRITE_BYTES, Damaged, damaged, store_error
 
 #: About how much one statement moves, so that other conversations get their turn in between.
 BATCH_BYTES = 1_000_000
@@ -31,6 +31,7 @@ SMALL_BYTES = 100_000
 
 _LONG_TEXT = 1000
 _PIECE = 500_000
+_REPEATED = {"messages", "states", "earlier_states", "turn", "calls", "agents"}
 _EMPTY_REWIND = {"type": "snapshot", "reason": "rewound", "messages": []}
 
 Path = tuple[str | int, ...]
@@ -121,7 +122,8 @@ def _encode_record(record: Record | Rewind, position: int, pieces: dict[str, Pie
         return value
 
     if isinstance(record, Rewind):
-        data = {**to_dict(record.rest), "type": "rewind", "kept": record.kept}
+        data = to_dict(attrs.evolve(record.rest, earlier_states=record.new_states))
+        data |= {"type": "rewind", "kept": record.kept, "kept_states": record.kept_states}
     else:
         data = to_dict(record)
     row = {"format": FORMAT, "record": shortened(data, ())}
@@ -154,8 +156,8 @@ def parse(
             case _:
                 raise _newer_format(position, what)
         if whole is not None and position not in whole and record.get("type") == "snapshot":
-            record["messages"] = []
-            texts = [(path, digests) for path, digests in texts if path[0] != "messages"]
+            record = {key: record[key] for key in record.keys() - _REPEATED} | {"messages": []}
+            texts = [(path, digests) for path, digests in texts if path[0] not in _REPEATED]
         parsed.append(ParsedRow(position, record, texts))
     return parsed
 
@@ -173,7 +175,8 @@ def decode(row: ParsedRow, pieces: Mapping[str, bytes], what: str) -> Record | R
         match data:
             case {"type": "rewind", "kept": int(kept)}:
                 rest: Snapshot = from_dict({**data, **_EMPTY_REWIND})
-                return Rewind(kept, rest)
+                bare = attrs.evolve(rest, earlier_states=())
+                return Rewind(kept, bare, data.get("kept_states", 0), rest.earlier_states)
         if isinstance(record := from_dict(data), Record):
             return record
     except ConfigError:
@@ -181,8 +184,9 @@ def decode(row: ParsedRow, pieces: Mapping[str, bytes], what: str) -> Record | R
     raise _newer_format(row.position, what)  # It is not damaged, since its checksum is right.
 
 
-def _newer_format(position: int, what: str) -> SessionError:
-    return store_error(f"record {position} of {what} has a newer format; upgrade bareloop")
+def _newer_format(position: int, what: str) -> Damaged:
+    message = f"record {position} of {what} has a newer format; upgrade bareloop"
+    return Damaged(message, kind=SessionErrorKind.STORE)
 
 
 def encode_totals(totals: Totals) -> str:

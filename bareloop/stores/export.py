@@ -34,7 +34,8 @@ class Export:
             for message in kept[len(prefixes) :]:
                 prefixes.append(_Prefix(prefixes[-1] if prefixes else None, message))
             messages: Any = tuple(kept) if len(kept) <= _COPIED_MESSAGES else prefixes[-1]
-            record = evolve(record.rest, messages=messages)
+            states = tuple(self._live.earlier_states)
+            record = evolve(record.rest, messages=messages, earlier_states=states)
         self.records.append(record)
 
 

@@ -15,6 +15,7 @@ from functools import partial
 import trio
 from attrs import evolve
 
+from bareloop import clock
 from bareloop.conversation.history import History
 from bareloop.conversation.past import LiveRecords, PastTurn, Rewind, Totals, TurnIndex
 from bareloop.conversation.records import Record, Snapshot
@@ -29,7 +30,7 @@ from bareloop.stores.rows import Damaged
 _RECORDS_PER_MESSAGE = 2  # The longest replay that a rewind may leave behind.
 
 
-class Writer:
+class Appender:
     """Appends to a conversation that stands as `entry` says, and whose live records are `live`.
 
     Records that do not fit together are stored all the same, but end the indexing.
@@ -47,7 +48,7 @@ class Writer:
         self._totals: Totals | None = None  # After the write that was last prepared.
 
     @classmethod
-    async def load(cls, claim: Claim, committer: Committer, reader: Reader) -> "Writer":
+    async def load(cls, claim: Claim, committer: Committer, reader: Reader) -> "Appender":
         entry = Entry(claim.session_id, claim.row, claim.start, claim.length)
         live = await reader.live(entry, is_final=True)
         if not entry.length:
@@ -74,9 +75,6 @@ class Writer:
         )
 
     async def prepare(self, records: Sequence[Record]) -> Write:
-        for record in records:
-            if not isinstance(record, Record):
-                raise ConfigError(f"a journal stores records, not a {type(record).__name__}")
         stored: Sequence[Record | Rewind] = records
         update = self._totals = None
         if self.entry.totals is not None:
@@ -117,20 +115,28 @@ class Writer:
         return write._replace(pieces=())
 
 
+def stamped(records: Sequence[Record]) -> list[Record]:
+    """The records, each with a time."""
+    for record in records:
+        if not isinstance(record, Record):
+            raise ConfigError(f"a journal stores records, not a {type(record).__name__}")
+    return [record if record.at else evolve(record, at=clock.now()) for record in records]
+
+
 def _abbreviate(record: Record, position: int, index: TurnIndex) -> Record | Rewind:
     if isinstance(record, Snapshot) and record.reason == "rewound":
         kept, replayed = len(record.messages), position + 1 - index.totals.start
         if replayed <= _RECORDS_PER_MESSAGE * kept and index.live.begin_with(record.messages):
-            return Rewind(kept, evolve(record, messages=()))
+            return index.live.abbreviate(record)
     return record
 
 
 class StoredJournal:
     """A `SharedJournal`. It holds the live records, and forgets them at each snapshot."""
 
-    def __init__(self, writer: Writer, reader: Reader) -> None:
-        self._writer = writer
-        self._claim = writer.claim
+    def __init__(self, appender: Appender, reader: Reader) -> None:
+        self._appender = appender
+        self._claim = appender.claim
         self._reader = reader
         self._appending = trio.Lock()
 
@@ -148,13 +154,13 @@ class StoredJournal:
 
     def load(self) -> Sequence[Record]:
         self._claim.check()
-        return tuple(self._writer.live)
+        return tuple(self._appender.live)
 
     async def append(self, records: Sequence[Record], /) -> None:
-        records = tuple(records)
+        records = stamped(records)
         async with self._appending:
             self._claim.check()
-            await self._writer.append(records)
+            await self._appender.append(records)
 
     async def before(self, turn_id: str) -> History:
         """The live history as it stood before that turn, even if a summary has replaced it since.
@@ -174,4 +180,4 @@ class StoredJournal:
 
     async def _indexed(self) -> Entry:
         self._claim.check()
-        return await self._reader.indexed(self._writer.entry)
+        return await self._reader.indexed(self._appender.entry)

@@ -8,14 +8,15 @@ all the records and stores it, which any number of processes may do at once.
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
 import trio
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from bareloop.conversation.history import History, Status
-from bareloop.conversation.messages import Message, StopReason, ToolCall, ToolResult, Usage
+from bareloop.conversation.messages import Message, StopReason, ToolResult, Usage
 from bareloop.conversation.past import (
     LiveRecords,
     PastTurn,
@@ -30,19 +31,22 @@ from bareloop.conversation.past import (
 )
 from bareloop.conversation.records import (
     CallFinished,
-    CallResolved,
     MessageAdded,
     Record,
     Snapshot,
     TurnClosed,
 )
+from bareloop.conversation.waits import PendingCall
 from bareloop.errors import ConfigError
+from bareloop.events import Event
+from bareloop.replay import events_of
 from bareloop.stores.backend import Backend, Change, IndexUpdate
 from bareloop.stores.committer import Committer
 from bareloop.stores.encoding import ParsedRow, batches, decode, decode_totals, parse
 from bareloop.stores.export import Export
 from bareloop.stores.rows import KNOWN, damaged, decode_json, key_of
 from bareloop.support import require_number
+from bareloop.tools.context import read_state
 
 T = TypeVar("T")
 Apply = Callable[[int, Record | Rewind], None]
@@ -96,11 +100,16 @@ class Transcript:
     session_id: str
     messages: tuple[Message, ...] = field(repr=lambda messages: f"<{len(messages)} messages>")
     status: Status
-    pending: tuple[ToolCall, ...]
+    pending: tuple[PendingCall, ...]
     results: tuple[ToolResult, ...] = field(repr=False)
     ending: TurnClosed | None = field(repr=False)
     usage: Usage
     metadata: dict[str, Any] = field(hash=False)
+    _states: dict[str, Any] = field(factory=dict, hash=False, repr=False)
+
+    def state(self, cls: type[T], /) -> T:
+        """A copy of the conversation's `State` of this class."""
+        return read_state(cls, self._states)
 
 
 @frozen(kw_only=True, eq=False)
@@ -115,7 +124,8 @@ class Head:
     turns: int
     forked_at: int
     status: Status
-    pending: tuple[ToolCall, ...]
+    pending: tuple[PendingCall, ...]
+    deadline: datetime | None
     ending: TurnClosed | None
     usage: Usage
     metadata: dict[str, Any]
@@ -210,6 +220,7 @@ class Reader:
             ending=head.ending,
             usage=head.usage,
             metadata=head.metadata,
+            states={name: value for turn in turns for name, value in turn.history.states.items()},
         )
 
     async def export(self, session_id: str) -> list[Record]:
@@ -276,6 +287,7 @@ class Reader:
             forked_at=totals.forked_at,
             status=Status.RUNNING if is_running else history.status,
             pending=history.pending,
+            deadline=history.deadline,
             ending=None if is_running else history.ending,
             usage=totals.usage,
             metadata=decode_json(entry.metadata, what),
@@ -393,8 +405,11 @@ class Reader:
             row[0] for row in await self._backend.read(_RUNS_WITH_ID, *values)
         ):
             runs = await self.runs(entry, number, number + 1)
+            # A turn id that has no message to its name marks no place to cut.
             if run := find_run(runs.runs, turn_id):
-                return run, runs.stops[run.position]
+                later = runs.runs[runs.runs.index(run) + 1 :]
+                if run.said < (later[0].said if later else runs.said):
+                    return run, runs.stops[run.position]
         raise ConfigError(
             f"{self.describe(entry.session_id)} has no turn {turn_id!r}, or it was rewound; "
             "use the turn_id of one of the messages that store.read gives"
@@ -410,21 +425,16 @@ class Reader:
         live, history = await self._tail(entry)
         for record in more:
             history.apply(record)
-        if before is not None and history.queued:  # This steering was for the turn that is dropped.
+        if before is None:
+            more = history.forking()
+        elif history.queued:  # This steering was for the turn that is dropped.
             live = await self.live(entry)
             history = await self.history(entry, [*live, *more])
-            more.append(Snapshot("rewound", tuple(history.messages)))
-        elif before is not None and history.status is not Status.IDLE:
+            more.append(history.rewound(len(history.messages)))
+        elif history.status is not Status.IDLE:
             more.append(TurnClosed(None, StopReason.STOPPED))  # Idle, as after a rewind.
-        elif before is None:
-            lasts = (call.last for call in history.calls.values())
-            unused = {
-                id(last) for last in lasts if isinstance(last, CallResolved) and not last.result
-            }
-            first = next((at for at, each in enumerate(live) if id(each) in unused), len(live))
-            more = [each for each in live[first:] if id(each) not in unused]
-            entry, live = entry._replace(length=entry.length - len(live) + first), live[:first]
-        return entry, live, more
+        totals = _totals(entry)._replace(forked_at=entry.length + len(more))
+        return entry._replace(totals=totals), live, more
 
     # Rows
 
@@ -479,6 +489,17 @@ class Reader:
 
     async def in_thread(self, job: Callable[..., T], *values: object) -> T:
         return await trio.to_thread.run_sync(job, *values, limiter=self._threads)
+
+
+def events_in(turn: PastTurn) -> Iterator[Event]:
+    """The events of a turn's records, with each reply's deltas whole."""
+    history, turn_id = History(), turn.turn_id or ""
+    for position, record in turn.records:
+        events = events_of(record, history, deltas=True)
+        if not isinstance(record, Snapshot):
+            history.apply(record)
+        for event in events:
+            yield evolve(event, turn_id=turn_id, round=history.turn.rounds, position=position)
 
 
 def _totals(entry: Entry) -> Totals:

@@ -39,7 +39,7 @@ def store_error(message: str) -> SessionError:
 
 
 class Damaged(SessionError):
-    """Stored data is not as it was written, so trying again will not help."""
+    """Stored data is not as it was written, or is of a newer format, so no retry will help."""
 
 
 def damaged(what: str, how: object) -> Damaged:

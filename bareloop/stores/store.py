@@ -14,7 +14,7 @@ from bareloop.stores import catalog
 from bareloop.stores.backend import COMMAND_TIMEOUT, Backend, Claim, Command, Copy
 from bareloop.stores.catalog import Conversation
 from bareloop.stores.committer import Committer
-from bareloop.stores.journal import StoredJournal, Writer
+from bareloop.stores.journal import Appender, StoredJournal, stamped
 from bareloop.stores.reader import Reader, Transcript
 from bareloop.stores.rows import KNOWN, key_of, store_error
 from bareloop.stores.submissions import Submissions
@@ -45,7 +45,9 @@ class Store:
     async def open(self, session_id: str) -> AsyncIterator[Journal]:
         """Own a conversation, new or not, for as long as the block lasts."""
         async with self._own(session_id) as claim:
-            yield StoredJournal(await Writer.load(claim, self._committer, self.reader), self.reader)
+            yield StoredJournal(
+                await Appender.load(claim, self._committer, self.reader), self.reader
+            )
 
     async def list(
         self,
@@ -86,16 +88,17 @@ class Store:
         """Copy a conversation, open or not, with its past and its metadata, to an unused id.
 
         With the id of a turn as `before`, the copy ends just ahead of that turn, and is idle.
-        A call that was approved and has not run is pending again in the copy.
+        In the copy, a call that had begun is interrupted, and one that was approved and has not
+        run is pending again. Turns that are in a runner's line are not copied.
         """
         source = await self.reader.find_indexed(session_id)
         await self._require_unused(new_id)
         source, live, more = await self.reader.to_fork(source, before)
         async with self._own(new_id) as claim:
             await self._require_unused(new_id)
-            writer = Writer(claim, source, live, self._committer, self.reader)
+            appender = Appender(claim, source, live, self._committer, self.reader)
             if not await self._backend.copy(
-                Copy(source.row, source.length, await writer.prepare(more))
+                Copy(source.row, source.length, await appender.prepare(stamped(more)))
             ):
                 claim.check()
                 raise self.reader.unknown(session_id)
