@@ -9,7 +9,7 @@ import httpx
 STATIC = Path(__file__).parent.parent / "bareloop" / "integrations" / "web" / "static"
 
 command = [Path(sys.executable).with_name("bareloop"), "serve", "--port", "0", "--store", "page.db"]
-command += ["--model", "openai-chat:m", "--base-url", "http://127.0.0.1:1/v1"]
+command += ["--no-token", "--model", "openai-chat:m", "--base-url", "http://127.0.0.1:1/v1"]
 with subprocess.Popen(command, env={}, stderr=subprocess.PIPE, text=True) as server:
     try:
         line = server.stderr.readline()

@@ -93,6 +93,10 @@ _standard = json.JSONDecoder(parse_constant=_no_constant, parse_float=_finite)
 _with_nan = json.JSONDecoder()
 
 
+class JsonTooDeep(ValueError):
+    pass
+
+
 def parse_json(
     text: str,
     max_depth: int = MAX_JSON_DEPTH,
@@ -122,7 +126,7 @@ def parse_json(
         # Each level takes two characters, so most texts need no look at all.
         if len(text) <= 2 * max_depth or not _deeper(text, value, max_depth):
             return value
-    raise ValueError(f"JSON is nested more than {max_depth} levels deep")
+    raise JsonTooDeep(f"JSON is nested more than {max_depth} levels deep")
 
 
 def _deeper(text: str, value: Any, max_depth: int) -> bool:
