@@ -1,33 +1,46 @@
-"""Structured output: the schema to ask for, and the value in the reply."""
+"""Structured output: the schema to ask for, and the value in the reply.
+
+A reply may have prose, thinking or a code block around its JSON. Every outermost object and array
+in it is a candidate, and the answer is the one that fits. All of this takes linear time.
+"""
 
 import contextlib
 import copy
 import functools
-import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from bareloop.conversation.arguments import read_json, standard_json
 from bareloop.conversation.text import JsonOutline, parse_json
 from bareloop.conversation.thinking import without_reasoning
 from bareloop.errors import ConfigError
-from bareloop.tools.conform import Schema, conforming, map_schemas
-from bareloop.tools.excerpts import completed, excerpts
+from bareloop.tools import raw_schemas
+from bareloop.tools.corrections import Mismatch, Reader, Schema, map_schemas, same_json
 from bareloop.tools.hints import Namespace
 from bareloop.tools.schema import Builder
-from bareloop.tools.values import Load, Mismatch, read, same_json
 
 # Providers want an object at the root, so any other answer is asked for as this field of one.
 _KEY = "value"
 _LONG = 8192
 _ROOT_KEYWORDS = ["$schema", "$defs", "definitions"]
 _FENCED = re.compile(r"```(?:json\b|[a-z]*+\n)?([^`]*+)```", re.I)
+_OBJECT = r"""\{\s*+(?:["'}]|\w++\s*+:|\Z)"""
+_ARRAY = r"""\[\s*+(?:[-\d"'\[\]{]|(?:true|false|null|True|False|None)\b|\Z)"""
+_START = re.compile(f"{_OBJECT}|{_ARRAY}")
+_OBJECT_START = re.compile(_OBJECT)
+_NUMBERS_START = re.compile(r"\[\s*+[-\d]")
+_TOKEN = re.compile(
+    r""""(?:[^"\\]|\\.)*+(?:"|(?P<unended>\\?\Z))|(?<!\w)'(?:[^'\\]|\\.)*+'?"""
+    r"|(?P<open>[\[{])|(?P<close>[\]}])|(?P<comma>,)",
+    re.S,
+)
+_HALF_A_PAIR = re.compile(r"(?<!\\)\\u[dD][89abAB]..(?:\\(?:u.{0,3})?)?\Z")
 
 
 class _Answer(NamedTuple):
     schema: Schema
-    load: Load
+    reader: Reader
     is_wrapped: bool
 
     def unwrap(self, data: Any) -> list[Any]:
@@ -39,7 +52,7 @@ class _Answer(NamedTuple):
         problems = []
         for each in self.unwrap(data):
             try:
-                return read(self.load, each)
+                return self.reader.read(each)
             except Mismatch as exc:
                 problems.append(exc)
         raise problems[0]
@@ -80,7 +93,7 @@ def _values_in(text: str, *, scalars: bool) -> tuple[list[object], ValueError | 
     except ValueError as exc:
         problem = ValueError(f"it is not JSON: {exc}")
     pieces = []
-    for piece, is_closed in excerpts(text):
+    for piece, is_closed in _excerpts(text):
         if not is_closed and not re.match(r"\[\s*[-\d]|.\s*\Z", piece):
             # What came before may be a draft of this one.
             raise ValueError("it is not JSON: an object or array in it is never closed")
@@ -94,6 +107,24 @@ def _values_in(text: str, *, scalars: bool) -> tuple[list[object], ValueError | 
         except ValueError as exc:
             problem = ValueError(f"it is not JSON: {exc}")
     return found, problem
+
+
+def _excerpts(text: str) -> Iterator[tuple[str, bool]]:
+    """Each outermost object or array, and whether it is closed."""
+    at, starts = 0, _START
+    while found := starts.search(text, at):
+        start, depth = found.start(), 0
+        for token in _TOKEN.finditer(text, start):
+            depth += bool(token["open"]) - bool(token["close"])
+            if not depth:
+                at = token.end()
+                yield text[start:at], True
+                break
+        else:
+            yield text[start:], False
+            if not _NUMBERS_START.match(text, start):
+                return
+            at, starts = start + 1, _OBJECT_START  # It may be prose, as in "[0, 1)".
 
 
 class PartialAnswer:
@@ -130,16 +161,46 @@ def partial_answer(text: str, output_type: Any) -> Any:
     if is_scalar and (is_wrapped or output_type is None):
         pieces = [bare]
     else:
-        pieces = [piece for piece, _ in excerpts(text)]
+        pieces = [piece for piece, _ in _excerpts(text)]
         # An array beside an object is more likely a footnote than the answer.
         objects = [piece for piece in pieces if piece[0] == "{"]
         pieces = objects or (pieces if is_wrapped or output_type is None else [])
     for piece in reversed(pieces):
         with contextlib.suppress(ValueError):
-            data = parse_json(standard_json(completed(piece)))
+            data = parse_json(standard_json(_completed(piece)))
             is_wrapper = is_wrapped and isinstance(data, dict) and data.keys() <= {_KEY}
             return data.get(_KEY) if is_wrapper else data
     return None
+
+
+def _completed(text: str) -> str:
+    """The start of a JSON value, closed. A key that has no value yet is left out.
+
+    partial-json-parser takes quadratic time, so it is given only the last, unfinished item.
+    """
+    from partial_json_parser import Allow, ensure_json  # type: ignore[import-untyped]
+
+    opened, start, last = [], 0, None
+    for last in _TOKEN.finditer(text):
+        if last["open"]:
+            opened.append(last[0])
+        elif last["close"]:
+            del opened[-1:]
+        if last["open"] or last["close"] or last["comma"]:
+            start = last.end()
+    done, item = text[:start], text[start:]
+    if last and last["unended"] is not None:  # The library would strip a space from the string.
+        item = re.sub(r" \Z", r"\\u0020", _HALF_A_PAIR.sub("", item))
+    closers = ["}" if bracket == "{" else "]" for bracket in reversed(opened)]
+    if not item.strip():
+        return done + "".join(closers)
+    opener = "".join(opened[-1:])
+    try:
+        partial = Allow.STR | Allow.NUM | Allow.COLLECTION
+        closed: str = ensure_json(opener + item, partial, use_fast_fix=False)
+    except (ValueError, IndexError):
+        closed = opener + "".join(closers[:1])
+    return done + closed.removeprefix(opener) + "".join(closers[1:])
 
 
 def _answer(output_type: Any) -> _Answer:
@@ -158,23 +219,20 @@ def _of_hint(hint: Any, spelling: str) -> _Answer:
     if isinstance(hint, str):
         raise ConfigError(f"output_type is a type or a JSON schema, not the string {hint!r}")
     builder = Builder(Namespace({}))
-    schema, load = builder.shape(hint, "output_type")
-    return _with_object_root(builder.finish(schema), load)
+    reader = builder.finish(builder.shape(hint, "output_type"))
+    return _with_object_root(reader.schema, reader)
 
 
 def _of_schema(given: Mapping[str, Any]) -> _Answer:
-    try:
-        schema = json.loads(json.dumps({**given}, allow_nan=False))
-    except (TypeError, ValueError, RecursionError) as exc:
-        raise ConfigError(f"output_type is a dict, but not a JSON schema: {exc}") from None
+    schema = raw_schemas.copy_of(given, "output_type")
     if "properties" in schema:
         schema = {"type": "object", **schema}
-    return _with_object_root(schema, conforming(schema))
+    return _with_object_root(schema, raw_schemas.reader_for(schema, "output_type"))
 
 
-def _with_object_root(schema: Schema, load: Load) -> _Answer:
+def _with_object_root(schema: Schema, reader: Reader) -> _Answer:
     if schema.get("type") == "object" and schema.keys().isdisjoint(["anyOf", "oneOf"]):
-        return _Answer(schema, load, False)
+        return _Answer(schema, reader, False)
 
     def moved(part: Schema) -> Schema:
         part = map_schemas(moved, part)
@@ -185,4 +243,4 @@ def _with_object_root(schema: Schema, load: Load) -> _Answer:
     inner = moved(schema)
     outer = {key: inner.pop(key) for key in _ROOT_KEYWORDS if key in inner}
     wrapper = {"properties": {_KEY: inner}, "required": [_KEY], "additionalProperties": False}
-    return _Answer({"type": "object", **wrapper, **outer}, load, True)
+    return _Answer({"type": "object", **wrapper, **outer}, reader, True)

@@ -1,14 +1,17 @@
-"""The bounds that attrs validators and `annotated_types` declare, as schema keywords."""
+"""The bounds that attrs validators and `annotated_types` declare."""
 
+import decimal
 import enum
 import math
+import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
 
-from bareloop.tools.conform import Schema
+from bareloop.errors import ConfigError
+from bareloop.tools.corrections import Load, Mismatch, Schema
 
 _NUMBERS = {
     "gt": "exclusiveMinimum",
@@ -17,16 +20,50 @@ _NUMBERS = {
     "le": "maximum",
     "multiple_of": "multipleOf",
 }
+_HOLDS: dict[str, Callable[[Any, Any], bool]] = {
+    **{name: getattr(operator, name) for name in ("gt", "ge", "lt", "le")},
+    "multiple_of": lambda value, step: is_multiple(value, step),
+    "min_length": lambda value, length: len(value) >= length,
+    "max_length": lambda value, length: len(value) <= length,
+}
 _SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
 
 
 def with_notes(schema: Schema, notes: Iterable[object]) -> Schema:
     """Add what `Gt(0)`, `Len(1, 5)` and their kin say."""
     for note in notes:
-        for name in (*_NUMBERS, "min_length", "max_length"):
+        for name in _HOLDS:
             schema = _bounded(schema, name, getattr(note, name, None))
         schema = with_notes(schema, getattr(note, "metadata", ()))
     return schema
+
+
+def enforcing(notes: Iterable[object], load: Load, where: str) -> Load:
+    """Hold values to `Gt(0)` and its kin, in a program that has no pydantic to do it."""
+    limits = []
+    for note in notes:
+        if not (names := [name for name in _HOLDS if getattr(note, name, None) is not None]):
+            raise ConfigError(f"{where} has {note!r}, which needs pydantic; import that first")
+        limits += [(note, _HOLDS[name], getattr(note, name)) for name in names]
+
+    def load_within(data: object) -> object:
+        value = load(data)
+        for note, holds, bound in limits:
+            try:
+                is_within = value is None or holds(value, bound)
+            except (TypeError, ArithmeticError):  # Such as a naive time against an aware one.
+                is_within = False
+            if not is_within:
+                raise Mismatch(f"it must satisfy {note!r}")
+        return value
+
+    return load_within
+
+
+def is_multiple(number: float, step: float) -> bool:
+    """By the digits as they were written, so that 19.99 is a multiple of 0.01."""
+    with decimal.localcontext(prec=5000):  # More digits than a number from JSON can have.
+        return decimal.Decimal(str(number)) % decimal.Decimal(str(step)) == 0
 
 
 def with_validator(schema: Schema, validator: Any) -> Schema:

@@ -1,6 +1,6 @@
 """`Tool` and `@tool`."""
 
-import contextlib
+import functools
 import inspect
 import json
 import sys
@@ -27,12 +27,11 @@ from bareloop.conversation.rules import TOOL_NAME
 from bareloop.errors import ConfigError
 from bareloop.protocols import ToolSpec
 from bareloop.support import require_number
-from bareloop.tools import signatures
-from bareloop.tools.conform import Schema, conforming
+from bareloop.tools import raw_schemas, signatures
 from bareloop.tools.context import ToolContext
+from bareloop.tools.corrections import Mismatch, Schema, same_json
 from bareloop.tools.signatures import Signature
 from bareloop.tools.state import Source
-from bareloop.tools.values import read, same_json
 
 # A tool is generic in its whole function, so that a list of different tools is still one of tools.
 if TYPE_CHECKING:  # With a default, so that a plain `Tool` is a whole annotation.
@@ -142,24 +141,22 @@ class Tool(Generic[F_co]):
         function: Callable[..., Any] | None,
         **options: Unpack[ToolOptions],
     ) -> "Tool":
-        """A tool whose function takes the arguments as one dict, and perhaps a `ToolContext`.
+        """A tool whose function takes the arguments as one dict.
 
-        It may also take `State` and `Provided` parameters.
-        The arguments are checked against `parameters`, a JSON schema; a keyword that cannot be
-        judged refuses nothing. With None as its function, the tool is run by someone else: each
-        valid call suspends the turn until it is resolved.
+        It may also take a `ToolContext`, and `State` and `Provided` parameters. The arguments are
+        checked against `parameters`, a JSON schema. One that is invalid, or cannot be checked, is
+        a `ConfigError`. With None as its function, the tool is run by someone else: each valid
+        call suspends the turn until it is resolved.
         """
-        try:
-            schema = {"type": "object", **json.loads(json.dumps({**parameters}, allow_nan=False))}
-        except (TypeError, ValueError, RecursionError) as exc:
-            raise ConfigError(f"the schema of {name} is not a JSON object: {exc}") from None
-        if schema["type"] != "object" or not isinstance(schema.get("required", []), list):
-            raise ConfigError(f"the schema of {name} needs type 'object', and a list as 'required'")
+        schema = {"type": "object", **raw_schemas.copy_of(parameters, name)}
+        if schema["type"] != "object":
+            raise ConfigError(f"the schema of {name} needs type 'object'")
+        raw_schemas.reader_for(schema, name)
         if function is not None and not callable(function):
             raise ConfigError(f"the function of {name} is {function!r}; give a function, or None")
         signature = Signature()
         if function is not None:
-            signature = signatures.of_raw_function(function, _names_of_caller()(function))
+            signature = signatures.of_raw_function(function, name, _names_of_caller()(function))
         return _make(
             cls, name, description, schema, function=function, signature=signature, **options
         )
@@ -210,19 +207,24 @@ class Tool(Generic[F_co]):
         States and provided objects are fetched from `context` only when the function is called.
         A `ValueError` says what is wrong with them. Any other exception is a bug in a validator.
         """
-        if self._signature.load:
-            values = read(self._signature.load, arguments)
-        else:
-            values = {"arguments": read(conforming(self.spec.parameters), arguments)}
-        return self._signature.fill(self.function or _run_elsewhere, values, context)
+        reader = self._signature.reader
+        values = reader.read(arguments) if reader else {"arguments": self._checked(arguments)}
+        function = self.function or _run_elsewhere
+        return functools.partial(self._signature.call, function, values, context)
 
     def as_read(self, call: ToolCall) -> ToolCall:
         """A valid call, with quoted values such as "3" spelled as the tool will get them."""
-        given = parse_arguments(call.arguments)
-        with contextlib.suppress(ValueError):  # A validator may take more than its schema says.
-            if not same_json(plain := read(conforming(self.spec.parameters), given), given):
-                return evolve(call, arguments=json.dumps(plain, ensure_ascii=False))
-        return call
+        given, reader = parse_arguments(call.arguments), self._signature.reader
+        try:
+            read = reader.corrected(given) if reader else self._checked(given)
+        except Mismatch:  # A pattern that was in time for `bind` ran out of it now.
+            read = raw_schemas.reader_for(self.spec.parameters, self.name).corrected(given)
+        if same_json(read, given):
+            return call
+        return evolve(call, arguments=json.dumps(read, ensure_ascii=False))
+
+    def _checked(self, arguments: dict[str, Any]) -> Any:
+        return raw_schemas.reader_for(self.spec.parameters, self.name).read(arguments)
 
 
 class _Decorator(typing.Protocol):

@@ -1,4 +1,8 @@
-"""Reading type hints: resolving them, unwrapping them, and finding the fields of a class."""
+"""Reading type hints: resolving them, unwrapping them, and finding the fields of a class.
+
+`typing.get_type_hints` resolves all of a class's hints or none, and knows neither local names nor
+those imported under `if TYPE_CHECKING:`. So each hint is resolved alone, when it is needed.
+"""
 
 import ast
 import collections
@@ -115,6 +119,8 @@ def peel(hint: Any, *, aliases: bool = True) -> tuple[Any, list[Any]]:
             hint = get_args(hint)[0]
         elif isinstance(hint, dataclasses.InitVar):
             hint = hint.type
+        elif hint is dataclasses.InitVar or hint is typing.Final:
+            hint = Any
         elif isinstance(hint, typing.NewType):
             hint = hint.__supertype__
         elif isinstance(hint, TypeVar):
@@ -126,12 +132,17 @@ def peel(hint: Any, *, aliases: bool = True) -> tuple[Any, list[Any]]:
             return type(None) if hint is None else hint, notes
 
 
+def origin_of(hint: Any) -> Any:
+    """`list` for both `list[int]` and `list`."""
+    return get_origin(hint) or hint
+
+
 def is_alias(hint: Any) -> bool:
-    return type(get_origin(hint) or hint).__name__ == "TypeAliasType"
+    return type(origin_of(hint)).__name__ == "TypeAliasType"
 
 
 def aliased(hint: Any) -> Any:
-    alias = get_origin(hint) or hint
+    alias = origin_of(hint)
     return _fill(alias.__value__, dict(zip(alias.__type_params__, get_args(hint), strict=False)))
 
 
@@ -158,7 +169,7 @@ def is_record(cls: Any) -> bool:
 
 def fields_of(hint: Any, local_names: Mapping[str, Any]) -> list[Field]:
     """What the constructor of a record takes."""
-    cls = get_origin(hint) or hint
+    cls = origin_of(hint)
 
     def typed(name: str, otherwise: Any = Any) -> Any:
         found = hint_of(hint, name, local_names, lambda names, x: names.resolve(x, where(name)))
@@ -196,12 +207,12 @@ def hint_of(
     resolve: Callable[[Namespace, Any], Any],
 ) -> Any:
     """The hint of a field, own or inherited, with its type variables filled in. Or None."""
-    cls = get_origin(record) or record
+    cls = origin_of(record)
     own = inspect.get_annotations(cls)
     found = None
     if name not in own or is_typed_dict(cls):  # Which copies the annotations of its bases.
         for base in vars(cls).get("__orig_bases__", cls.__bases__):
-            if found is None and isinstance(get_origin(base) or base, type):
+            if found is None and isinstance(origin_of(base), type):
                 found = hint_of(base, name, local_names, resolve)
     if found is None and name in own:
         nested = {key: each for key, each in vars(cls).items() if isinstance(each, type)}

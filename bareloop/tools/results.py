@@ -1,4 +1,9 @@
-"""What a tool returned, as the model gets it."""
+"""What a tool returned, as the model gets it.
+
+The loop caps a result after the `call` hooks have seen it, so nothing is cut here but an iterator,
+which may never end. It stops between two items, some way past the cap. A hook thus sees the whole
+of anything that begins within the cap, such as a private key among the lines of a file.
+"""
 
 import inspect
 import itertools
@@ -10,11 +15,11 @@ import trio
 
 from bareloop.conversation.messages import Content, File, Image, Text, ToolResult
 from bareloop.support import paced, run_in_thread_if_large
-from bareloop.tools.objects import no_json
-from bareloop.tools.plain import Declared, Writer, as_plain
+from bareloop.tools.to_json import Declared, Writer, as_plain, no_json
 
 #: How much is read from iterators when results have no limit.
 MAX_ITERATED_CHARS = 10_000_000
+_READ_AHEAD_CHARS = 10_000
 _MANY_VALUES = 10_000
 _encoder = json.JSONEncoder(ensure_ascii=False)
 _CUT = "[... cut: there are more items than fit in a result]"
@@ -34,6 +39,19 @@ async def as_result(call_id: str, value: object, max_chars: int | None) -> ToolR
     return ToolResult(call_id, await _as_parts([] if bare is None else [value], max_chars))
 
 
+def without_read_ahead(result: ToolResult, max_chars: int | None) -> ToolResult:
+    """A result that the hooks have seen, less what was read from iterators only for their sake."""
+    if max_chars is None or len(result.text) <= max_chars or _CUT not in result.text:
+        return result
+
+    def trimmed(text: str) -> Text:
+        *cut_short, rest = text.split(_CUT)
+        return Text(_CUT.join([*(piece[:-_READ_AHEAD_CHARS] for piece in cut_short), rest]))
+
+    parts = [trimmed(part.text) if isinstance(part, Text) else part for part in result.parts]
+    return ToolResult(result.call_id, parts, result.outcome)
+
+
 async def _as_parts(values: Iterable[object], max_chars: int | None) -> list[str | Content]:
     parts: list[str | Content] = []
     for value in values:
@@ -43,15 +61,16 @@ async def _as_parts(values: Iterable[object], max_chars: int | None) -> list[str
         elif isinstance(value, bytes | bytearray):
             parts.append(as_plain(value))
         else:
-            writer = _Reader(MAX_ITERATED_CHARS if max_chars is None else max_chars)
+            writer = _IteratingWriter(max_chars)
             large = _is_large(value.value if isinstance(value, Declared) else value)
             try:
-                data = await writer.write_all(await _surely(writer.write, value, large))
+                data = await writer.write_all(await _run_shielded(writer.write, value, large))
                 is_text = isinstance(value, Declared) and isinstance(value.value, str)
                 if is_text and isinstance(data, str):
                     text = data
                 else:
-                    text = await _surely(_in_pieces if large else _encoder.encode, data, large)
+                    encode = _in_pieces if large else _encoder.encode
+                    text = await _run_shielded(encode, data, large)
             except RecursionError:
                 raise ValueError(
                     "the tool ran, but its result holds itself or is nested too deeply"
@@ -76,7 +95,7 @@ def _is_large(value: object) -> bool:
     return count > _MANY_VALUES
 
 
-async def _surely(work: Callable[[Any], Any], value: object, large: bool) -> Any:
+async def _run_shielded(work: Callable[[Any], Any], value: object, large: bool) -> Any:
     if not large:
         return work(value)
     with trio.CancelScope(shield=True):  # The tool has run, so a cancel must not lose its result.
@@ -88,12 +107,12 @@ def _in_pieces(data: object) -> str:
     return "".join(paced(_encoder.iterencode(data)))
 
 
-class _Reader(Writer):
+class _IteratingWriter(Writer):
     """Reads iterators up to a size: sync ones in a thread that a cancel abandons."""
 
-    def __init__(self, max_size: int) -> None:
+    def __init__(self, max_chars: int | None) -> None:
         super().__init__()
-        self._max_size = max_size
+        self._max_size = MAX_ITERATED_CHARS if max_chars is None else max_chars + _READ_AHEAD_CHARS
         self._in_thread = False
 
     async def write_all(self, data: object) -> object:

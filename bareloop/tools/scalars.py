@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import functools
+import numbers
 import pathlib
 import re
 import uuid
@@ -105,3 +106,18 @@ def _table() -> dict[type, Scalar]:
 def scalar_for(cls: type) -> Scalar | None:
     table = _table()
     return next((table[base] for base in cls.__mro__ if base in table), None)
+
+
+def parse_scalar(cls: type, text: str) -> object | None:
+    """The `cls` that the text spells, or None."""
+    scalar = scalar_for(cls)
+    try:
+        return scalar and scalar.read(cls, text)
+    except (NameError, AttributeError):  # A bug in a subclass of the user's.
+        raise
+    except Exception:  # Each of the standard library's parsers has errors of its own.
+        return None
+
+
+def is_numeric(cls: type | None) -> bool:
+    return isinstance(cls, type) and issubclass(cls, numbers.Number)

@@ -1,27 +1,39 @@
-"""From a type hint to its JSON schema and the way back, made together so that they agree."""
+"""From a type hint to its JSON schema, and to the target that `from_json` loads data into.
 
-import collections
+One walk over the hint makes both, so they agree, and a hint that cannot work is refused before any
+call. What belongs to pydantic is handed to pydantic. Classes are written in place, which more
+models follow; only a recursive one gets a `$ref`.
+"""
+
 import enum
-import functools
 import inspect
+import json
 import math
 import numbers
 import os
 import pathlib
+import types
 import typing
 from collections import abc
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, get_args, get_origin
+from typing import Any, NamedTuple, get_args
 
 from bareloop.errors import ConfigError
-from bareloop.tools import bounds, hints, models, values
-from bareloop.tools.conform import Schema, conforming
-from bareloop.tools.hints import NO_DEFAULT, Field, Namespace
-from bareloop.tools.plain import as_plain
+from bareloop.tools import bounds, from_json, hints, pydantic_types
+from bareloop.tools.corrections import (
+    JSON_TYPES,
+    PARSED_AS,
+    Load,
+    Mismatch,
+    Reader,
+    Schema,
+    unquote,
+)
+from bareloop.tools.from_json import ARRAYS, MAPPINGS, Custom, Slot, loader
+from bareloop.tools.hints import NO_DEFAULT, Field, Namespace, origin_of
+from bareloop.tools.pydantic_types import Adapter
 from bareloop.tools.scalars import scalar_for
-from bareloop.tools.values import Load, Slot, unquoting
 
-_KINDS = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string"}
 _SYNONYMS: dict[object, object] = {
     object: Any,
     abc.Hashable: str | int | float | bool | None,
@@ -30,40 +42,41 @@ _SYNONYMS: dict[object, object] = {
     typing.LiteralString: str,
     os.PathLike: pathlib.Path,
 }
-_ARRAYS: dict[object, Callable[[Any], object]] = {
-    **{cls: cls for cls in (list, tuple, set, frozenset, collections.deque)},
-    **dict.fromkeys([abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable], list),
-    **dict.fromkeys([abc.Set, abc.MutableSet], set),
-    abc.Iterator: iter,
+_KEY_PATTERNS = {
+    "integer": "-?[0-9]+",
+    "number": r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?",
+    "boolean": "true|false",
+    "null": "null",
 }
-_MAPPINGS: dict[object, Callable[[Any], object]] = {
-    **{cls: cls for cls in (collections.OrderedDict, collections.Counter, collections.ChainMap)},
-    **dict.fromkeys([dict, abc.Mapping, abc.MutableMapping], dict),
-    collections.defaultdict: functools.partial(collections.defaultdict, None),
-}
+_MAX_NESTING = 50
 
 
 class Shape(NamedTuple):
     schema: Schema
-    load: Load
+    target: Any
+    #: For a hint that pydantic reads. It knows the field's aliases and default.
+    adapter: Adapter | None = None
 
 
 class Builder:
-    """Classes are written in place, which more models follow; only recursive ones get a $ref."""
+    """Makes the `Reader` of one tool or one type of answer. `where` names a place in errors."""
 
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
         self._local_names = namespace.local_names
         self._definitions: dict[str, Schema] = {}
+        # The classes and aliases that the walk is inside of, and those that it met again there.
         self._open: list[Any] = []
         self._recursive: dict[Any, str] = {}
         self._loads: dict[Any, Load] = {}
 
-    def finish(self, schema: Schema) -> Schema:
-        """The schema as a root, with the definitions that it refers to."""
+    def finish(self, shape: Shape) -> Reader:
+        """The shape as a root, with the definitions that it refers to."""
+        schema = shape.schema
         if "$ref" in schema:
             schema = self._definitions.get(schema["$ref"].removeprefix("#/$defs/"), schema)
-        return {**schema, "$defs": self._definitions} if self._definitions else schema
+        definitions = {"$defs": self._definitions} if self._definitions else {}
+        return Reader({**schema, **definitions}, loader(shape.target))
 
     def record(self, make: Callable[..., object], fields: list[Field], where: str) -> Shape:
         properties, slots, spare = {}, [], []
@@ -86,13 +99,16 @@ class Builder:
             "required": [slot.keys[0] for slot in slots if slot.required],
             "additionalProperties": False,
         }
-        return Shape(schema, unquoting(values.record(make, slots)))
+        return Shape(schema, Custom(from_json.record(make, slots)))
 
     def _field(self, field: Field, where: str) -> tuple[Schema, Slot]:
+        # pydantic sees a default only if it is a `Field()` or is to be validated.
         is_checked = any(getattr(x, "validate_default", 0) for x in hints.peel(field.hint)[1])
-        given = field.default if is_checked or models.is_field(field.default) else NO_DEFAULT
-        (schema, load), adapter = self._annotated(field.hint, given, where)
-        slot = Slot(field.name, [field.name], load, field.required)
+        given = (
+            field.default if is_checked or pydantic_types.is_field(field.default) else NO_DEFAULT
+        )
+        schema, target, adapter = self.shape(field.hint, where, given)
+        slot = Slot(field.name, [field.name], loader(target), field.required)
         if adapter:
             slot = slot._replace(keys=adapter.keys(field.name))
             if field.required or given is not NO_DEFAULT:  # Else Python's own default holds.
@@ -103,129 +119,119 @@ class Builder:
             schema = {**schema, "default": default}
         return schema, slot
 
-    def shape(self, hint: Any, where: str) -> Shape:
-        return self._annotated(hint, NO_DEFAULT, where)[0]
-
-    def _annotated(
-        self, hint: Any, default: Any, where: str
-    ) -> tuple[Shape, models.Adapter | None]:
+    def shape(self, hint: Any, where: str, default: Any = NO_DEFAULT) -> Shape:
         core, notes = hints.peel(hint)
-        adapter = None
-        if models.claims(hint, default):
-            shape, adapter = self._by_pydantic(hint, default, where)
+        if pydantic_types.claims(hint, default):
+            shape = self._by_pydantic(hint, default, where)
         else:
             shape = self._bare(core, where)
-            if limits := [note for note in notes if models.package_of(note) == "annotated_types"]:
-                shape = _limited(shape, limits, where)
+            if limits := [x for x in notes if pydantic_types.package_of(x) == "annotated_types"]:
+                load = bounds.enforcing(limits, loader(shape.target), where)
+                shape = Shape(bounds.with_notes(shape.schema, limits), Custom(load))
         if description := " ".join(note for note in notes if isinstance(note, str)):
-            said = shape.schema.get("description", "")
-            shape = Shape(
-                {**shape.schema, "description": f"{description}\n{said}".strip()}, shape.load
-            )
-        return shape, adapter
+            description = f"{description}\n{shape.schema.get('description', '')}".strip()
+            shape = shape._replace(schema={**shape.schema, "description": description})
+        return shape
 
-    def _by_pydantic(
-        self, hint: Any, default: Any, where: str
-    ) -> tuple[Shape, models.Adapter | None]:
+    def _by_pydantic(self, hint: Any, default: Any, where: str) -> Shape:
         core, notes = hints.peel(hint)
         try:
-            adapter = models.Adapter(hint, default)
-            return Shape(adapter.schema(self._reserve, self._definitions), adapter.load), adapter
+            adapter = Adapter(hint, default)
+            schema = adapter.schema(self._reserve, self._definitions)
+            return Shape(schema, Custom(adapter.load), adapter)
         except Exception as exc:
-            if models.is_pydantic(get_origin(core) or core):
+            if pydantic_types.is_pydantic(origin_of(core)):
                 raise ConfigError(f"pydantic has no JSON schema for {where}: {exc}") from exc
         # It holds a class that pydantic does not know, such as one of attrs. That is built here,
         # and pydantic then applies its annotations.
-        schema, load = self._bare(core, where)
+        schema, target, _ = self._bare(core, where)
         try:
-            adapter = models.Adapter(models.built_by(load, notes), default)
+            adapter = Adapter(pydantic_types.built_by(loader(target), notes), default)
         except Exception as exc:
             raise ConfigError(f"pydantic cannot apply the annotations of {where}: {exc}") from exc
         schema = bounds.with_notes(schema, [adapter.info])
         if adapter.info.description:
             schema = {**schema, "description": adapter.info.description}
-        return Shape(schema, adapter.load), adapter
+        return Shape(schema, Custom(adapter.load), adapter)
 
     def _bare(self, hint: Any, where: str) -> Shape:
-        origin, args = get_origin(hint) or hint, get_args(hint)
+        origin = origin_of(hint)
         if not isinstance(origin, abc.Hashable):
             raise _unfit(hint, where)
         if origin in _SYNONYMS:
             return self._bare(_SYNONYMS[origin], where)
         if hint is Any:
-            return Shape({}, values.anything)
+            return Shape({}, Any)
         if hint is typing.Self and (records := [x for x in self._open if _is_record(x)]):
             return self._named(records[-1], where)
         if origin in hints.UNIONS:
-            schemas, loads = zip(*[self.shape(arg, where) for arg in args], strict=True)
-            return Shape({"anyOf": list(schemas)}, values.either(loads))
+            members = [self.shape(arg, where) for arg in get_args(hint)]
+            load = from_json.union([loader(member.target) for member in members])
+            return Shape({"anyOf": [member.schema for member in members]}, Custom(load))
         if _is_record(hint) or hints.is_alias(hint) or isinstance(hint, str | typing.ForwardRef):
             return self._named(hint, where)
-        if origin is Literal or isinstance(hint, enum.EnumType):
-            schema, load = _choice(hint, where)
-        elif origin in _ARRAYS:
-            schema, load = self._array(hint, where)
-        elif origin in _MAPPINGS:
-            schema, load = self._mapping(hint, where)
-        else:
-            schema, load = _scalar(origin, hint, where)
-        return Shape(schema, unquoting(load))
+        if from_json.is_choice(hint):
+            return _choice(hint, where)
+        if origin in ARRAYS:
+            return self._array(hint, where)
+        return self._mapping(hint, where) if origin in MAPPINGS else _scalar(hint, where)
 
     def _array(self, hint: Any, where: str) -> Shape:
-        origin, args = get_origin(hint) or hint, get_args(hint)
-        make = _ARRAYS[origin]
-        if hint == tuple[()] or (origin is tuple and args and args[-1] is not ...):
+        origin, args = origin_of(hint), get_args(hint)
+        if from_json.is_fixed_tuple(hint):
             shapes = [self.shape(arg, where) for arg in args]
             items = [shape.schema for shape in shapes]
             schema: Schema = {"type": "array", "items": items[0] if items else {}}
             if any(item != items[0] for item in items):
                 schema = {"type": "array", "prefixItems": items, "items": {"anyOf": items}}
             schema |= {"minItems": len(items), "maxItems": len(items)}
-            return Shape(schema, values.array(make, [each.load for each in shapes], repeat=False))
+            return Shape(schema, types.GenericAlias(tuple, tuple(each.target for each in shapes)))
         item = self.shape(args[0] if args else Any, where)
-        if make in (set, frozenset) and args and not _can_hash(args[0]):
+        if ARRAYS[origin] in (set, frozenset) and args and not _can_hash(args[0]):
             raise ConfigError(
                 f"{where} has the hint {hint!r}, but a set cannot hold such items; "
                 "use a list, or items that are frozen"
             )
-        load = values.array(make, [item.load], repeat=True)
-        return Shape({"type": "array", "items": item.schema}, load)
+        target = types.GenericAlias(origin, (item.target, ...) if origin is tuple else item.target)
+        return Shape({"type": "array", "items": item.schema}, target)
 
     def _mapping(self, hint: Any, where: str) -> Shape:
-        origin, args = get_origin(hint) or hint, get_args(hint) or (str,)
-        key_hint, value_hint, *_ = *args, int if origin is collections.Counter else Any
+        key_hint, value_hint = from_json.key_and_value(hint)
         key, value = self.shape(key_hint, where), self.shape(value_hint, where)
-        if any(x.get("type") != "string" for x in key.schema.get("anyOf", [key.schema]) if x):
+        if (names := _as_key(key.schema)) is None or not _can_hash(key_hint):
             raise _unfit(hint, where)
         schema = {"type": "object", "additionalProperties": value.schema or True}
-        if key.schema.keys() - {"type"}:
-            schema["propertyNames"] = key.schema
-        return Shape(schema, values.mapping(_MAPPINGS[origin], key.load, value.load))
+        if names.keys() - {"type", PARSED_AS}:
+            schema["propertyNames"] = names
+        key_target = key.target if names == key.schema else _unquoting(loader(key.target))
+        return Shape(schema, types.GenericAlias(origin_of(hint), (key_target, value.target)))
 
     def _named(self, hint: Any, where: str) -> Shape:
         """A class or an alias, which may hold itself."""
-        key = get_origin(hint) or hint, repr(get_args(hint))
+        key = origin_of(hint), repr(get_args(hint))
         if key not in self._recursive and hint in self._open:
             self._recursive[key] = self._reserve(getattr(key[0], "__name__", "Value"))
         elif key not in self._recursive:
-            if len(self._open) > 50:
-                raise ConfigError(f"the classes in {where[:80]} nest more than 50 levels deep")
+            if len(self._open) > _MAX_NESTING:
+                raise ConfigError(
+                    f"the classes in {where[:80]} nest over {_MAX_NESTING} levels deep"
+                )
             outer = self._namespace
             self._open.append(hint)
-            shape = self._expand(hint, where)
+            schema, target, _ = self._expand(hint, where)
             self._open.pop()
             self._namespace = outer
             if key not in self._recursive:
-                return shape
-            self._definitions[self._recursive[key]], self._loads[key] = shape
-        loads = self._loads
+                return Shape(schema, target)
+            self._definitions[self._recursive[key]], self._loads[key] = schema, loader(target)
+        loads = self._loads  # The load is not there until the walk has left the class.
         reference = {"$ref": f"#/$defs/{self._recursive[key]}"}
-        return Shape(reference, lambda data, reading: loads[key](data, reading))
+        return Shape(reference, Custom(lambda data: loads[key](data)))
 
     def _expand(self, hint: Any, where: str) -> Shape:
         if isinstance(hint, str | typing.ForwardRef):
             return self.shape(self._namespace.resolve(hint, where), where)
-        owner = get_origin(hint) or hint
+        owner = origin_of(hint)
         self._namespace = Namespace.of(owner, self._local_names)
         if hints.is_alias(hint):
             return self.shape(self._namespace.resolve(hints.aliased(hint), where), where)
@@ -233,7 +239,16 @@ class Builder:
             raise ConfigError(
                 f"{where} is a {owner.__name__}, which is abstract; name its subclasses"
             )
-        return self.record(owner, hints.fields_of(hint, self._local_names), where)
+        fields = hints.fields_of(hint, self._local_names)
+        try:
+            if not hints.is_typed_dict(owner):
+                inspect.signature(owner).bind(**{field.name: None for field in fields})
+        except TypeError as exc:
+            raise ConfigError(
+                f"{where} is a {owner.__name__}, whose constructor must take its fields by "
+                f"keyword: {exc}"
+            ) from None
+        return self.record(owner, fields, where)
 
     def _reserve(self, name: str) -> str:
         name += str(len(self._definitions) or "")
@@ -242,51 +257,68 @@ class Builder:
 
 
 def _is_record(hint: Any) -> bool:
-    return hints.is_record(get_origin(hint) or hint)
+    return hints.is_record(origin_of(hint))
 
 
 def _choice(hint: Any, where: str) -> Shape:
-    options = list(get_args(hint) or hint)
-    if isinstance(hint, type) and issubclass(hint, enum.Flag) and len(options) <= 6:
-        for flag in options.copy():
-            options += [flag | other for other in options if flag not in other]
-        options = list(dict.fromkeys(options))
     try:
-        written = [as_plain(option) for option in options]
-    except ValueError:
-        written = []
-    if not written:
+        options = from_json.choices(hint)
+    except ValueError:  # A member has no JSON form.
+        options = []
+    if not options:
         raise _unfit(hint, where)
-    kinds = {_KINDS.get(type(each)) for each in written}
-    kind = {"type": kinds.pop()} if len(kinds) == 1 and None not in kinds else {}
-    return Shape({**kind, "enum": written}, values.choice(list(zip(written, options, strict=True))))
+    schema: Schema = {"enum": [written for written, _ in options]}
+    kinds = {JSON_TYPES[type(written)][0] for written, _ in options}
+    if len(kinds) == 1 and kinds.isdisjoint(["array", "object"]):
+        schema = {"type": kinds.pop(), **schema}
+    return Shape(schema, from_json.choice(options))
 
 
-def _scalar(cls: Any, hint: Any, where: str) -> Shape:
-    if cls in (bool, type(None)):
-        return Shape({"type": _KINDS[cls]}, values.boolean if cls is bool else values.null)
+def _scalar(hint: Any, where: str) -> Shape:
+    cls = origin_of(hint)
+    if cls in (str, bool, type(None)):
+        return Shape({"type": JSON_TYPES[cls][0]}, cls)
     if isinstance(cls, type) and issubclass(cls, int | float):
-        return Shape({"type": "integer" if issubclass(cls, int) else "number"}, values.number(cls))
+        return Shape({"type": "integer" if issubclass(cls, int) else "number"}, cls)
     if isinstance(cls, type) and (scalar := scalar_for(cls)):
-        return Shape({"type": "string", **scalar.keywords}, values.text(cls, scalar))
+        return Shape({"type": "string", **scalar.keywords, PARSED_AS: cls}, cls)
     raise _unfit(hint, where)
 
 
-def _limited(shape: Shape, notes: list[Any], where: str) -> Shape:
-    """`annotated_types`, in a program without pydantic."""
-    schema = bounds.with_notes(shape.schema, notes)
-    for note in notes:
-        limited = bounds.with_notes(shape.schema, [note])
-        if {**limited, "description": ""} == {**shape.schema, "description": ""}:
-            raise ConfigError(f"{where} has {note!r}, which needs pydantic; import that first")
-    check = conforming(schema)
-    return Shape(schema, lambda data, reading: shape.load(check(data, reading), reading))
+def _as_key(schema: Schema) -> Schema | None:
+    """The schema of a mapping's key, which JSON writes as a string. None if it cannot be one."""
+    if not schema or schema.get("type") == "string":
+        return schema
+    if "anyOf" in schema:
+        options = [_as_key(each) for each in schema["anyOf"]]
+        return None if None in options else {"anyOf": options}
+    if "enum" in schema and not any(isinstance(each, list | dict) for each in schema["enum"]):
+        names = [each if isinstance(each, str) else json.dumps(each) for each in schema["enum"]]
+        return {"type": "string", "enum": names}
+    pattern = _KEY_PATTERNS.get(str(schema.get("type")))
+    return {"type": "string", "pattern": f"^({pattern})$"} if pattern else None
+
+
+def _unquoting(load: Load) -> Custom:
+    """For keys that are not strings, such as the "7" of a `dict[int, str]`."""
+
+    def load_key(text: str) -> object:
+        try:
+            return load(text)
+        except Mismatch as problem:
+            try:
+                key = unquote(text)
+            except ValueError:
+                raise problem from None
+        return load(key)
+
+    return Custom(load_key)
 
 
 def _can_hash(hint: Any) -> bool:
     def can(each: Any) -> bool:
-        cls = get_origin(each) or each
-        cls = _ARRAYS.get(cls) or _MAPPINGS.get(cls) or cls
+        cls = origin_of(each)
+        cls = ARRAYS.get(cls) or MAPPINGS.get(cls) or cls
         if cls is tuple:
             return all(_can_hash(arg) for arg in get_args(each) if arg is not ...)
         return getattr(cls, "__hash__", None) is not None
@@ -297,6 +329,6 @@ def _can_hash(hint: Any) -> bool:
 def _unfit(hint: Any, where: str) -> ConfigError:
     return ConfigError(
         f"{where} has the hint {hint!r}, which has no JSON schema; use str, int, float, bool, "
-        "Literal, Enum, a union, a list, a dict with str keys, an attrs class, a dataclass, a "
+        "Literal, Enum, a union, a list, a dict with scalar keys, an attrs class, a dataclass, a "
         "TypedDict or a pydantic model, or write the schema yourself"
     )

@@ -1,68 +1,67 @@
 """What a function takes: its schema, and how a model's arguments become a call."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Unpack, get_args, get_origin
 
-from attrs import frozen
+from attrs import evolve, frozen
 
+from bareloop.conversation.waits import Suspend
 from bareloop.errors import ConfigError
-from bareloop.tools import hints, models
-from bareloop.tools.conform import Schema, conforming
+from bareloop.tools import hints, pydantic_types
 from bareloop.tools.context import ToolContext
+from bareloop.tools.corrections import Load, Reader, Schema
 from bareloop.tools.docstrings import parse_docstring
 from bareloop.tools.hints import Field, Namespace
-from bareloop.tools.plain import Declared, needs_hint
+from bareloop.tools.pydantic_types import Adapter
 from bareloop.tools.schema import Builder
 from bareloop.tools.state import Source, check_state_class
-from bareloop.tools.values import Load, Mismatch
+from bareloop.tools.to_json import Declared, needs_hint
 
 
-class Supplied(NamedTuple):
-    """A `State[cls]` or `Provided[cls]` parameter."""
+class Hidden(NamedTuple):
+    """A parameter that the model never sees. Without a `source`, it takes the `ToolContext`."""
 
     name: str
-    source: Source
-    cls: type
+    source: Source | None = None
+    cls: type = ToolContext
+
+    def fetch(self, context: Any) -> object:
+        if self.source is None:
+            return context
+        return (
+            context.state(self.cls) if self.source is Source.STATE else context.provided(self.cls)
+        )
 
 
 @frozen(kw_only=True)
 class Signature:
-    """Without a `load`, the function takes the arguments as one dict."""
+    """How to call a tool's function. Without a `reader`, it takes the arguments as one dict."""
 
-    load: Load | None = None
+    reader: Reader | None = None
     #: The parameters that go by position, with their defaults.
     positional: tuple[tuple[str, object], ...] = (("arguments", None),)
-    contexts: tuple[str, ...] = ()
-    supplied: tuple[Supplied, ...] = ()
+    hidden: tuple[Hidden, ...] = ()
     #: The return hint, if the result cannot be written without it.
     returns: Any = None
 
     def classes_from(self, source: Source) -> tuple[type, ...]:
-        return tuple(dict.fromkeys(each.cls for each in self.supplied if each.source is source))
+        return tuple(dict.fromkeys(each.cls for each in self.hidden if each.source is source))
 
-    def fill(
-        self, function: Callable[..., Any], values: dict[str, Any], context: Any
-    ) -> Callable[[], Any]:
-        def call() -> object:
-            keywords = values | dict.fromkeys(self.contexts, context)
-            for name, source, cls in self.supplied:
-                keywords[name] = (context.state if source is Source.STATE else context.provided)(
-                    cls
-                )
-            args = [keywords.pop(name, default) for name, default in self.positional]
-            result = function(*args, **keywords)
-            return result if self.returns is None else _declare(result, self.returns)
-
-        return call
+    def call(self, function: Callable[..., Any], values: dict[str, Any], context: Any) -> object:
+        keywords = values | {each.name: each.fetch(context) for each in self.hidden}
+        args = [keywords.pop(name, default) for name, default in self.positional]
+        result = function(*args, **keywords)
+        return result if self.returns is None else _declare(result, self.returns)
 
 
 def _declare(value: object, hint: Any) -> object:
     async def when_done(awaitable: Awaitable[object]) -> object:
-        return Declared(await awaitable, hint)
+        return _declare(await awaitable, hint)
 
+    if value is Suspend or isinstance(value, Suspend):  # It is for the loop, and is no result.
+        return value
     return when_done(value) if inspect.isawaitable(value) else Declared(value, hint)
 
 
@@ -80,51 +79,36 @@ def takes_self(function: Callable[..., Any]) -> bool:
     )
 
 
-def of_raw_function(function: Callable[..., Any], local_names: Mapping[str, Any]) -> Signature:
+def of_raw_function(function: Any, label: str, local_names: Mapping[str, Any]) -> Signature:
+    """The arguments go to the first parameter that is not hidden."""
     namespace = _namespace(function, local_names)
     try:
         parameters = _parameters(function)
     except ConfigError:  # A builtin.
         return Signature()
-    label = getattr(innermost(function), "__name__", "the function")
-    given = function.keywords if isinstance(function, functools.partial) else {}
-    contexts, supplied, positional = [], [], []
-    takes_arguments = False
+    hidden, positional = [], []
     for each in parameters:
+        is_past_arguments = "arguments" in positional
         where = f"{label}.{each.name}"
-        hint = namespace.glance(each.annotation)
-        if each.name in given:
-            continue
-        if _asks_for_context(each.annotation, namespace):
-            contexts.append(each.name)
-        elif _source_of(hint, where):
-            supplied.append(_supplied(each.name, namespace.resolve(each.annotation, where), where))
-        elif not takes_arguments:
-            takes_arguments = True
+        if found := _hidden(each.name, _raw_hint(each.annotation, namespace, where), where):
+            hidden.append(found)
+            if each.kind is each.POSITIONAL_ONLY or not is_past_arguments:
+                positional.append(each.name)
+        elif not is_past_arguments:
             positional.append("arguments")
-            continue
-        else:
-            continue
-        if each.kind is each.POSITIONAL_ONLY or not takes_arguments:
-            positional.append(each.name)
-    if not takes_arguments:
+    if "arguments" not in positional:
         raise ConfigError(f"{label} needs a parameter for the arguments, which come as one dict")
-    return Signature(
-        positional=tuple((name, None) for name in positional),
-        contexts=tuple(contexts),
-        supplied=tuple(supplied),
-    )
+    return Signature(positional=tuple((name, None) for name in positional), hidden=tuple(hidden))
 
 
 def of_typed_function(
-    function: Callable[..., Any], label: str, local_names: Mapping[str, Any], *, is_method: bool
+    function: Any, label: str, local_names: Mapping[str, Any], *, is_method: bool
 ) -> tuple[Signature, str, Schema]:
     """The signature, the description and the schema."""
     namespace = _namespace(function, local_names)
-    given = function.keywords if isinstance(function, functools.partial) else {}
-    parameters = [each for each in _parameters(function)[is_method:] if each.name not in given]
+    parameters = _parameters(function)[is_method:]
     fields: list[Field] = []
-    contexts, supplied, starred = [], [], []
+    hidden, starred = [], []
     for each in parameters:
         where = f"{label}.{each.name}"
         if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
@@ -135,10 +119,8 @@ def of_typed_function(
                 starred.append(f"{where} is {each.kind.description}")
         elif each.annotation is each.empty:
             raise ConfigError(f"{where} has no type hint; add one, such as `{each.name}: str`")
-        elif _is_context(hint := namespace.resolve(each.annotation, where)):
-            contexts.append(each.name)
-        elif _source_of(hint, where):
-            supplied.append(_supplied(each.name, hint, where))
+        elif found := _hidden(each.name, hint := namespace.resolve(each.annotation, where), where):
+            hidden.append(found)
         else:
             fields.append(Field(each.name, hint, each.default is each.empty, each.default))
     if starred and not fields:  # Often a decorator that lacks functools.wraps.
@@ -148,44 +130,54 @@ def of_typed_function(
     description, notes = parse_docstring(_docstring(innermost(function)), types)
     builder = Builder(namespace)
     described = [field._replace(description=notes.get(field.name)) for field in fields]
-    schema, load = builder.record(dict, described, label)
-    schema = builder.finish(schema)
+    reader = builder.finish(builder.record(dict, described, label))
     if hasattr(function, "raw_function"):
-        load = _for_validate_call(load, fields, schema)
+        reader = evolve(reader, load=_for_validate_call(reader.load, fields))
+    positional = [each for each in parameters if each.kind is each.POSITIONAL_ONLY]
+    if _dispatcher(function):  # It chooses by its first argument, which must go by position.
+        positional = positional or parameters[:1]
     returns = inspect.signature(function).return_annotation
-    returns = namespace.glance(returns) if models.in_use() else None
+    returns = namespace.glance(returns) if pydantic_types.in_use() else None
     signature = Signature(
-        load=load,
-        positional=tuple((p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_ONLY),
-        contexts=tuple(contexts),
-        supplied=tuple(supplied),
+        reader=reader,
+        positional=tuple((each.name, each.default) for each in positional),
+        hidden=tuple(hidden),
         returns=returns if needs_hint(returns) else None,
     )
-    return signature, description, schema
+    return signature, description, reader.schema
 
 
-def _for_validate_call(load: Load, fields: list[Field], schema: Schema) -> Load:
+def _for_validate_call(load: Load, fields: list[Field]) -> Load:
     """`pydantic.validate_call` applies aliases and validators again, so it gets what was sent."""
     keys = {
-        field.name: models.Adapter(field.hint, field.default, any_class=True).keys(field.name)
+        field.name: Adapter(field.hint, field.default, any_class=True).keys(field.name)
         for field in fields
-        if models.is_field(field.default) or needs_hint(field.hint)
+        if pydantic_types.is_field(field.default) or needs_hint(field.hint)
     }
 
-    def load_as_sent(data: Any, reading: Any) -> object:
-        values = {name: x for name, x in load(data, reading).items() if name not in keys}
-        with contextlib.suppress(Mismatch):  # A validator may take more than its schema says.
-            data = conforming(schema)(data, reading)
+    def load_as_sent(data: Any) -> object:
+        values = {name: value for name, value in load(data).items() if name not in keys}
         return values | {key: data[key] for each in keys.values() for key in each if key in data}
 
     return load_as_sent
 
 
+def _dispatcher(function: Any) -> object:
+    """The `register` of a function made with `singledispatch` or `singledispatchmethod`."""
+    register = getattr(innermost(function), "register", None)
+    return register if getattr(register, "__module__", None) == "functools" else None
+
+
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Those that a caller has yet to give."""
     try:
-        return list(inspect.signature(function).parameters.values())
+        parameters = list(inspect.signature(function).parameters.values())
     except (ValueError, TypeError) as exc:
         raise ConfigError(f"{exc}; wrap it in a function with type hints") from None
+    if inspect.ismethod(_dispatcher(function)):  # A singledispatchmethod shows its bound `self`.
+        parameters = [each for each in parameters if each.name not in ("self", "cls")]
+    given = function.keywords if isinstance(function, functools.partial) else {}
+    return [each for each in parameters if each.name not in given]
 
 
 def _namespace(function: Any, local_names: Mapping[str, Any]) -> Namespace:
@@ -203,30 +195,29 @@ def _docstring(function: Any) -> str:
     return doc
 
 
-def _source_of(hint: Any, where: str) -> Source | None:
-    if sources := [note for note in hints.peel(hint)[1] if isinstance(note, Source)]:
-        return sources[0]
-    for inner in get_args(hint):
-        if source := _source_of(inner, where):  # The model would be asked for it.
-            raise ConfigError(f"{source.value}[...] must be the whole hint of {where}")
-    return None
-
-
-def _supplied(name: str, hint: Any, where: str) -> Supplied:
+def _hidden(name: str, hint: Any, where: str) -> Hidden | None:
+    if any(ToolContext in getattr(each, "__mro__", ()) for each in hints.members(hint)):
+        return Hidden(name)
+    if (source := _source_in(hint)) is None:
+        return None
     cls, notes = hints.peel(hint)
-    source = next(note for note in notes if isinstance(note, Source))
+    if not any(note is source for note in notes):  # The model would be asked for it.
+        raise ConfigError(f"{source.value}[...] must be the whole hint of {where}")
     if cls is Any or not isinstance(cls, type):
         raise ConfigError(f"{where} needs one class, as in {source.value}[MyClass], not {cls!r}")
     if source is Source.STATE:
         check_state_class(cls)
-    return Supplied(name, source, cls)
+    return Hidden(name, source, cls)
 
 
-def _is_context(hint: Any) -> bool:
-    return any(ToolContext in getattr(each, "__mro__", ()) for each in hints.members(hint))
+def _source_in(hint: Any) -> Source | None:
+    found = [*hints.peel(hint)[1], *map(_source_in, get_args(hint))]
+    return next((each for each in found if isinstance(each, Source)), None)
 
 
-def _asks_for_context(annotation: Any, namespace: Namespace) -> bool:
+def _raw_hint(annotation: Any, namespace: Namespace, where: str) -> Any:
+    """Such a function's hints need not be resolvable, but for those of its hidden parameters."""
     hint = namespace.glance(annotation)
-    # A module that is imported only for type checkers may hand the class on.
-    return _is_context(hint) or (hint is Any and str(annotation).endswith(".ToolContext"))
+    if hint is Any and str(annotation).endswith(".ToolContext"):
+        return ToolContext  # From a module that is imported only for type checkers.
+    return namespace.resolve(annotation, where) if _source_in(hint) else hint

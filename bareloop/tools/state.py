@@ -7,24 +7,26 @@ loaded once before it is stored, and is refused unless it came back exactly as i
 
 import base64
 import collections
+import copy
 import dataclasses
+import datetime
 import enum
 import functools
 import json
 import math
 import types
 from collections import abc
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar, get_args, get_origin
+from collections.abc import Callable
+from typing import Annotated, Any, ForwardRef, Self, TypeAlias, TypeVar, get_args
 
 import attrs
 
 from bareloop.errors import ConfigError
-from bareloop.tools import hints, models
-from bareloop.tools.hints import Namespace
+from bareloop.tools import from_json, hints, pydantic_types
+from bareloop.tools.corrections import Load
+from bareloop.tools.from_json import Custom, Slot
+from bareloop.tools.hints import Namespace, origin_of
 from bareloop.tools.scalars import scalar_for
-
-if TYPE_CHECKING:
-    import cattrs
 
 T = TypeVar("T")
 
@@ -57,7 +59,7 @@ def check_state_class(cls: type) -> None:
 
 def dump_state(value: object) -> Any:
     """The JSON data from which `load_state` makes an equal value, or a `ConfigError`."""
-    cls = type(value)
+    cls: Any = type(value)
     try:
         text = json.dumps(_write(value), ensure_ascii=False, separators=(",", ":"))
         if (size := len(text.encode())) > MAX_STATE_BYTES:
@@ -65,7 +67,7 @@ def dump_state(value: object) -> Any:
                 f"the state {cls.__name__} is {size:,} bytes of JSON, and may be at most "
                 f"{MAX_STATE_BYTES:,}; keep large data elsewhere, and its name in the state"
             )
-        _require_same(value, _converter().structure(json.loads(text), cls), cls.__name__)
+        _require_same(value, _load_of(cls)(json.loads(text)), cls.__name__)
     except ConfigError:
         raise
     except Exception as exc:
@@ -78,8 +80,10 @@ def dump_state(value: object) -> Any:
 
 def load_state(cls: type[T], data: object) -> T:
     """A new `cls` from what `dump_state` gave, or a `ConfigError`."""
+    hint: Any = cls
     try:
-        return _converter().structure(json.loads(json.dumps(data)), cls)
+        value: T = _load_of(hint)(copy.deepcopy(data))  # A field of type Any would share it.
+        return value
     except Exception as exc:
         raise ConfigError(
             f"the stored state {cls.__name__} does not fit its class: {_cause(exc)}; restore the "
@@ -91,6 +95,7 @@ def _cause(error: Exception) -> str:
     return "it holds itself, or nests too deeply" if type(error) is RecursionError else str(error)
 
 
+@functools.lru_cache(1024)
 def _field_names(cls: Any) -> list[str] | None:
     """None for a class that does not declare its fields."""
     if hasattr(cls, "__pydantic_private__"):
@@ -103,28 +108,37 @@ def _field_names(cls: Any) -> list[str] | None:
 
 
 def _contents(value: Any) -> dict[str, object] | None:
-    cls = type(value)
+    cls: Any = type(value)
     if (names := _field_names(cls)) is None:
         return None
     for name in getattr(value, "__dict__", ()):
-        is_cache = isinstance(getattr(cls, name, None), functools.cached_property)
-        if name not in names and not is_cache and not name.startswith("__"):
+        if name in names or name.startswith("__"):
+            continue
+        if not isinstance(getattr(cls, name, None), functools.cached_property):
             raise ValueError(f"the attribute {cls.__name__}.{name} is not declared as a field")
     fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
     return fields | (getattr(value, "__pydantic_extra__", None) or {})
 
 
 def _write(value: Any) -> Any:
+    if type(value) in (str, int, bool, types.NoneType):
+        return value
     if isinstance(value, enum.Enum):
         return _write(value.value)
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
-    if isinstance(value, str | int | float | None):
+    if isinstance(value, str | int | float):
         return value
     if isinstance(value, bytes | bytearray):
         return base64.b64encode(value).decode()
     if (fields := _contents(value)) is not None:
-        return _write(fields)
+        return {name: _write(each) for name, each in fields.items()}
+    if isinstance(value, datetime.datetime) and hasattr(value.tzinfo, "key"):
+        return f"{value.isoformat()}[{value.tzinfo}]"  # A ZoneInfo, as RFC 9557 writes it.
+    if isinstance(value, collections.deque) and value.maxlen is not None:
+        return {"maxlen": value.maxlen, "items": _write(list(value))}
+    if pydantic_types.package_of(value).startswith("pydantic"):  # Such as an address.
+        return str(value)
     if scalar := scalar_for(type(value)):
         return scalar.write(value)
     if isinstance(value, abc.Mapping):
@@ -140,6 +154,10 @@ def _write(value: Any) -> Any:
 def _require_same(old: Any, new: Any, where: str) -> None:
     if type(old) is not type(new):
         raise ValueError(f"{where} is a {type(old).__name__}, but loads as a {type(new).__name__}")
+    if old is new or (type(old) in (str, int) and old == new):
+        return
+    if isinstance(old, collections.defaultdict) and old.default_factory is not new.default_factory:
+        raise ValueError(f"{where} would lose its default_factory")
     if (fields := _contents(old)) is not None:
         old, new = fields, _contents(new)
     if isinstance(old, abc.Mapping) and old.keys() == new.keys():
@@ -152,35 +170,81 @@ def _require_same(old: Any, new: Any, where: str) -> None:
         raise ValueError(f"{where} would load as another value")
 
 
-def _load_record(data: Any, hint: Any) -> object:
-    cls = get_origin(hint) or hint
-    names = _field_names(cls) or []
-    is_model = hasattr(cls, "__pydantic_private__")
-    if not isinstance(data, dict):
-        raise ValueError(f"a {type(data).__name__} is no {cls.__name__}")
-    fields = {}
-    for name, each in data.items():
-        if name not in names and not (is_model and cls.model_config.get("extra") == "allow"):
-            raise ValueError(f"{cls.__name__} has no field {name!r}")
-        if is_model and name in cls.model_fields:
-            inner = cls.model_fields[name].annotation
+@functools.lru_cache(128)
+def _load_of(cls: Any) -> Load:
+    return from_json.loader(_target(cls))
+
+
+def _target(hint: Any, owner: Any = None) -> Any:
+    """What cattrs is to load for a hint in the class `owner`. Annotations are left out."""
+    hint, _ = hints.peel(hint)
+    cls, args = origin_of(hint), get_args(hint)
+
+    def load_of(inner: Any) -> Load:
+        return from_json.loader(_target(inner, owner))
+
+    if cls in _EXACT:
+        return Custom(_EXACT[cls])
+    if isinstance(cls, type) and issubclass(cls, enum.Flag):
+        return Custom(lambda data: cls(_EXACT[int](data)))
+    if hint is Any or hint is ...:
+        return hint
+    if from_json.is_choice(hint):
+        return from_json.choice(from_json.choices(hint))
+    if cls in (object, Self):
+        return Any if cls is object else _target(owner)
+    if cls in hints.UNIONS:
+        return Custom(from_json.union([load_of(member) for member in args]))
+    # These may hold themselves, so they are looked into only when data reaches them.
+    if isinstance(hint, str | ForwardRef):
+        return _lazy(lambda: load_of(Namespace.of(owner, {}).resolve(hint, "a state's field")))
+    if hints.is_alias(hint):
+        return _lazy(lambda: from_json.loader(_target(hints.aliased(hint), cls)))
+    if _field_names(cls) is not None or hints.is_typed_dict(cls):
+        return _lazy(lambda: _record(hint))
+    if cls in from_json.MAPPINGS:
+        return Custom(_mapping(hint, owner))
+    if cls in from_json.ARRAYS:
+        items = tuple(_target(arg, owner) for arg in args)
+        target = types.GenericAlias(cls, items) if args else hint
+        return Custom(_deque(target)) if cls is collections.deque else target
+    if pydantic_types.is_pydantic(cls):
+        return Custom(pydantic_types.Adapter(hint).load)
+    return cls
+
+
+def _lazy(make: Callable[[], Load]) -> Custom:
+    made = functools.cache(make)
+    return Custom(lambda data: made()(data))
+
+
+def _record(hint: Any) -> Load:
+    cls = origin_of(hint)
+    names = _field_names(cls)
+    slots = []
+    for name in cls.__annotations__ if names is None else names:
+        if declared := getattr(cls, "model_fields", {}).get(name):
+            inner = declared.annotation
         else:
-            inner = hints.hint_of(hint, name, {}, Namespace.glance) or Any
-        try:
-            fields[name] = _converter().structure(each, hints.peel(inner)[0])
-        except (ValueError, TypeError) as exc:
-            raise ValueError(f"{name}: {exc}") from exc
-    if issubclass(cls, tuple):
+            inner = hints.hint_of(hint, name, {}, lambda names, x: names.resolve(x, cls.__name__))
+        required = bool(declared and declared.is_required())
+        slots.append(Slot(name, [name], from_json.loader(_target(inner or Any, hint)), required))
+    is_open = getattr(cls, "model_config", {}).get("extra") == "allow"
+    load_fields = from_json.record(dict, slots, is_open=is_open)
+    return lambda data: _assemble(cls, load_fields(data))
+
+
+def _assemble(cls: Any, fields: dict[str, object]) -> object:
+    """Make an instance with exactly these values, whatever its validators would make of them."""
+    if issubclass(cls, tuple | dict):
         return cls(**fields)
-    if is_model:
-        if lacking := [n for n, x in cls.model_fields.items() if x.is_required() and n not in data]:
-            raise ValueError(f"{cls.__name__}.{lacking[0]} is not stored, and has no default")
-        private = {n: fields.pop(n) for n in cls.__private_attributes__ if n in fields}
+    if hasattr(cls, "__pydantic_private__"):
+        private = {name: fields.pop(name) for name in cls.__private_attributes__ if name in fields}
         model = cls.model_construct(**fields)
         for name, each in private.items():
             setattr(model, name, each)
         return model
-    if len(fields) == len(names):
+    if list(fields) == _field_names(cls):
         value = object.__new__(cls)
     elif attrs.has(cls):  # The constructor knows the defaults of the fields that are new.
         given = [x for x in attrs.fields(cls) if x.init and x.name in fields]
@@ -192,59 +256,50 @@ def _load_record(data: Any, hint: Any) -> object:
     return value
 
 
-def _load_scalar(data: Any, cls: Any) -> object:
-    if cls is float and (type(data) in (int, float) or data in ("NaN", "Infinity", "-Infinity")):
-        return float(data) if isinstance(data, str) else data
-    if type(data) is cls:
-        return data
-    if isinstance(data, str) and issubclass(cls, bytes | bytearray):
-        return cls(base64.b64decode(data, validate=True))
-    if isinstance(data, str) and (scalar := scalar_for(cls)):
-        return scalar.read(cls, data)
-    raise ValueError(f"a {type(data).__name__} is no {cls.__name__}")
+def _mapping(hint: Any, owner: Any) -> Load:
+    """It is stored as an object if its keys are written as strings, and otherwise as pairs."""
+    cls, (key, value) = origin_of(hint), from_json.key_and_value(hint)
+    pair = _target(key if get_args(hint) else Any, owner), _target(value, owner)
+    load = from_json.loader(types.GenericAlias(list, types.GenericAlias(tuple, pair)))
+    make = from_json.MAPPINGS[cls]
+    if cls is collections.defaultdict:
+        make = functools.partial(cls, origin_of(value))
+    return lambda data: make(dict(load([*map(list, data.items())] if type(data) is dict else data)))
 
 
-def _load_union(data: object, hint: Any) -> object:
-    for member in get_args(hint):
-        try:
-            return _converter().structure(data, member)
-        except Exception:
-            continue
-    raise ValueError(f"a {type(data).__name__} fits no member of {hint}")
-
-
-def _load_dict(data: Any, hint: Any) -> object:
-    pairs: Any = types.GenericAlias(list, types.GenericAlias(tuple, get_args(hint)))
-    return dict(_converter().structure(data.items() if isinstance(data, dict) else data, pairs))
-
-
-def _is_dict(hint: object) -> bool:
-    origin: object = get_origin(hint)
-    return origin in (dict, abc.Mapping, abc.MutableMapping)
-
-
-def _is_union(hint: object) -> bool:
-    origin: object = get_origin(hint)
-    return origin in hints.UNIONS
-
-
-def _is_scalar(cls: Any) -> bool:
-    if not isinstance(cls, type) or issubclass(cls, enum.Enum) or models.is_pydantic(cls):
-        return False
-    return cls in (int, float, bool, type(None)) or scalar_for(cls) is not None
-
-
-@functools.cache
-def _converter() -> "cattrs.Converter":
-    import cattrs
-
-    converter = cattrs.Converter(detailed_validation=False, forbid_extra_keys=True)
-    for cls in (str, bytes, int, float, bool):
-        converter.register_structure_hook(cls, _load_scalar)
-    converter.register_structure_hook_func(_is_scalar, _load_scalar)
-    converter.register_structure_hook_func(_is_union, _load_union)
-    converter.register_structure_hook_func(
-        lambda x: _field_names(get_origin(x) or x) is not None, _load_record
+def _deque(target: Any) -> Load:
+    load = from_json.loader(target)
+    return lambda data: (
+        collections.deque(load(data["items"]), data["maxlen"]) if type(data) is dict else load(data)
     )
-    converter.register_structure_hook_func(_is_dict, _load_dict)
-    return converter
+
+
+def _exact_number(kinds: tuple[type, ...], data: Any) -> object:
+    if float in kinds and data in ("NaN", "Infinity", "-Infinity"):
+        return float(data)
+    if type(data) not in kinds:
+        raise from_json.unexpected("a number" if float in kinds else "an integer", data)
+    return data
+
+
+def _exact_datetime(data: Any) -> object:
+    import zoneinfo
+
+    text, _, zone = _TEXT(data).removesuffix("]").partition("[")
+    value: Any = from_json.construct(datetime.datetime.fromisoformat, text)
+    return value.astimezone(zoneinfo.ZoneInfo(zone)) if zone else value
+
+
+def _exact_bytes(data: Any) -> Any:
+    return from_json.construct(base64.b64decode, _TEXT(data), validate=True)
+
+
+_TEXT = from_json.loader(str)
+#: The values that a state stores more exactly than a model would write them.
+_EXACT: dict[object, Load] = {
+    int: functools.partial(_exact_number, (int,)),
+    float: functools.partial(_exact_number, (int, float)),
+    bytes: _exact_bytes,
+    bytearray: lambda data: bytearray(_exact_bytes(data)),
+    datetime.datetime: _exact_datetime,
+}

@@ -88,7 +88,9 @@ async def test_a_string_needs_no_quotes_and_an_object_schema_no_wrapper():
     assert (value, requests[0].output_schema) == ({"n": 1}, schema)
 
 
-@pytest.mark.parametrize("output_type", ["json", Bird("wren"), [Bird], {"name": str}])
+@pytest.mark.parametrize(
+    "output_type", ["json", Bird("wren"), [Bird], {"name": str}, {"type": "int"}]
+)
 async def test_what_is_no_type_is_refused(output_type):
     with pytest.raises(ConfigError, match="output_type"):
         await ask(output_type)

@@ -221,7 +221,7 @@ def echo(box: Box) -> Box:
 client = ScriptedClient(Say(Call("echo", {"box": {"n": 1}})), '{"n": 0}', '{"n": 2}')
 output = trio.run(lambda: bareloop.BareLoop(client, tools=[echo]).turn("go", output_type=Box))
 assert (output.tool_results[0].text, output.value) == ('{"n": 1}', Box(2))
-assert "pydantic" not in sys.modules
+assert {"pydantic", "jsonschema"}.isdisjoint(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
 
@@ -254,10 +254,9 @@ def holder(method, template):
     [
         ValueError(Card()),
         holder("__str__", "Has {0[0]}"),
-        holder("__repr__", "Wallet({})"),
-        holder("__repr__", "<Wallet {}>"),
+        holder("__str__", "Wallet({})"),
     ],
-    ids=range(4),
+    ids=range(3),
 )
 async def test_the_text_of_what_holds_a_model_has_no_excluded_field(value):
     text = (await result_of(value)).text

@@ -18,8 +18,8 @@ import numpy
 import pytest
 import trio
 
-from bareloop import File, Image, Limits, tool
-from bareloop.tools.results import as_result
+from bareloop import File, Image, Limits, ToolResult, tool
+from bareloop.tools.results import as_result, without_read_ahead
 from tests.tools.helpers import call, result_of
 
 TIME_FIELDS = [name for name in dir(time.struct_time) if name.startswith("tm_")]
@@ -27,22 +27,11 @@ TIME_FIELDS = [name for name in dir(time.struct_time) if name.startswith("tm_")]
 
 class Plain:
     def __init__(self):
-        self.a, self._private = 1, 2
+        self.api_key = "hunter2"
 
 
-def shown_as(text):
-    order = type("Order", (), {"__repr__": lambda self: text})()
-    order.id, order.name = 7, "ann"
-    return order
-
-
-class Account:
-    def __init__(self):
-        self._balance, self._pin = 3, 1234
-
-    @property
-    def balance(self):
-        return self._balance
+def with_text(method, text):
+    return type("Order", (Plain,), {method: lambda self: text})()
 
 
 async def trickle():
@@ -73,41 +62,54 @@ def row():
         (lambda: array.array("i", [1]), [1]),
         (lambda: collections.ChainMap({"a": 1}), {"a": 1}),
         (lambda: collections.namedtuple("Pair", "a b")(1, 2), {"a": 1, "b": 2}),
-        (lambda: types.SimpleNamespace(a=1), {"a": 1}),
         (lambda: email.message_from_string("To: a\n\nBody"), "To: a\n\nBody"),
         (lambda: time.gmtime(0), {n: getattr(time.gmtime(0), n) for n in TIME_FIELDS}),
-        (Plain, {"a": 1}),
         (row, {"a": 1}),
-        (Account, {"balance": 3}),
-        (lambda: [shown_as("<Order id=7 name='ann'>")], [{"id": 7, "name": "ann"}]),
-        (lambda: shown_as("Order(7, note='wait...')"), "Order(7, note='wait...')"),
+        (lambda: [with_text("__str__", "Order 7")], ["Order 7"]),
         (lambda: {"type": int, "key": len}, {"type": "int", "key": "len"}),
         (lambda: re.match("a(b)", "abc"), {"match": "ab", "span": [0, 2], "groups": ["b"]}),
-        (
-            lambda: subprocess.CompletedProcess("make", 0, b"Building..."),
-            {"args": "make", "returncode": 0, "stdout": "Building...", "stderr": None},
-        ),
     ],
 )
 async def test_all_the_data_arrives(make, data):
     assert json.loads((await result_of(make())).text) == data
 
 
-async def test_what_has_no_json_form_is_an_error_that_says_the_tool_ran():
-    circle = []
-    circle.append(circle)
-    response = await result_of(httpx.Response(201, text="hi"))
-    assert response.outcome == "error" and "201 Created" in response.text
-    for value in (
-        object(),
-        len,
-        [shown_as("<Order 7>")],
-        shown_as("Order(...)"),
-        threading.Lock(),
-        circle,
-    ):
-        result = await result_of(value)
-        assert result.outcome == "error" and "the tool ran" in result.text
+def circle():
+    items = []
+    items.append(items)
+    return items
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *[object, Plain, threading.Lock, circle],
+        lambda: len,
+        lambda: {"a": iter([Plain()])},
+        lambda: with_text("__repr__", "Order(api_key='hunter2')"),
+        lambda: types.SimpleNamespace(api_key="hunter2"),
+        lambda: subprocess.CompletedProcess(["login", "hunter2"], 0),
+        lambda: httpx.Request("GET", "http://127.0.0.1/hunter2"),
+    ],
+)
+async def test_what_has_no_json_form_and_no_str_is_an_error_that_shows_none_of_it(make):
+    result = await result_of(make())
+    assert result.outcome == "error" and "the tool ran" in result.text
+    assert "hunter2" not in result.text
+
+
+async def test_an_exception_in_a_result_has_its_credentials_hidden():
+    text = (await result_of([OSError("postgresql://app:hunter2@db is down")])).text
+    assert "is down" in text and "hunter2" not in text
+
+
+@pytest.mark.parametrize("before", [40, 490, 1450, 1490])
+async def test_no_part_of_a_secret_that_spans_the_cut_of_an_iterator_is_left(before):
+    key = ["BEGIN", *["secret"] * 100, "END"]
+    lines = itertools.chain(["a line"] * before, key, itertools.repeat("a line"))
+    redacted = re.sub("BEGIN.*?END", "[key]", (await as_result("id", lines, 5000)).text)
+    shown = without_read_ahead(ToolResult("id", redacted), 5000).text
+    assert "secret" not in shown and "a line" in shown and "more items" in shown
 
 
 async def endless():
@@ -120,7 +122,7 @@ async def endless():
 )
 async def test_an_endless_iterator_is_cut_and_says_so(make):
     text = (await result_of(make(), limits=Limits(result_chars=1000))).text
-    assert "more items" in text and len(text) == 1000
+    assert "more items" in text and len(text) <= 1000
 
 
 async def test_an_iterator_that_just_fits_is_whole():

@@ -11,7 +11,7 @@ import json
 import numbers
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, ClassVar, TypedDict, Unpack
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, TypedDict, Unpack
 
 import attrs
 import pytest
@@ -45,6 +45,9 @@ def test_quoted_values_are_read_and_fitting_ones_left():
         (int | None, "null", None),
         (str | None, "null", "null"),
         (int | str, "1", "1"),
+        (datetime.time | None, "null", None),
+        (decimal.Decimal | float, 1.5, 1.5),
+        (dict[int, int], {"1": "2"}, {1: 2}),
         (list[int] | list[str], ["1"], ["1"]),
         (enum.IntEnum("Level", ["LOW"]), "1", 1),
         (int, '"3.0"', 3),
@@ -118,6 +121,20 @@ class Shop:
     async def __call__(self, n: int):
         return n + 1
 
+    @functools.singledispatchmethod
+    def by_type(self, n: int | str): ...
+
+    @by_type.register
+    def _(self, n: int):
+        return n + 1
+
+
+@functools.singledispatch
+def by_type(n: int | str): ...
+
+
+by_type.register(int, lambda n: n + 1)
+
 
 def by_position(m: int = 1, n: int = 0, /):
     return m + n
@@ -136,6 +153,7 @@ def unpacked(**options: Unpack[Options]):
     [
         *[Shop.outer, Shop().outer, Shop.inner, Shop.static, Shop(), functools.partial(Shop())],
         *[by_position, with_spare, unpacked, functools.cache(with_spare)],
+        *[by_type, Shop().by_type],
     ],
 )
 async def test_kinds_of_function(function):
@@ -155,7 +173,7 @@ def test_strict_and_a_tool_that_someone_else_runs():
     elsewhere = Tool.from_schema("ask", "", {"required": ["q"]}, None, strict=True)
     assert elsewhere.spec.strict and tool(with_spare, strict=True).spec.strict
     assert elsewhere.function is None and not read_file.spec.strict
-    with pytest.raises(ValueError, match="missing"):
+    with pytest.raises(ValueError, match="required"):
         elsewhere.bind({}, None)
 
 
@@ -165,8 +183,24 @@ class Mutable:
     shared: ClassVar[Unknown]  # noqa: F821
 
 
+@attrs.define(init=False)
+class Unmakeable:
+    n: int
+
+    def __init__(self, other): ...
+
+
 @pytest.mark.parametrize(
-    "hint", [set[list[int]], frozenset[Mutable], enum.Enum("Empty", []), type[int], [int], range]
+    "hint",
+    [
+        set[list[int]],
+        frozenset[Mutable],
+        Unmakeable,
+        enum.Enum("Empty", []),
+        type[int],
+        [int],
+        range,
+    ],
 )
 def test_a_hint_that_can_never_work_is_refused(hint):
     with pytest.raises(ConfigError, match=r"echo\.x"):
@@ -201,6 +235,10 @@ def refuse(n):
     raise TypeError("not that")
 
 
+def insist(n):
+    assert n > 1
+
+
 @pytest.mark.parametrize(
     ("check", "bug"),
     [
@@ -208,9 +246,10 @@ def refuse(n):
         (lambda n: n.upper(), AttributeError),
         (lambda n: len(n), TypeError),
         (lambda n: {}["typo"], KeyError),
-        (lambda n: {}[n], None),
+        (lambda n: {}[n], KeyError),
         (lambda n: int("x"), None),
-        (refuse, None),
+        (refuse, TypeError),
+        (insist, None),
     ],
 )
 async def test_a_validators_bug_is_raised_and_its_refusal_sent(check, bug):
@@ -293,3 +332,33 @@ def test_a_quoted_null_leaves_out_a_field_that_cannot_take_it():
     assert bound(raw, limit="null", text="null") == {"text": "null"}
     with pytest.raises(ValueError, match="expected an integer"):
         bound(echo(int), x="null")
+
+
+@attrs.frozen
+class Cat:
+    kind: Literal["cat"]
+    age: int
+
+
+@attrs.frozen
+class Wine:
+    kind: Literal["wine"]
+    age: str
+
+
+async def test_a_guard_sees_the_values_that_the_tool_gets():
+    seen = []
+
+    async def approve(call):
+        seen.append(json.loads(call.arguments))
+        return True
+
+    sent = [{"kind": "cat", "age": "3"}, {"kind": "wine", "age": "3"}]
+    result = await call(echo(list[Cat | Wine]), {"x": sent}, approve=approve)
+    assert seen == [{"x": json.loads(result.text)}]
+    assert [each["age"] for each in seen[0]["x"]] == [3, "3"]
+
+
+def test_an_error_quotes_a_value_whole_or_not_at_all():
+    with pytest.raises(ValueError, match=r"got a long string$"):
+        bound(echo(int), x="sk-" + "a" * 200)

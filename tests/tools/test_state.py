@@ -4,6 +4,7 @@ import datetime
 import enum
 import threading
 import types
+import zoneinfo
 from decimal import Decimal
 from typing import Any
 
@@ -137,12 +138,41 @@ def test_every_field_comes_back_exactly():
     assert load_state(Account, dump_state(account)) == account
 
 
+class Access(enum.Flag):
+    READ = 1
+
+
+class Page(pydantic.BaseModel, extra="allow"):
+    address: pydantic.HttpUrl | None = None
+
+
+@attrs.define
+class Crawl:
+    links: collections.defaultdict[str, list[int]] = attrs.Factory(
+        lambda: collections.defaultdict(list)
+    )
+    recent: collections.deque[int] = attrs.Factory(lambda: collections.deque(maxlen=3))
+    access: Access = ~Access.READ
+    score: int | float = 2.0
+    page: Page | None = None
+    began: datetime.datetime | None = None
+    parts: list["Crawl"] = attrs.Factory(list)
+
+
+def test_what_equality_overlooks_comes_back_too():
+    crawl = Crawl(page=Page(address="http://a.test", more=[1]), parts=[Crawl()])
+    if "Europe/Paris" in zoneinfo.available_timezones():
+        paris = zoneinfo.ZoneInfo("Europe/Paris")
+        crawl.began = datetime.datetime(2024, 10, 27, 2, 30, tzinfo=paris, fold=1)
+    assert repr(load_state(Crawl, dump_state(crawl))) == repr(crawl)
+
+
 def test_a_class_may_gain_a_field_but_not_lose_or_change_one():
     assert load_state(Todo, {"tags": ["a"]}) == Todo(tags={"a"})
     assert load_state(Account, {"pin": 3}) == Account(pin=3)
     for data, problem in [
-        ({"gone": 1}, "no field 'gone'"),
-        ({"items": [{"name": "a", "gone": 1}]}, "no field 'gone'"),
+        ({"gone": 1}, "unknown field 'gone'"),
+        ({"items": [{"name": "a", "gone": 1}]}, "unknown field 'gone'"),
         ({"items": [{}]}, "name"),
         ({"doubled": 1.5}, "doubled"),
     ]:

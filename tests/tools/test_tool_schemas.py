@@ -66,6 +66,10 @@ async def call(the_tool, arguments):
         (tuple[int, str], [1, "a"], (1, "a"), [1]),
         (tuple[int, ...], [1, 2], (1, 2), [1, None]),
         (dict[str, Color], {"k": "red"}, {"k": Color.RED}, {"k": 1}),
+        (dict[int, str], {"-1": "a"}, {-1: "a"}, {"one": "a"}),
+        (dict[Level | bool, int], {"1": 1}, {Level.LOW: 1}, {"2": 1}),
+        (Annotated[int, {"not": "hashable"}], 1, 1, []),
+        (dataclasses.InitVar[int], 1, 1, []),
         (dict[str, Any], {"k": [None]}, {"k": [None]}, []),
         (datetime.date, "2020-01-02", datetime.date(2020, 1, 2), 20200102),
         (Point, {"x": 1}, Point(1.0), {"x": 1, "z": 2}),
@@ -149,12 +153,12 @@ async def test_a_tool_from_a_raw_schema():
     raw = Tool.from_schema("echo", "Echoes.", {"required": ["a-b"]}, echo)
     assert raw.spec.parameters == {"type": "object", "required": ["a-b"]}
     assert (await call(raw, {"a-b": 1})).text == '[{"a-b": 1}, "echo"]'
-    assert "missing: ['a-b']" in (await call(raw, {})).text
+    assert "'a-b' is a required property" in (await call(raw, {})).text
 
 
 def untyped(x): ...
 def callback(x: list[Callable[[], None]]): ...
-def int_keys(x: dict[int, str]): ...
+def pair_keys(x: dict[tuple[int, int], str]): ...
 def unresolved(x: Nowhere): ...  # noqa: F821
 def starred(**x: int): ...
 async def fine(): ...
@@ -167,7 +171,7 @@ def generator():
     [
         (untyped, {}, "untyped.x has no type hint"),
         (callback, {}, "callback.x has the hint .*Callable.*no JSON schema"),
-        (int_keys, {}, "no JSON schema"),
+        (pair_keys, {}, "no JSON schema"),
         (unresolved, {}, "unresolved.x.*Nowhere"),
         (starred, {}, "need names"),
         (generator, {}, "generator"),

@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Annotated, Any, get_args, get_origin
 
 from bareloop.errors import ConfigError
-from bareloop.tools.conform import Schema, conforming, map_schemas
-from bareloop.tools.hints import NO_DEFAULT, UNIONS, peel
-from bareloop.tools.values import Load, Mismatch, Reading, read
+from bareloop.tools.corrections import Load, Mismatch, Schema, StrictMismatch, map_schemas
+from bareloop.tools.hints import NO_DEFAULT, UNIONS, origin_of, peel
 
 _PACKAGES = ("pydantic", "pydantic_core", "annotated_types")
 _MARKS = ("__get_pydantic_core_schema__", "__pydantic_validator__", "__pydantic_config__")
@@ -59,7 +58,7 @@ def claims(hint: Any, default: object = NO_DEFAULT) -> bool:
         return True
     if get_origin(core) in UNIONS:  # It picks the best of several models, not the first.
         return sum(map(claims, get_args(core))) > 1
-    return is_pydantic(get_origin(core) or core)
+    return is_pydantic(origin_of(core))
 
 
 class Adapter:
@@ -81,7 +80,6 @@ class Adapter:
             ),
         )
         self.info = self._model.model_fields["value"]
-        self._schema: Schema = {}
 
     def keys(self, name: str) -> list[str]:
         alias = self.info.validation_alias or name
@@ -100,7 +98,7 @@ class Adapter:
             def field_title_should_be_set(self, schema: object) -> bool:
                 return False
 
-        self._schema = whole = self._model.model_json_schema(schema_generator=Generator)
+        whole = self._model.model_json_schema(schema_generator=Generator)
         recursive: dict[str, str] = {}
 
         def inline(schema: Schema, within: tuple[str, ...] = ()) -> Schema:
@@ -122,23 +120,17 @@ class Adapter:
 
         return inline(next(iter(whole["properties"].values()), {}))
 
-    def load(self, data: object, reading: Reading) -> object:
+    def load(self, data: object) -> object:
         import pydantic
 
-        try:
+        try:  # As JSON, since a strict field takes a date as a string only there.
             return self._model.model_validate_json(json.dumps({"value": data})).value
         except pydantic.ValidationError as exc:
             errors = exc.errors()
         is_strict = any(e["type"] in _STRICT_ERRORS and isinstance(e["input"], str) for e in errors)
-        if reading.loose and not is_strict and self._schema.get("properties"):
-            key = next(iter(self._schema["properties"]))
-            try:
-                mended = conforming({**self._schema, "required": [key]})({key: data}, reading)[key]
-            except Mismatch:
-                mended = data
-            if mended != data:
-                return self.load(mended, Reading(False, reading.tried))
-        raise _mismatch(errors)
+        kind = StrictMismatch if is_strict else Mismatch
+        first, *others = [kind(error["msg"]).under(*error["loc"][1:]) for error in errors[:10]]
+        raise kind("; ".join([first.problem, *map(str, others)]), first.path)
 
     def make_default(self) -> object:
         import pydantic
@@ -157,7 +149,7 @@ def built_by(load: Load, notes: list[Any]) -> Any:
     """A hint that applies annotations to a type that pydantic does not know."""
     import pydantic
 
-    return Annotated[Any, pydantic.PlainValidator(lambda data: read(load, data)), *notes]
+    return Annotated[Any, pydantic.PlainValidator(lambda data: load(data)), *notes]
 
 
 def dump_model(model: Any, fallback: Callable[[Any], object]) -> Any:
@@ -177,11 +169,3 @@ def _holds_iterator(value: object) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(_holds_iterator, value.values() if isinstance(value, dict) else value))
     return isinstance(value, Iterator)
-
-
-def _mismatch(errors: list[Any]) -> Mismatch:
-    def path(error: Any) -> str:
-        return "".join(f"[{x}]" if isinstance(x, int) else f".{x[:80]}" for x in error["loc"][1:])
-
-    others = [str(Mismatch(error["msg"], path(error))) for error in errors[1:10]]
-    return Mismatch("; ".join([errors[0]["msg"], *others]), path(errors[0]))
