@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 
 from benchmarks import needs, page, runner, tables
-from benchmarks.measurements import COMPARISON, MEASUREMENTS, Measurement
+from benchmarks.measurements import COMPARISON, HEADLINE, MEASUREMENTS, Measurement
 from benchmarks.sizes import FULL, SMOKE
 from benchmarks.subjects import PEERS, SUBJECTS
 
@@ -25,6 +25,7 @@ def _arguments() -> argparse.Namespace:
     choose("--subjects", type=lambda text: text.split(","), metavar="A,B", help="by default, all")
     choose("--no-peers", action="store_true", help="skip the comparison; installs nothing")
     choose("--only-peers", action="store_true", help="only the comparison with the peers")
+    add("--headline", action="store_true", help="only the six main figures, in a few minutes")
     add("--repeats", type=int, metavar="N", help="samples of each figure that has several")
     add("--smoke", action="store_true", help="a tiny pass that shows only that everything runs")
     add("--profile", action="store_true", help="one sample under cProfile")
@@ -40,7 +41,7 @@ def _arguments() -> argparse.Namespace:
         parser.error("say what to profile, as in: burst --subjects bareloop --profile")
     if args.profile and "imports" in args.measurements:
         parser.error("imports happen in another process; profile them with python -X importtime")
-    if args.write_docs and (args.measurements or args.subjects or args.smoke):
+    if args.write_docs and (args.measurements or args.subjects or args.smoke or args.headline):
         parser.error("--write-docs needs a whole run, so that all the figures are of one run")
     return args
 
@@ -69,6 +70,9 @@ def _measure(args: argparse.Namespace, known: Mapping[str, Measurement]) -> runn
 
 def main() -> None:
     args, docs = _arguments(), runner.ROOT / "docs"
+    if args.headline:
+        _measure(args, HEADLINE)
+        return
     only_peers = args.only_peers or not set(PEERS).isdisjoint(args.subjects or ())
     if not only_peers:
         samples = _measure(args, MEASUREMENTS)

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
-from anyio.abc import TaskGroup
+from anyio.abc import ByteStream, TaskGroup
+from anyio.streams.tls import TLSStream
 
 from benchmarks.orders import RESULT, TOOL, Order, Reader, expect
 from benchmarks.sizes import Sizes
@@ -100,7 +101,10 @@ class Bench:
     async def release(self) -> None:
         """Let the stalled replies end. Not by way of the subject, whose pool may be full."""
         body, port = Order(then="release").prompt, int(self.url.rpartition(":")[2])
-        async with await anyio.connect_tcp("127.0.0.1", port) as stream:
+        stream: ByteStream = await anyio.connect_tcp("127.0.0.1", port)
+        if self.url.startswith("https"):
+            stream = await TLSStream.wrap(stream, hostname="127.0.0.1", standard_compatible=False)
+        async with stream:
             await stream.send(
                 f"POST / HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
             )

@@ -1,4 +1,4 @@
-"""Replies that are made to hold up a process. All but the last are within the default limits."""
+"""Replies that are made to be costly. All but the last are within the default limits."""
 
 import gzip
 import json

@@ -4,18 +4,17 @@
 # mypy: allow-untyped-calls
 
 import importlib.util
-import io
 import os
 import shutil
-import subprocess
 import sys
-import tarfile
+import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 
 from benchmarks import peers
-from benchmarks.runner import ROOT, SCRATCH, Job, Setup
-from benchmarks.subjects import PEERS, RELEASE
+from benchmarks.runner import ROOT, Job, Setup, open_server
+from benchmarks.subjects import FRAMEWORKS, OVER_TLS, SDK
 
 
 class Missing(Exception):
@@ -36,20 +35,21 @@ def _modules(*names: str) -> None:
             raise Missing(f"{name} is not installed")
 
 
-def _release() -> Setup:
-    command = [program("git"), "archive", RELEASE, "bareloop"]
-    if (done := subprocess.run(command, cwd=ROOT, capture_output=True)).returncode:
-        raise Missing(f"git does not have the commit {RELEASE}")
-    folder = SCRATCH / RELEASE
-    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
-        archive.extractall(folder, filter="data")
-    return Setup(options=("--package", str(folder)))
+def _tls_server(running: ExitStack) -> Setup:
+    _modules("trustme")
+    import trustme
+
+    folder, ca = Path(running.enter_context(tempfile.TemporaryDirectory())), trustme.CA()
+    ca.cert_pem.write_to_path(folder / "ca.pem")
+    ca.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+    url = running.enter_context(open_server(certificate=folder / "server.pem"))
+    return Setup(url=url, settings=(("SSL_CERT_FILE", str(folder / "ca.pem")),))
 
 
 def _setup(name: str, running: ExitStack) -> Setup:
     match name:
-        case "release":
-            return _release()
+        case _ if name in OVER_TLS:
+            return _tls_server(running)
         case "bareloop+postgres":
             _modules("psycopg", "pytest")
             program("postgres")
@@ -62,7 +62,9 @@ def _setup(name: str, running: ExitStack) -> Setup:
         case "llama":
             _modules("gguf")
             program("llama-server")
-        case _ if name in PEERS:
+        case _ if name == SDK:
+            _modules("openai")
+        case _ if name in FRAMEWORKS:
             return Setup(str(peers.install()), settings=tuple(peers.QUIET.items()))
     return Setup()
 

@@ -57,7 +57,7 @@ def expect(what: str, got: object, wanted: object) -> None:
 class Reader:
     """The user's end of one turn. It keeps no text, so as to add nothing to the memory."""
 
-    #: Stops the turn, which then returns its text so far. Set by bareloop and the floor.
+    #: Stops the turn, which then returns its text so far. The peers do not set it.
     cancel: Callable[[], object]
 
     def __init__(self, on_delta: Callable[["Reader"], None] | None = None) -> None:

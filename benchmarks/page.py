@@ -14,14 +14,14 @@ from benchmarks import chart, tables
 from benchmarks.hostile import HOSTILE
 from benchmarks.runner import ROOT, Failed, Samples
 from benchmarks.sizes import Sizes
-from benchmarks.subjects import RELEASE, WIRES
+from benchmarks.subjects import OVER_TLS, WIRES
 from benchmarks.tables import number, table
 from benchmarks.targets import ratio
 
 _PATHS = {
+    "limit": "The limit",
     "floor": "The floor",
     "bareloop": "bareloop, on trio",
-    "release": f"The last release (`{RELEASE}`), on trio",
     "bareloop+asyncio": "From asyncio",
     "bareloop+sync": "From sync code, with sync tools",
     "bareloop+sqlite": "With a SQLite journal",
@@ -29,6 +29,9 @@ _PATHS = {
     "bareloop+tracing": "With tracing",
     "bareloop+idle-plugins": "With five plugins that override nothing",
     "bareloop+passing-plugins": "With five that pass through every hook",
+    "limit+tls": "The limit, over TLS",
+    "floor+tls": "The floor, over TLS",
+    "bareloop+tls": "bareloop, over TLS",
 }
 
 
@@ -54,15 +57,20 @@ def write(docs: Path, samples: Samples, sizes: Sizes) -> None:
     get = partial(_figure, samples)
 
     def beside_floor(measurement: str, figure: str, subject: str) -> str:
-        times = ratio(samples, measurement, figure, subject, "floor")
+        if subject not in samples[measurement]:
+            return "-"
+        floor = "floor+tls" if subject in OVER_TLS else "floor"
+        times = ratio(samples, measurement, figure, subject, floor)
         return f"{get(measurement, figure, subject)} ({times:.2f}x)"
 
     paths = [
         [
             label,
             beside_floor("burst", "µs per delta", name),
+            beside_floor("paced", "µs per delta", name),
             beside_floor("rounds", "ms", name),
             get("rounds", "wall ms", name),
+            get("memory", "KiB per stream", name),
         ]
         for name, label in _PATHS.items()
         if name in samples["rounds"]
@@ -77,11 +85,11 @@ def write(docs: Path, samples: Samples, sizes: Sizes) -> None:
         ]
         for wire, name in [("openai-chat", "bareloop"), *((w, f"bareloop+{w}") for w in WIRES)]
     ]
-    crowd = [
+    hostile = [
         [
             each.about.format(each.size * sizes.hostility // 100),
-            get("crowd", name),
-            get("crowd", f"{name} less gc"),
+            get("hostile", f"{name}, full"),
+            get("hostile", f"{name}, a tenth"),
         ]
         for name, each in HOSTILE.items()
     ]
@@ -96,20 +104,13 @@ def write(docs: Path, samples: Samples, sizes: Sizes) -> None:
     ]
     kinds = "faults", "cancels", "suspensions", "watchers", "restarts", "compactions"
     *counts, last = (f"{get('soak', kind)} {kind}" for kind in kinds)
-    heads = "µs of CPU per delta", f"ms of CPU in tool round {sizes.round}"
+    heads = "µs of CPU per delta", "The same, paced", f"ms of CPU in tool round {sizes.round}"
     cache = "% that a cache can serve", "% that llama-server served", "Breaks, in compactions"
     sections = {
         "machine": _machine(),
-        "paths": table(["", *heads, "ms elapsed in it"], paths),
+        "paths": table(["", *heads, "ms elapsed in it", "KiB per stream"], paths),
         "targets": tables.targets(samples, sizes),
-        "crowd": table(
-            [
-                "The hostile conversation gets",
-                "Longest wait, ms of CPU",
-                "Without the garbage collector",
-            ],
-            crowd,
-        ),
+        "hostile": table(["The reply", "ms of CPU", "At a tenth of the size"], hostile),
         "wires": table(["Wire", heads[0], *cache], wires),
         "soak": f"{sizes.soak:,} turns, with {', '.join(counts)} and {last}:\n\n"
         + table(["", "Second tenth", "Last tenth"], soak),

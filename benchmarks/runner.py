@@ -55,10 +55,10 @@ def _environment() -> dict[str, str]:
 
 
 @contextmanager
-def open_server(module: str = "server") -> Iterator[str]:
+def open_server(module: str = "server", certificate: Path | None = None) -> Iterator[str]:
     """Gives the URL. The server ends when its stdin closes, so it cannot outlive this process."""
     with subprocess.Popen(
-        [sys.executable, "-m", f"benchmarks.{module}"],
+        [sys.executable, "-m", f"benchmarks.{module}", *filter(None, [certificate])],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         cwd=ROOT,
@@ -68,7 +68,7 @@ def open_server(module: str = "server") -> Iterator[str]:
         assert server.stdout
         if not (port := server.stdout.readline()):
             raise Failed(f"benchmarks.{module} did not start")
-        yield f"http://127.0.0.1:{int(port)}"
+        yield f"{'https' if certificate else 'http'}://127.0.0.1:{int(port)}"
 
 
 def allow_files(count: int) -> None:
@@ -101,7 +101,8 @@ class Setup(NamedTuple):
     """What a subject's process needs besides."""
 
     python: str = sys.executable
-    options: tuple[str, ...] = ()
+    #: A server of its own, in place of the plain one.
+    url: str | None = None
     settings: tuple[tuple[str, str], ...] = ()
 
 
@@ -117,7 +118,7 @@ def run(jobs: Sequence[Job], setups: Mapping[str, Setup], *, smoke: bool, profil
                 workers.clear()
             setup = setups.get(job.subject, Setup())
             if (key := setup if smoke else job.subject) not in workers:
-                command = [setup.python, "-m", "benchmarks.worker", "--url", url, *setup.options]
+                command = [setup.python, "-m", "benchmarks.worker", "--url", setup.url or url]
                 command += ["--smoke"] * smoke
                 command += ["--profile", str(SCRATCH / f"{'-'.join(job)}.prof")] * profile
                 workers[key] = running.enter_context(_open_worker(command, dict(setup.settings)))

@@ -1,5 +1,7 @@
 """The mock provider. It prints its port, and serves until its stdin closes.
 
+Given a file with a key and a certificate, it speaks TLS.
+
 bareloop.testing's server parses and checks every request, which would make it the bottleneck.
 This one only searches the request's bytes, and writes replies that it has encoded before.
 """
@@ -8,6 +10,7 @@ import asyncio
 import functools
 import itertools
 import re
+import ssl
 import sys
 from collections.abc import Iterable, Iterator
 from typing import ClassVar
@@ -100,7 +103,12 @@ class Provider(asyncio.Protocol):
 
 
 async def serve() -> None:
-    server = await asyncio.get_running_loop().create_server(Provider, "127.0.0.1", 0, backlog=4096)
+    tls = None
+    if sys.argv[1:]:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(sys.argv[1])
+    loop = asyncio.get_running_loop()
+    server = await loop.create_server(Provider, "127.0.0.1", 0, backlog=4096, ssl=tls)
     print(server.sockets[0].getsockname()[1], flush=True)
     await asyncio.to_thread(sys.stdin.read)
 

@@ -15,8 +15,7 @@ class Sizes(NamedTuple):
     calls: int = 10
     turns: int = 100
     cancels: int = 500
-    #: Ordinary conversations, and the hostile one's replies in percent of their full size.
-    crowd: int = 100
+    #: Hostile replies, in percent of their full size. They are set against a tenth of that.
     hostility: int = 100
     #: The context window, in tokens, of the conversation whose cached share is measured.
     window: int = 16_384
@@ -35,8 +34,7 @@ SMOKE = Sizes(
     calls=1,
     turns=2,
     cancels=5,
-    crowd=3,
-    hostility=1,
+    hostility=2,
     window=2_000,
     soak=150,
 )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from benchmarks.hostile import HOSTILE
 from benchmarks.runner import Samples
 from benchmarks.sizes import Sizes
-from benchmarks.subjects import FRAMEWORKS, PEERS, SDK
+from benchmarks.subjects import FRAMEWORKS, SDK
 
 Measure = Callable[[], float]
 
@@ -64,40 +64,26 @@ def _targets(samples: Samples, sizes: Sizes) -> Iterator[Target]:
     def tenfold(count: int, what: str) -> str:
         return f"{10 * count:,} {what} against {count:,}"
 
-    def delta(subject: str, other: str) -> Measure:
-        return against("burst", "µs per delta", other, subject)
+    def delta(subject: str) -> Measure:
+        return against("burst", "µs per delta", "floor", subject)
 
-    def round(subject: str, other: str) -> Measure:
-        return against("rounds", "ms", other, subject)
-
-    work = f"CPU per delta, {sizes.burst:,} in a burst"
-    yield Target(work, delta("bareloop", "floor"), 1.3, "x floor")
-    yield Target("The same from asyncio", delta("bareloop+asyncio", "floor"), 1.5, "x floor")
-    yield Target("The same against the last release", delta("bareloop", "release"), 1, "x release")
+    yield Target(f"CPU per delta, {sizes.burst:,} in a burst", delta("bareloop"), 0.6, "x floor")
+    yield Target("The same from asyncio", delta("bareloop+asyncio"), 0.9, "x floor")
     work = f"CPU per delta, {sizes.paced_streams} streams at 50 a second"
-    yield Target(work, against("paced", "µs per delta", "floor"), 1.2, "x floor")
-    yield Target(f"CPU in tool round {sizes.round}", round("bareloop", "floor"), 1.5, "x floor")
-    yield Target("The same against the last release", round("bareloop", "release"), 1, "x release")
-    for work, name, limit, unit in (
-        ("from asyncio", "asyncio", 1.15, "x trio"),
-        ("with a SQLite journal", "sqlite", 1.5, "x none"),
-        ("with five plugins that override nothing", "idle-plugins", 1.1, "x none"),
-        ("with five that pass through every hook", "passing-plugins", 1.1, "x none"),
-    ):
-        yield Target(f"The same {work}", round(f"bareloop+{name}", "bareloop"), limit, unit)
-    for name, count in ("memory", sizes.streams), ("memory_tenfold", 10 * sizes.streams):
-        work = f"Memory per open stream at {count:,}"
-        yield Target(work, partial(get, name, "KiB per stream"), 50, "KiB")
+    yield Target(work, against("paced", "µs per delta", "floor"), 0.85, "x floor")
+    work = f"CPU in tool round {sizes.round}"
+    yield Target(work, against("rounds", "ms", "floor"), 1.4, "x floor")
+    work = f"Cancelling {sizes.streams:,} turns at once"
+    yield Target(work, against("cancel_all", "ms", "floor"), 1.4, "x floor")
+    work = f"Memory per open stream at {sizes.streams:,}"
+    yield Target(work, against("memory", "KiB per stream", SDK), 1, "x SDK loop")
+
     work = "`cancel()` to settled"
     yield Target(f"{work}, median", partial(get, "cancel", "median ms"), 1, "ms")
     work += f", p99 among {sizes.streams:,} slow streams"
     yield Target(work, partial(get, "cancel", "busy p99 ms"), 10, "ms")
-    work = f"Cancelling {sizes.streams:,} turns at once"
-    yield Target(work, against("cancel_all", "ms", "floor"), 1.5, "x floor")
     work = "Longest wait of another task in a burst"
     yield Target(work, partial(get, "fairness", "longest wait ms"), 10, "ms")
-    work = "The same beside the worst hostile conversation"
-    yield Target(work, lambda: max(get("crowd", name) for name in HOSTILE), 50, "ms")
 
     def least_share(measurement: str) -> float:
         shares = samples[measurement]["bareloop"].items()
@@ -107,19 +93,22 @@ def _targets(samples: Samples, sizes: Sizes) -> Iterator[Target]:
         work = f"Prompt tokens that {work}, on the worst wire"
         yield Target(work, partial(least_share, name), 95, "%", at_least=True)
 
-    measure = within("imports", "ms with open_client", "ms for its dependencies")
-    yield Target("`import bareloop` and the first `open_client`", measure, 1.3, "x dependencies")
-    measure = within("imports", "ms with every export", "ms for its dependencies")
-    yield Target(
-        "The same with every export, stores and runner too", measure, 1.3, "x dependencies"
-    )
+    def more_memory() -> float:
+        return get("memory_tenfold", "KiB per stream") / get("memory", "KiB per stream")
 
+    def more_hostile() -> float:
+        return (
+            max(within("hostile", f"{name}, full", f"{name}, a tenth")() for name in HOSTILE) / 10
+        )
+
+    yield Target(f"Memory per stream, {tenfold(sizes.streams, 'open')}", more_memory, 1.3, "x")
     for work, measure in {
         f"delta, {tenfold(sizes.burst, 'deltas')}": within("more_deltas", "µs at 10x", "µs at 1x"),
         f"round, {tenfold(sizes.history, 'rounds in')}": less_bytes("more_history"),
         f"round, {tenfold(sizes.tools, 'tools')}": less_bytes("more_tools"),
         f"call, {tenfold(sizes.calls, 'a round')}": within("more_calls", "µs at 10x", "µs at 1x"),
         f"turn, {tenfold(sizes.turns, 'at once')}": within("more_turns", "ms at 10x", "ms at 1x"),
+        "byte of the worst hostile reply, against a tenth of it": more_hostile,
     }.items():
         yield Target(f"CPU per {work}", measure, 1.3, "x")
 
@@ -142,7 +131,7 @@ def _against_peers(samples: Samples, sizes: Sizes) -> Iterator[Target]:
 
 def judge(samples: Samples, sizes: Sizes) -> list[list[str]]:
     """A row for each target whose figures were all measured."""
-    compares = any(name in PEERS for subjects in samples.values() for name in subjects)
+    compares = any(name in FRAMEWORKS for subjects in samples.values() for name in subjects)
     rows = []
     for target in (_against_peers if compares else _targets)(samples, sizes):
         with suppress(KeyError):

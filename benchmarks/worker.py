@@ -23,11 +23,8 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--url", required=True)
     parser.add_argument("--smoke", action="store_true")
-    parser.add_argument("--package", metavar="FOLDER", help="import bareloop from there")
     parser.add_argument("--profile", metavar="FILE")
     args = parser.parse_args()
-    if args.package:
-        sys.path.insert(0, args.package)
     answers, sys.stdout = sys.stdout, sys.stderr
     profile = cProfile.Profile()
 

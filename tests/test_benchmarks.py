@@ -42,14 +42,12 @@ def test_the_smoke_pass_measures_everything_and_its_figures_fill_the_page(tmp_pa
     for name, subject, figure, value, _ in rows(figures):
         of_subject = samples.setdefault(name, {}).setdefault(subject, {})
         of_subject[figure] = [float(value.replace(",", ""))]
-    if left_out := re.findall(r"Leaving out (?!release)(.*)", done.stderr):
+    if left_out := re.findall(r"Leaving out (.*)", done.stderr):
         missing(left_out[0])
-    has_release = "Leaving out release" not in done.stderr  # A shallow clone lacks it.
     assert {name: set(subjects) for name, subjects in samples.items()} == {
-        name: {each for each in measurement.subjects if has_release or each != "release"}
-        for name, measurement in MEASUREMENTS.items()
+        name: set(measurement.subjects) for name, measurement in MEASUREMENTS.items()
     }
-    assert len(rows(targets)) == 27 + 2 * has_release
+    assert len(rows(targets)) == 21
     cached = samples["cached"]["bareloop"]
     for wire in ("openai-chat", *WIRES):  # Only a compaction may change what was sent before.
         assert cached[f"{wire} breaks"] == cached[f"{wire} compactions"] != [0]
@@ -104,7 +102,7 @@ async def test_a_result_that_is_not_sent_back_whole_fails_the_run(url, monkeypat
 
 def test_targets_compare_samples_pass_by_pass_and_say_by_how_much():
     rounds = {"bareloop": {"ms": [2, 8, 90]}, "floor": {"ms": [1, 4, 2]}}
-    assert judge({"rounds": rounds}, FULL)[0][1:] == ["2.00 x floor", "≤ 1.5", "MISSED by 33.3%"]
+    assert judge({"rounds": rounds}, FULL)[0][1:] == ["2.00 x floor", "≤ 1.4", "MISSED by 42.9%"]
     rounds |= {name: {"ms": [20 + n, 80 + n, 1]} for n, name in enumerate(FRAMEWORKS)}
     assert [row[1:] for row in judge({"rounds": rounds}, FULL)] == [
         ["10.00 x bareloop", "≥ 8", "met, 25% to spare"]

@@ -363,7 +363,7 @@ async def test_a_handler_that_returns_nothing_is_named():
 
 CAPPED = """
 import resource, sys, trio
-from benchmarks.crowd import HOSTILE, hostile_loop, suffer
+from benchmarks.hostile_turns import HOSTILE, hostile_loop, suffer
 from benchmarks.subjects.bareloop import connect
 
 async def main():

@@ -34,11 +34,10 @@ RACE_WINDOW = 10.0
 
 # The most that a server may send with no byte of a body in it, as in a head that never ends.
 _LONGEST_HEAD = 100 * 1024
-# TLS keeps a buffer as large as its largest write for as long as the connection lasts.
-_TLS_WRITE = 64 * 1024
+_PIECE = 64 * 1024
 # Probe after 30 s of silence, and give up a minute later. macOS has its own name for the first.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
-_GONE = (trio.BrokenResourceError, trio.ClosedResourceError)
+_GONE = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 
 _Fields = list[tuple[bytes, bytes]]
 
@@ -54,7 +53,7 @@ class _Tcp(trio.abc.Stream):
             await self._stream.send_all(data)
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        return await self._stream.receive_some(max_bytes)
+        return await self._stream.socket.recv(max_bytes or _PIECE)
 
     async def wait_send_all_might_not_block(self) -> None:
         await self._stream.wait_send_all_might_not_block()
@@ -130,7 +129,8 @@ class _Exchange(httpx.AsyncByteStream):
     @trio.lowlevel.enable_ki_protection
     async def send(self, data: bytes) -> None:
         stream = self._connection.stream
-        step = _TLS_WRITE if isinstance(stream, trio.SSLStream) else len(data)
+        # TLS keeps a buffer as large as its largest write for as long as the connection lasts.
+        step = _PIECE if isinstance(stream, trio.SSLStream) else len(data)
         # Closing the socket is what stops this task, also for a turn that is shielded.
         with trio.CancelScope(shield=True), suppress(*_GONE):
             for start in range(0, len(data), step):
@@ -267,7 +267,7 @@ class Pool(httpx.AsyncBaseTransport):
                 self._release(connection, False)
             if isinstance(error, trio.TooSlowError):
                 raise httpx.ConnectTimeout("it took too long") from None
-            if isinstance(error, (OSError, *_GONE)):
+            if isinstance(error, _GONE):
                 raise httpx.ConnectError(str(error)) from error
             raise
 

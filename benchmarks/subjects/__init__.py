@@ -25,13 +25,14 @@ FRAMEWORKS = ("strands-agents", "openai-agents", "pydantic-ai", "langchain")
 PEERS = (SDK, *FRAMEWORKS)
 WIRES = ("openai-responses", "anthropic", "gemini")
 EXTRAS = ("sqlite", "postgres", "tracing", "idle-plugins", "passing-plugins")
-#: The commit of the last release, whose package the subject "release" imports.
-RELEASE = "f0284c5"
+#: These run against a server that speaks TLS.
+OVER_TLS = ("bareloop+tls", "floor+tls", "limit+tls")
 
 SUBJECTS = {
     "bareloop": Subject("bareloop", "bareloop"),
     "floor": Subject("floor", "trio, httpx"),
-    "release": Subject("bareloop", "bareloop"),
+    "limit": Subject("limit", "trio"),
+    **{name: Subject(name.removesuffix("+tls"), "") for name in OVER_TLS},
     "bareloop+asyncio": Subject("from_asyncio", "bareloop", backend="asyncio"),
     "bareloop+sync": Subject("from_sync", "bareloop"),
     **{f"bareloop+{extra}": Subject("bareloop", "bareloop", extra=extra) for extra in EXTRAS},

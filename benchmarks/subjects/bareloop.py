@@ -1,4 +1,4 @@
-"""bareloop with its StreamHandler on, read through `turn_stream`. The release runs this too."""
+"""bareloop with its StreamHandler on, read through `turn_stream`."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
@@ -50,7 +50,7 @@ async def open_agent(
         if extra is None:
             yield lambda prompt, reader: read_turn(new_loop(), prompt, reader)
             return
-        from benchmarks.subjects.extras import OPENERS  # The release has no plugins.
+        from benchmarks.subjects.extras import OPENERS  # It imports this module.
 
         async with OPENERS[extra](new_loop) as turn:
             yield turn
