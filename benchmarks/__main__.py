@@ -41,7 +41,7 @@ def _arguments() -> argparse.Namespace:
         parser.error("say what to profile, as in: burst --subjects bareloop --profile")
     if args.profile and "imports" in args.measurements:
         parser.error("imports happen in another process; profile them with python -X importtime")
-    if args.write_docs and (args.measurements or args.subjects or args.smoke or args.headline):
+    if args.write_docs and (args.measurements or args.subjects or args.smoke):
         parser.error("--write-docs needs a whole run, so that all the figures are of one run")
     return args
 
@@ -71,7 +71,9 @@ def _measure(args: argparse.Namespace, known: Mapping[str, Measurement]) -> runn
 def main() -> None:
     args, docs = _arguments(), runner.ROOT / "docs"
     if args.headline:
-        _measure(args, HEADLINE)
+        samples = _measure(args, HEADLINE)
+        if args.write_docs:
+            page.write_headline(docs, samples, FULL)
         return
     only_peers = args.only_peers or not set(PEERS).isdisjoint(args.subjects or ())
     if not only_peers:

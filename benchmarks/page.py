@@ -14,9 +14,9 @@ from benchmarks import chart, tables
 from benchmarks.hostile import HOSTILE
 from benchmarks.runner import ROOT, Failed, Samples
 from benchmarks.sizes import Sizes
-from benchmarks.subjects import OVER_TLS, WIRES
+from benchmarks.subjects import OVER_TLS, SDK, WIRES
 from benchmarks.tables import number, table
-from benchmarks.targets import ratio
+from benchmarks.targets import against_peers, checks, headline, ratio
 
 _PATHS = {
     "limit": "The limit",
@@ -51,6 +51,22 @@ def _machine() -> str:
 def _figure(samples: Samples, measurement: str, figure: str, subject: str = "bareloop") -> str:
     values = samples.get(measurement, {}).get(subject, {}).get(figure)
     return number(median(values)) if values else "-"
+
+
+def write_headline(docs: Path, samples: Samples, sizes: Sizes) -> None:
+    names = {"bareloop": "bareloop", "floor": "Floor", "limit": "Limit", SDK: "SDK loop"}
+    rows = [
+        [label, *(_figure(samples, measurement, figure, name) for name in names)]
+        for label, measurement, figure in (
+            ("µs of CPU per delta, in a burst", "burst", "µs per delta"),
+            ("µs of CPU per delta, paced", "paced", "µs per delta"),
+            (f"ms of CPU in tool round {sizes.round}", "rounds", "ms"),
+            (f"ms of CPU to cancel {sizes.streams:,} turns", "cancel_all", "ms"),
+            ("KiB per open stream", "memory", "KiB per stream"),
+        )
+    ]
+    parts = table(["", *names.values()], rows), tables.targets(samples, sizes, headline), _machine()
+    _replace(docs / "performance.md", {"headline": "\n\n".join(parts)})
 
 
 def write(docs: Path, samples: Samples, sizes: Sizes) -> None:
@@ -109,7 +125,7 @@ def write(docs: Path, samples: Samples, sizes: Sizes) -> None:
     sections = {
         "machine": _machine(),
         "paths": table(["", *heads, "ms elapsed in it", "KiB per stream"], paths),
-        "targets": tables.targets(samples, sizes),
+        "targets": tables.targets(samples, sizes, checks),
         "hostile": table(["The reply", "ms of CPU", "At a tenth of the size"], hostile),
         "wires": table(["Wire", heads[0], *cache], wires),
         "soak": f"{sizes.soak:,} turns, with {', '.join(counts)} and {last}:\n\n"
@@ -133,7 +149,7 @@ def write_comparison(docs: Path, samples: Samples, sizes: Sizes) -> None:
         for name in samples["paced"]
     ]
     figures = table(["Subject", *panels, "ms to import"], rows)
-    section = f"{figures}\n\n{tables.targets(samples, sizes)}\n\n{_machine()}"
+    section = f"{figures}\n\n{tables.targets(samples, sizes, against_peers)}\n\n{_machine()}"
     _replace(docs / "performance.md", {"peers": section})
     (docs / "performance.svg").write_text(chart.draw(panels), encoding="utf-8")
 

@@ -5,7 +5,7 @@ from statistics import median
 
 from benchmarks.runner import Samples
 from benchmarks.sizes import Sizes
-from benchmarks.targets import judge
+from benchmarks.targets import Group, judge
 
 
 def number(value: float) -> str:
@@ -32,5 +32,5 @@ def _range(values: Sequence[float]) -> str:
     return f"{number(min(values))} to {number(max(values))}" if len(values) > 1 else ""
 
 
-def targets(samples: Samples, sizes: Sizes) -> str:
-    return table(["Work", "Measured", "Target", "Verdict"], judge(samples, sizes))
+def targets(samples: Samples, sizes: Sizes, *groups: Group) -> str:
+    return table(["Work", "Measured", "Target", "Verdict"], judge(samples, sizes, *groups))

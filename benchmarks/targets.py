@@ -38,12 +38,30 @@ def _paired(values: list[float], bases: list[float]) -> float:
     return median(value / base for value, base in zip(values, bases, strict=True))
 
 
-def _targets(samples: Samples, sizes: Sizes) -> Iterator[Target]:
-    def get(measurement: str, figure: str, subject: str = "bareloop") -> float:
-        return median(samples[measurement][subject][figure])
-
+def headline(samples: Samples, sizes: Sizes) -> Iterator[Target]:
     def against(measurement: str, figure: str, other: str, subject: str = "bareloop") -> Measure:
         return partial(ratio, samples, measurement, figure, subject, other)
+
+    def delta(subject: str) -> Measure:
+        return against("burst", "µs per delta", "floor", subject)
+
+    yield Target(f"CPU per delta, {sizes.burst:,} in a burst", delta("bareloop"), 0.6, "x floor")
+    yield Target("The same from asyncio", delta("bareloop+asyncio"), 0.9, "x floor")
+    work = f"CPU per delta, {sizes.paced_streams} streams at 50 a second"
+    yield Target(work, against("paced", "µs per delta", "floor"), 0.85, "x floor")
+    work = f"CPU in tool round {sizes.round}"
+    yield Target(work, against("rounds", "ms", "floor"), 1.4, "x floor")
+    work = f"Cancelling {sizes.streams:,} turns at once"
+    yield Target(work, against("cancel_all", "ms", "floor"), 1.4, "x floor")
+    work = f"Memory per open stream at {sizes.streams:,}"
+    yield Target(work, against("memory", "KiB per stream", SDK), 1, "x SDK loop")
+
+
+def checks(samples: Samples, sizes: Sizes) -> Iterator[Target]:
+    """On waits, the prompt cache, growth and the soak."""
+
+    def get(measurement: str, figure: str, subject: str = "bareloop") -> float:
+        return median(samples[measurement][subject][figure])
 
     def within(measurement: str, figure: str, base: str) -> Measure:
         def measure() -> float:
@@ -63,20 +81,6 @@ def _targets(samples: Samples, sizes: Sizes) -> Iterator[Target]:
 
     def tenfold(count: int, what: str) -> str:
         return f"{10 * count:,} {what} against {count:,}"
-
-    def delta(subject: str) -> Measure:
-        return against("burst", "µs per delta", "floor", subject)
-
-    yield Target(f"CPU per delta, {sizes.burst:,} in a burst", delta("bareloop"), 0.6, "x floor")
-    yield Target("The same from asyncio", delta("bareloop+asyncio"), 0.9, "x floor")
-    work = f"CPU per delta, {sizes.paced_streams} streams at 50 a second"
-    yield Target(work, against("paced", "µs per delta", "floor"), 0.85, "x floor")
-    work = f"CPU in tool round {sizes.round}"
-    yield Target(work, against("rounds", "ms", "floor"), 1.4, "x floor")
-    work = f"Cancelling {sizes.streams:,} turns at once"
-    yield Target(work, against("cancel_all", "ms", "floor"), 1.4, "x floor")
-    work = f"Memory per open stream at {sizes.streams:,}"
-    yield Target(work, against("memory", "KiB per stream", SDK), 1, "x SDK loop")
 
     work = "`cancel()` to settled"
     yield Target(f"{work}, median", partial(get, "cancel", "median ms"), 1, "ms")
@@ -117,9 +121,7 @@ def _targets(samples: Samples, sizes: Sizes) -> Iterator[Target]:
         yield Target(f"Soak of {sizes.soak:,} turns, {work}", measure, 1.1, "x second tenth")
 
 
-def _against_peers(samples: Samples, sizes: Sizes) -> Iterator[Target]:
-    delta = partial(ratio, samples, "burst", "µs per delta", "bareloop", SDK)
-    yield Target(f"CPU per delta, {sizes.burst:,} in a burst", delta, 1, "x SDK loop")
+def against_peers(samples: Samples, sizes: Sizes) -> Iterator[Target]:
     yield Target(
         f"CPU in tool round {sizes.round}, best framework",
         lambda: min(ratio(samples, "rounds", "ms", each, "bareloop") for each in FRAMEWORKS),
@@ -129,11 +131,14 @@ def _against_peers(samples: Samples, sizes: Sizes) -> Iterator[Target]:
     )
 
 
-def judge(samples: Samples, sizes: Sizes) -> list[list[str]]:
-    """A row for each target whose figures were all measured."""
-    compares = any(name in FRAMEWORKS for subjects in samples.values() for name in subjects)
+Group = Callable[[Samples, Sizes], Iterator[Target]]
+
+
+def judge(samples: Samples, sizes: Sizes, *groups: Group) -> list[list[str]]:
+    """A row for each target of these groups, or of any, whose figures were all measured."""
     rows = []
-    for target in (_against_peers if compares else _targets)(samples, sizes):
+    groups = groups or (headline, checks, against_peers)
+    for target in (each for group in groups for each in group(samples, sizes)):
         with suppress(KeyError):
             value, bound = target.measure(), "≥" if target.at_least else "≤"
             measured = f"{value:.2f} {target.unit}"

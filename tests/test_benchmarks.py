@@ -15,7 +15,7 @@ from benchmarks.measurements import MEASUREMENTS
 from benchmarks.orders import RESULT, Incomplete, Order, Reader
 from benchmarks.sizes import FULL, SMOKE
 from benchmarks.subjects import FRAMEWORKS, SUBJECTS, WIRES
-from benchmarks.targets import judge
+from benchmarks.targets import against_peers, judge
 from tests.outside import missing
 
 
@@ -54,6 +54,7 @@ def test_the_smoke_pass_measures_everything_and_its_figures_fill_the_page(tmp_pa
 
     shutil.copy(runner.ROOT / "docs" / "performance.md", tmp_path)
     page.write(tmp_path, samples, SMOKE)
+    page.write_headline(tmp_path, samples, SMOKE)
     text = (tmp_path / "performance.md").read_text(encoding="utf-8")
     own, _, comparison = text.partition("<!-- peers -->")
     assert f"{SMOKE.burst} in a burst" in own and f"{FULL.burst:,} in a burst" not in own
@@ -104,7 +105,7 @@ def test_targets_compare_samples_pass_by_pass_and_say_by_how_much():
     rounds = {"bareloop": {"ms": [2, 8, 90]}, "floor": {"ms": [1, 4, 2]}}
     assert judge({"rounds": rounds}, FULL)[0][1:] == ["2.00 x floor", "≤ 1.4", "MISSED by 42.9%"]
     rounds |= {name: {"ms": [20 + n, 80 + n, 1]} for n, name in enumerate(FRAMEWORKS)}
-    assert [row[1:] for row in judge({"rounds": rounds}, FULL)] == [
+    assert [row[1:] for row in judge({"rounds": rounds}, FULL, against_peers)] == [
         ["10.00 x bareloop", "≥ 8", "met, 25% to spare"]
     ]
 

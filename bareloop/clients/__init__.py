@@ -1,1 +1,1 @@
-"""Reaching a model: HTTP, connections and failover above, the wires without I/O below."""
+"""Reaching a model: these modules do the I/O, and `wires` holds each provider's format."""

@@ -334,7 +334,7 @@ class _Resolver(trio.abc.HostnameResolver):
         return await self._run(partial(socket.getnameinfo, *args, **options))
 
 
-def reserve_threads_for_dns() -> None:
+def reserve_dns_threads() -> None:
     """For the rest of this `trio.run`, unless the program has set a resolver of its own."""
     if earlier := trio.socket.set_custom_hostname_resolver(_Resolver()):
         trio.socket.set_custom_hostname_resolver(earlier)

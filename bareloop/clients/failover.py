@@ -1,4 +1,9 @@
-"""Several clients as one: the first that is in good health gets the request."""
+"""Several clients as one: the first that is in good health gets the request.
+
+Each client has a `_Breaker`. Failures make it rest, and after the rest one request probes it. A
+request moves on to the next client only while nothing has been shown, because only a new attempt
+can take output back. A request that is itself at fault fails at once, and counts against nobody.
+"""
 
 import copy
 import math
@@ -27,7 +32,7 @@ class _Breaker:
         self.name = name
         self.probing = False
         #: The requests that it failed, known by the identity of their last message.
-        self.let_down = weakref.WeakValueDictionary[int, Message]()
+        self.failed_requests = weakref.WeakValueDictionary[int, Message]()
         self.reset()
 
     def reset(self) -> None:
@@ -40,7 +45,7 @@ class _Breaker:
         return self.rests_until is None or (now >= self.rests_until and not self.probing)
 
     def has_failed(self, request: Request) -> bool:
-        return any(id(last) in self.let_down for last in request.messages[-1:])
+        return any(id(last) in self.failed_requests for last in request.messages[-1:])
 
 
 class _Relay:
@@ -105,7 +110,7 @@ class Failover:
 
     async def send(self, request: Request, emit: Emit, /) -> Reply:
         errors: dict[_Breaker, ApiError] = {}
-        unreported = False
+        usage_was_lost = False
         while breaker := self._choose(request, errors):
             relay = _Relay(emit)
             try:
@@ -114,11 +119,11 @@ class Failover:
                 if error.kind in _CALLERS_FAULT:
                     raise
                 errors[breaker] = error
-                unreported |= relay.had_usage
+                usage_was_lost |= relay.had_usage
                 if relay.had_output:
                     break  # Only a new attempt can discard what the reader has seen.
             else:
-                if unreported:
+                if usage_was_lost:
                     reply = evolve(reply, usage=evolve(reply.usage, complete=False))
                 return reply
         raise self._summary(errors)
@@ -131,7 +136,7 @@ class Failover:
             return min(ready, key=lambda each: each.has_failed(request) and each.failures)
         if tried:
             return None
-        # All are resting. The best of them is a better bet than failing unasked.
+        # All are resting, so ask the one that is most likely to answer, rather than fail at once.
         return min(untried, key=lambda each: (max(each.retry_at, now), each.rests_until))
 
     async def _try(self, breaker: _Breaker, request: Request, emit: Emit) -> Reply:
@@ -158,7 +163,7 @@ class Failover:
     def _failed(self, breaker: _Breaker, request: Request, error: ApiError) -> None:
         now = trio.current_time()
         breaker.failures += 1
-        breaker.let_down.update((id(last), last) for last in request.messages[-1:])
+        breaker.failed_requests.update((id(last), last) for last in request.messages[-1:])
         rest = error.retry_after or 0
         breaker.retry_at = now + rest if error.retryable else math.inf
         if breaker.failures >= self._failures or not error.retryable:
@@ -169,7 +174,7 @@ class Failover:
         logger.warning("%s failed%s after %s: %r", breaker.name, then, error.kind, str(error))
 
     def _summary(self, errors: dict[_Breaker, ApiError]) -> ApiError:
-        """The most hopeful error. Whether and when to retry is a matter for all the clients."""
+        """The error that allows the earliest retry, with the earliest time that any client does."""
         chosen = min(errors.values(), key=lambda each: (not each.retryable, each.retry_after or 0))
         summary = copy.copy(chosen).with_traceback(chosen.__traceback__)
         if len(errors) > 1:

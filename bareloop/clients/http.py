@@ -10,21 +10,16 @@ from typing import Any, cast
 import httpx
 import trio
 from attrs import evolve, fields_dict
+from httpx import Response
 
-from bareloop.clients.addresses import is_vendors
 from bareloop.clients.borrowed import Borrowed
-from bareloop.clients.connections import (
-    CONNECT_TIMEOUT,
-    IDLE_TIMEOUT,
-    Pool,
-    reserve_threads_for_dns,
-)
-from bareloop.clients.credentials import Credentials
+from bareloop.clients.connections import CONNECT_TIMEOUT, IDLE_TIMEOUT, Pool, reserve_dns_threads
+from bareloop.clients.credentials import Credentials, is_providers_host
 from bareloop.clients.environment import Verify, chosen_context, proxy_for, system_context
 from bareloop.clients.limits import ReplyLimits, too_large
 from bareloop.clients.presets import PRESETS
 from bareloop.clients.reading import ReplyReader, decompressed
-from bareloop.clients.routes import needs_chat, sibling
+from bareloop.clients.routes import needs_chat, sibling_model
 from bareloop.clients.wires import ClientSettings, make_wire
 from bareloop.clients.wires.errors import request_id_of, tidy
 from bareloop.conversation.messages import Message
@@ -51,7 +46,7 @@ Transport = Pool | Borrowed
 async def open_transport(
     url: httpx.URL, http_client: object, verify: Verify
 ) -> AsyncIterator[Transport]:
-    reserve_threads_for_dns()
+    reserve_dns_threads()
     if http_client is not None:
         with closing(Borrowed(http_client)) as borrowed:
             yield borrowed
@@ -86,7 +81,7 @@ class HttpClient:
         limits: ReplyLimits,
     ) -> None:
         route, url = provider, credentials.url
-        at_openai = provider == "openai" and is_vendors(provider, url)
+        at_openai = provider == "openai" and is_providers_host(provider, url)
         if at_openai and not needs_chat(model, settings):
             # The name goes into each reply's origin, so neither wire replays the other's data.
             route = "openai-responses"
@@ -115,7 +110,7 @@ class HttpClient:
                 f"using() changes the model and {', '.join(known)}, "
                 f"not {' or '.join(sorted(unknown))}; open another client for anything else"
             )
-        name = self.model if model is None else sibling(self.provider, model)
+        name = self.model if model is None else sibling_model(self.provider, model)
         if name != self.model:
             settings.setdefault("profile", None)  # It described the other model.
         changed = evolve(self._settings, **settings)
@@ -148,7 +143,7 @@ class HttpClient:
         except ApiError as error:
             if response is not None:
                 error.status = response.status_code
-                error.request_id = request_id_of(dict(response.headers)) or error.request_id
+                error.request_id = request_id_of(response.headers) or error.request_id
             if self._transport.closed:
                 error.args = (f"the client was closed during the request ({error})",)
                 error.retryable = False
@@ -159,7 +154,7 @@ class HttpClient:
             raise
 
     @trio.lowlevel.enable_ki_protection
-    async def _post(self, request: Request, key: str, body: bytes) -> httpx.Response:
+    async def _post(self, request: Request, key: str, body: bytes) -> Response:
         if self._transport.closed:
             raise ConfigError(
                 "this client is closed; use it inside its `async with open_client(...)` block, "
@@ -172,7 +167,7 @@ class HttpClient:
             response = await self._transport.post(url, headers, body)
             if not 300 <= (status := response.status_code) < 400:
                 return response
-            await _close(response, _chunks(response))
+            await _close(response, _raw_chunks(response))
             target = _location(url, response)
             # Neither the key nor the conversation goes anywhere that the user did not name.
             if not target or status < 307 or _origin(target) != _origin(url):
@@ -196,35 +191,31 @@ class HttpClient:
         return self._urls[path]
 
     @trio.lowlevel.enable_ki_protection
-    async def _receive(
-        self, response: httpx.Response, reader: ReplyReader, emit: Emit
-    ) -> Reply | None:
-        status, headers = response.status_code, dict(response.headers.items())
-        raw, rest = _chunks(response), None
+    async def _receive(self, response: Response, reader: ReplyReader, emit: Emit) -> Reply | None:
+        status, headers = response.status_code, response.headers
+        raw, rest = _raw_chunks(response), None
         try:
             await emit(Progress(status=status, request_id=request_id_of(headers)))
             if not 200 <= status < 300:
-                raise await self._refusal(status, headers, raw)
+                raise await self._refusal(response, raw)
             reply = await reader.read(decompressed(raw, headers), headers.get("content-type", ""))
             rest = raw
             return reply
         finally:
             await _close(response, rest)
 
-    async def _refusal(
-        self, status: int, headers: dict[str, str], raw: AsyncIterator[bytes]
-    ) -> ApiError:
+    async def _refusal(self, response: Response, raw: AsyncIterator[bytes]) -> ApiError:
         """The error for a status. The status counts even if its body fails."""
         limit, body = self._limits.error_bytes, bytearray()
         broken = self._transport.library.HTTPError
         with trio.move_on_after(ERROR_BODY_TIMEOUT), suppress(broken, ApiError):
-            async for chunk in decompressed(raw, headers):
+            async for chunk in decompressed(raw, response.headers):
                 body += chunk
                 if len(body) > limit:
                     break
         # Not "utf-8-sig", which is loaded on first use, when no file descriptor may be free.
         text = body[:limit].decode(errors="replace").removeprefix("\ufeff")
-        error = self._wire.error(status, headers, text)
+        error = self._wire.error(response.status_code, response.headers, text)
         _mention_proxy(error, text, self._credentials.url, self._transport.proxy)
         if len(body) > limit:
             error.args = (f"{error}; {too_large('its body', 'error_bytes', limit)}",)
@@ -232,12 +223,12 @@ class HttpClient:
         return error
 
 
-def _chunks(response: httpx.Response) -> AsyncIterator[bytes]:
+def _raw_chunks(response: Response) -> AsyncIterator[bytes]:
     """The body as the transport gives it. httpx's own iterators are not safe to cancel."""
     return aiter(cast(httpx.AsyncByteStream, response.stream))
 
 
-async def _close(response: httpx.Response, rest: AsyncIterator[bytes] | None) -> None:
+async def _close(response: Response, rest: AsyncIterator[bytes] | None) -> None:
     """Close a response. Its connection is kept if `rest`, what is unread of it, ends soon."""
     try:
         if rest is not None:
@@ -252,7 +243,7 @@ def _origin(url: httpx.URL) -> str:
     return f"{url.scheme}://{url.netloc.decode()}"
 
 
-def _location(url: httpx.URL, response: httpx.Response) -> httpx.URL | None:
+def _location(url: httpx.URL, response: Response) -> httpx.URL | None:
     try:
         return url.join(response.headers["location"])
     except (KeyError, ValueError, httpx.InvalidURL):

@@ -41,7 +41,7 @@ class ReplyLimits:
 
 
 class Kept:
-    """Counts the values that outlast their event. Each can take 25 times its size in memory."""
+    """Counts the JSON values that are kept with a reply, where each can take 25 times its size."""
 
     def __init__(self, limits: ReplyLimits) -> None:
         self._room = self._most = 4 * limits.json_values

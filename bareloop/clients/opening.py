@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 
 from bareloop.clients.limits import ReplyLimits
-from bareloop.clients.routes import split
+from bareloop.clients.routes import split_model
 from bareloop.errors import ConfigError
 from bareloop.protocols import ApiClient
 from bareloop.support import require_trio
@@ -85,7 +85,7 @@ async def open_client(
     A bad argument is a `ConfigError`.
     """
     require_trio()
-    provider, name = split(model)
+    provider, name = split_model(model)
     if provider == "local":
         _refuse(
             "a local: model runs in this program",

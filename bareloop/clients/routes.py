@@ -28,7 +28,7 @@ _CHAT_MODELS = ("-search-", "audio")
 _LEAST_RESPONSES_TOKENS = 16
 
 
-def split(model: str) -> tuple[str, str]:
+def split_model(model: str) -> tuple[str, str]:
     """The provider and the model's name in "provider:model"."""
     _require_line(model)
     provider, colon, name = (part.strip() for part in model.partition(":"))
@@ -51,12 +51,12 @@ def split(model: str) -> tuple[str, str]:
     )
 
 
-def sibling(provider: str, model: str) -> str:
+def sibling_model(provider: str, model: str) -> str:
     """The name of another model of this provider, given with or without "provider:"."""
     _require_line(model)
     first, colon, _ = model.partition(":")
     is_full = colon and first.strip() in (*PRESETS, "local")
-    other, name = split(model if is_full else f"{provider}:{model}")
+    other, name = split_model(model if is_full else f"{provider}:{model}")
     if other != provider:
         raise ConfigError(
             f"{model!r} is a model of {other}, and this client is connected to {provider}; use "
