@@ -3,6 +3,7 @@
 # The outside programs come from the tests, which are not typed.
 # mypy: allow-untyped-calls
 
+import functools
 import importlib.util
 import os
 import shutil
@@ -35,6 +36,7 @@ def _modules(*names: str) -> None:
             raise Missing(f"{name} is not installed")
 
 
+@functools.cache
 def _tls_server(running: ExitStack) -> Setup:
     _modules("trustme")
     import trustme

@@ -63,12 +63,14 @@ async def test_a_response_that_is_split_at_any_byte(name, mock_clock, monkeypatc
             if name == "to the end":
                 return
 
-    async def receive_some(tcp, max_bytes=None, receive=trio.SocketStream.receive_some):
+    async def open_tcp_stream(*args, connect=trio.open_tcp_stream):
         # The kernel would join what a server sent apart, so the client's reads are cut short.
-        is_client = tcp.socket.getsockname()[1] != server.port
-        return await receive(tcp, sizes.pop() if is_client and sizes else max_bytes)
+        tcp = await connect(*args)
+        recv = tcp.socket.recv
+        tcp.socket.recv = lambda most: recv(sizes.pop() if sizes else most)
+        return tcp
 
-    monkeypatch.setattr(trio.SocketStream, "receive_some", receive_some)
+    monkeypatch.setattr(trio, "open_tcp_stream", open_tcp_stream)
     splits = [[size] for size in range(1, len(data))] + [[1] * len(data)]
     async with open_tcp_server(serve) as server, server.client() as client:
         for sizes in splits:
