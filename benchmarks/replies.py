@@ -19,7 +19,8 @@ def _event(data: Json, end: str = "\n") -> bytes:
 
 def chat_chunk(delta: Json | None, finish: str | None = None, serial: int = 0) -> bytes:
     choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}
-    usage = {"prompt_tokens": 10, "completion_tokens": 10, "total_tokens": 20}
+    # More than any request holds, or bareloop would warn that the server cuts prompts.
+    usage = {"prompt_tokens": 400_000, "completion_tokens": 10, "total_tokens": 400_010}
     return _event(
         {
             "id": f"chatcmpl-{serial:029}",
