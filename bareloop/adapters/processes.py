@@ -52,27 +52,36 @@ def environment_without_secrets() -> dict[str, str]:
 
 
 class Capture:
-    """The first `head` and the last `tail` bytes of any amount of output."""
+    """The first `head` and the last `tail` bytes of any amount of output.
+
+    A line that the cut falls in is left out whole, unless it is the only one on its side.
+    """
 
     def __init__(self, *, head: int = 0, tail: int = 2000) -> None:
         self._head, self._tail = head, tail
-        self._kept = bytearray()
-        self._dropped = 0
+        self._first, self._last = bytearray(), bytearray()
+        self._size = 0
 
     def add(self, data: bytes) -> None:
-        self._kept += data
-        if (excess := len(self._kept) - self._head - self._tail) > 0:
-            del self._kept[self._head : self._head + excess]
-            self._dropped += excess
+        room = self._head - len(self._first)
+        self._first += data[:room]
+        self._last += data[room:]
+        del self._last[: max(0, len(self._last) - self._tail)]
+        self._size += len(data)
 
     @property
     def text(self) -> str:
-        marker = f"\n[... {self._dropped:,} bytes left out ...]\n" if self._dropped else ""
-        data = self._kept[: self._head] + marker.encode() + self._kept[self._head :]
-        return data.decode(errors="replace")
+        first, last = self._first, self._last
+        if self._size > len(first) + len(last):
+            first = first[: first.rfind(b"\n") + 1 or len(first)]
+            last = last[last.find(b"\n", 0, -1) + 1 :]
+            first += (
+                f"\n[... {self._size - len(first) - len(last):,} bytes left out ...]\n".encode()
+            )
+        return (first + last).decode(errors="replace")
 
 
-class _Output:
+class _Pipe:
     """A pipe that can be ended from this side, since a stray process may hold it open for ever."""
 
     def __init__(self, stream: object) -> None:
@@ -110,8 +119,8 @@ class Child:
         self.eof_grace = 0.0
         self._process = process
         self._log = log
-        self._stdout = _Output(process.stdout)
-        self._logged = _Output(process.stderr) if talk else self._stdout
+        self._stdout = _Pipe(process.stdout)
+        self._logged = _Pipe(process.stderr) if talk else self._stdout
         self._unread = bytearray()
         self._wanted = trio.CancelScope()
         self._gone = trio.Event()
@@ -175,7 +184,7 @@ class Child:
                     await self._process.wait()
                     if self._stdout is not self._logged:
                         self._stdout.end()
-                # Now, not when the block ends: by then the group's id may be someone else's.
+                # This cannot wait for the block to end, when another process may have the id.
                 await self._end_group()
                 _sessions.discard(self.pid)
                 self._stdout.end()
@@ -207,22 +216,23 @@ async def open_child(
     log: Capture,
     cwd: str | os.PathLike[str] | None = None,
     talk: bool = False,
+    stdin: int = subprocess.DEVNULL,
 ) -> AsyncIterator[Child]:
     """Run `command`, or raise `OSError` if it cannot start.
 
-    With `talk`, stdin and stdout are the caller's, and stderr goes to `log`. Without, there is no
-    stdin, and both outputs go to `log`.
+    With `talk`, stdin and stdout are the caller's, and stderr goes to `log`. Without, both
+    outputs go to `log`, and there is no input unless `stdin` is a file descriptor.
     """
     if os.name != "posix":
         raise ConfigError("bareloop starts processes on Linux and macOS only; on Windows, use WSL")
     process = await trio.lowlevel.open_process(
         list(command),
-        stdin=subprocess.PIPE if talk else subprocess.DEVNULL,
+        stdin=subprocess.PIPE if talk else stdin,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE if talk else subprocess.STDOUT,
         env=env,
         cwd=cwd,
-        # A session, not just a group: a password prompt then fails instead of taking the terminal.
+        # In a session of its own, a password prompt fails instead of taking the terminal.
         start_new_session=True,
     )
     async with Child(process, log, talk=talk).supervised() as child:
@@ -246,13 +256,16 @@ def describe_exit(code: int) -> str:
 def _signal_group(group: int, number: int) -> bool:
     try:
         os.killpg(group, number)
-    except (ProcessLookupError, PermissionError):  # macOS says the latter of zombies.
+    except (ProcessLookupError, PermissionError):  # macOS raises the latter for zombies.
         return False
     return True
 
 
 def _running_groups(session: int) -> set[int]:
-    """`timeout` and job control start groups of their own. Only Linux lets us find those."""
+    """The session's process groups that still run.
+
+    `timeout` and job control start groups of their own, which only Linux lets us find.
+    """
     if not os.path.exists("/proc/self/stat"):
         return {session} if _signal_group(session, 0) else set()
     groups = set()

@@ -8,7 +8,11 @@ from typing import Any
 
 from attrs import field, frozen
 
-_PATIENCE = 1.0  # Seconds.
+from bareloop.integrations.workspace.root import Refused
+from bareloop.integrations.workspace.text import shown
+
+MAX_EDIT_BYTES = 32 * 1024 * 1024
+_DIFF_SECONDS = 1.0
 
 
 @frozen
@@ -25,7 +29,23 @@ class Change:
     diff: str = field(repr=False, eq=False)
 
 
-def unified_diff(name: str, old: str | None, new: str) -> str:
+def change_of(folder: Path, place: Path, old: bytes | None, new: bytes) -> Change:
+    before = None if old is None else _old_text(old)
+    try:
+        after = shown(new)
+    except Refused:
+        after = new.decode(errors="backslashreplace")
+    return Change(folder / place, before, after, _unified_diff(str(place), before, after))
+
+
+def _old_text(data: bytes) -> str:
+    try:
+        return shown(data) if len(data) <= MAX_EDIT_BYTES else "[A very large file.]\n"
+    except Refused as error:
+        return f"[Not shown: {error}.]\n"
+
+
+def _unified_diff(name: str, old: str | None, new: str) -> str:
     before, after = (io.StringIO(text, newline="\n").readlines() for text in (old, new))
     lines = ["--- /dev/null\n" if old is None else f"--- a/{name}\n", f"+++ b/{name}\n"]
     for hunk in _Matcher(before, after).get_grouped_opcodes():
@@ -43,7 +63,7 @@ class _Matcher(difflib.SequenceMatcher[str]):
     def __init__(self, before: list[str], after: list[str]) -> None:
         super().__init__(None, before, after)
         self._before, self._after = before, after
-        self._deadline = time.monotonic() + _PATIENCE
+        self._deadline = time.monotonic() + _DIFF_SECONDS
 
     def find_longest_match(self, *bounds: Any) -> difflib.Match:
         a, a_end, b, b_end = bounds

@@ -1,4 +1,8 @@
-"""`run_command`, and the commands that it leaves running in the background."""
+"""`run_command`, and the commands that it leaves running in the background.
+
+The output is handed to the loop whole, up to `MAX_OUTPUT_BYTES`, so that a hook can redact it
+before the loop cuts it to the tool's `result_chars`. The cuts that are made here fall at line ends.
+"""
 
 import codecs
 import os
@@ -8,10 +12,10 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 
 import trio
-from attrs import field, frozen
+from attrs import frozen
 
 from bareloop import ConfigError, Outcome, ToolContext, ToolResult
-from bareloop.adapters import open_plain_nursery, unfinished
+from bareloop.adapters import unfinished
 from bareloop.adapters.processes import (
     Capture,
     Child,
@@ -19,7 +23,10 @@ from bareloop.adapters.processes import (
     environment_without_secrets,
     open_child,
 )
+from bareloop.integrations.workspace.sandbox import Sandbox
+from bareloop.support import open_plain_nursery
 
+MAX_OUTPUT_BYTES = 1_000_000
 MAX_BACKGROUND = 16
 _REPORT_SECONDS = 0.1
 _REPORT_CHARS = 4000
@@ -29,7 +36,7 @@ _NO_EDITOR = (
     "sh -c 'echo No editor can open here, as there is no terminal. Give the text another way, "
     "such as git commit -m, or set EDITOR=true to accept it as it is. >&2; exit 1' editor"
 )
-# As git's own -c passes them on: they outrank its files, and yield to what a command sets.
+# Settings in this form outrank git's files, but not what a command sets with -c or a variable.
 _GIT_EDITORS = (
     r"""'core.editor=sh -c "${VISUAL:-$EDITOR} \"\$@\"" editor' """
     r"""'sequence.editor=sh -c "$(git var GIT_EDITOR) \"\$@\"" editor'"""
@@ -37,7 +44,7 @@ _GIT_EDITORS = (
 
 
 def _environment() -> dict[str, str]:
-    """An editor would wait for keys until the timeout."""
+    """Our environment without secrets, and without editors, which would wait for keys."""
     env = environment_without_secrets()
     editors = [name for name in env if name == "VISUAL" or name.endswith("EDITOR")]
     unattended = {name: env[name] for name in editors if env[name] in ("true", ":")}
@@ -50,95 +57,56 @@ def _environment() -> dict[str, str]:
 
 
 class _Output(Capture):
-    """Also gives the output piece by piece, keeping the last `news_chars` of each."""
+    """A command's output, which can also be taken piece by piece while it runs."""
 
-    def __init__(self, max_bytes: int, news_chars: int) -> None:
-        super().__init__(head=max_bytes // 3, tail=max_bytes - max_bytes // 3)
+    def __init__(self, max_bytes: int, unread_chars: int) -> None:
+        super().__init__(head=max_bytes // 2, tail=max_bytes // 2)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._news_chars = news_chars
-        self._news, self._missed = "", 0
+        self._unread_chars = unread_chars
+        self._unread, self._missed = "", 0
 
     def add(self, data: bytes) -> None:
         super().add(data)
-        news = self._news + self._decoder.decode(data)
-        self._news = news[-self._news_chars :]
-        self._missed += len(news) - len(self._news)
+        self._unread += self._decoder.decode(data)
+        if (excess := len(self._unread) - self._unread_chars) > 0:
+            cut = self._unread.find("\n", excess - 1, -1) + 1 or excess
+            self._unread, self._missed = self._unread[cut:], self._missed + cut
 
-    def take_news(self) -> str:
+    def take_unread(self, *, whole_lines: bool = False) -> str:
+        end = max(map(self._unread.rfind, "\r\n")) + 1 if whole_lines else len(self._unread)
         gap = f"\n[... {self._missed:,} characters left out ...]\n" if self._missed else ""
-        news, self._news, self._missed = self._news, "", 0
-        return gap + news
+        taken, self._unread, self._missed = self._unread[:end], self._unread[end:], 0
+        return gap + taken
 
 
 @frozen
-class Shell:
-    folder: Path
-    env: dict[str, str] = field(repr=False)
-    max_seconds: float
-    max_output: int
-
-    async def run_command(
-        self, command: str, timeout: float | None = None, *, context: ToolContext | None = None
-    ) -> ToolResult:
-        """Run a shell command in the workspace, and get its output and errors as one text.
-
-        Each call is a new shell without stdin or a terminal. Background processes are stopped
-        when the command ends. Long output loses its middle.
-
-        Args:
-            command: The command line.
-            timeout: Seconds after which to stop it, if sooner than the workspace's limit.
-        """
-        seconds = min(timeout, self.max_seconds) if timeout and timeout > 0 else self.max_seconds
-        log = _Output(self.max_output, _REPORT_CHARS)
-        try:
-            async with self.start(command, log) as child:
-                with trio.move_on_after(seconds):
-                    await _follow(child, log, context)
-                code = child.exit_code
-        except (OSError, ValueError) as exc:  # Too long, say, or with a NUL in it.
-            return _not_started(exc)
-        except trio.Cancelled:
-            if context is None or not log.text:
-                raise
-            # The loop stores this, and is cancelled again at its next checkpoint.
-            text = f"{unfinished('', began=True).text}\nIts output so far:\n{log.text}"
-            return ToolResult("", text, Outcome.INTERRUPTED)
-        if code == 0:
-            return ToolResult("", log.text)
-        if code is None:
-            return _result(log.text, f"Timed out after {seconds:g} s and was stopped", failed=True)
-        return _result(log.text, f"Ended with {describe_exit(code)}", failed=True)
-
-    def start(self, command: str, log: Capture) -> AbstractAsyncContextManager[Child]:
-        words = [shutil.which("bash") or "/bin/sh", "-c", command]
-        return open_child(words, env=_environment() | self.env, cwd=self.folder, log=log)
-
-
-async def _follow(child: Child, log: _Output, context: ToolContext | None) -> None:
-    while True:
-        with trio.move_on_after(_REPORT_SECONDS) as tick:
-            await child.wait()
-        if not tick.cancelled_caught:
-            return  # The result has the rest.
-        if context is not None and (news := log.take_news()):
-            context.report(news)
-
-
-@frozen
-class _Job:
+class _BackgroundCommand:
     child: Child
     log: _Output
     scope: trio.CancelScope
 
 
-class Jobs:
-    """A shell that can also leave commands running, inside `open`."""
+class Shell:
+    """The tools that run commands. Their docstrings are for the model.
 
-    def __init__(self, shell: Shell) -> None:
-        self._shell = shell
+    Commands can be left running in the background only inside `open`.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        env: dict[str, str],
+        max_seconds: float,
+        max_output: int,
+        sandbox: Sandbox | None,
+    ) -> None:
+        self._folder = folder
+        self._env = env
+        self._max_seconds = max_seconds
+        self._max_bytes = max(MAX_OUTPUT_BYTES, 4 * max_output)
+        self._sandbox = sandbox
         self._nursery: trio.Nursery | None = None
-        self._jobs: dict[int, _Job] = {}
+        self._jobs: dict[int, _BackgroundCommand] = {}
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
@@ -171,13 +139,13 @@ class Jobs:
             background: Leave it running, as for a server, without a timeout. You get its id.
         """
         if not background:
-            return await self._shell.run_command(command, timeout, context=context)
+            return await self._run(command, timeout, context, self._sandbox)
         if self._nursery is None:
             return _not_started("background commands need `async with workspace.open()`")
         if len(self._nursery.child_tasks) >= MAX_BACKGROUND:
             return _not_started(f"{MAX_BACKGROUND} run already; stop one of {list(self._jobs)}")
         try:
-            job: _Job = await self._nursery.start(self._hold, command)
+            job: _BackgroundCommand = await self._nursery.start(self._hold, command)
         except (OSError, ValueError) as exc:
             return _not_started(exc)
         self._jobs[job.child.pid] = job
@@ -186,6 +154,20 @@ class Jobs:
         except trio.Cancelled:  # The model will never learn its id.
             job.scope.cancel()
             raise
+
+    async def run_outside_sandbox(
+        self, command: str, timeout: float | None = None, *, context: ToolContext | None = None
+    ) -> ToolResult:
+        """Ask the user to let one command run outside the sandbox, as for the network or a commit.
+
+        Args:
+            command: The command line.
+            timeout: Seconds after which to stop it, if sooner than the workspace's limit.
+        """
+        if context is None or not context.approved:
+            text = "Denied: nobody is there to approve a command outside the sandbox."
+            return ToolResult("", text, Outcome.DENIED)
+        return await self._run(command, timeout, context, None)
 
     async def command_output(self, id: int, wait: float = 0) -> ToolResult:
         """Get what a background command has written since you last looked, and whether it runs.
@@ -197,15 +179,16 @@ class Jobs:
         if (job := self._jobs.get(id)) is None:
             known = f"the ids are {list(self._jobs)}"
             return _result("", f"No background command has the id {id}; {known}", failed=True)
-        with trio.move_on_after(min(max(0, wait), self._shell.max_seconds)):
+        with trio.move_on_after(min(max(0, wait), self._max_seconds)):
             await job.child.wait()
         if (code := job.child.exit_code) is None:
-            return _result(job.log.take_news(), f"Running in the background, with the id {id}")
+            lines = job.log.take_unread(whole_lines=True)
+            return _result(lines, f"Running in the background, with the id {id}")
         await job.child.wait()
         self._jobs.pop(id, None)
         if job.scope.cancel_called:
-            return _result(job.log.take_news(), "Stopped")
-        return _result(job.log.take_news(), f"Ended with {describe_exit(code)}", failed=code != 0)
+            return _result(job.log.take_unread(), "Stopped")
+        return _result(job.log.take_unread(), f"Ended with {describe_exit(code)}", failed=code != 0)
 
     async def stop_command(self, id: int) -> ToolResult:
         """Stop a background command, and get the rest of its output.
@@ -218,12 +201,58 @@ class Jobs:
             await job.child.wait()
         return await self.command_output(id)
 
-    async def _hold(self, command: str, task_status: trio.TaskStatus[_Job]) -> None:
-        log = _Output(0, self._shell.max_output)
+    async def _run(
+        self,
+        command: str,
+        timeout: float | None,
+        context: ToolContext | None,
+        sandbox: Sandbox | None,
+    ) -> ToolResult:
+        seconds = min(timeout, self._max_seconds) if timeout and timeout > 0 else self._max_seconds
+        log = _Output(self._max_bytes, _REPORT_CHARS)
+        try:
+            async with self._start(command, log, sandbox) as child:
+                with trio.move_on_after(seconds):
+                    await _report_until_exit(child, log, context)
+                code = child.exit_code
+        except (OSError, ValueError) as exc:  # Too long, say, or with a NUL in it.
+            return _not_started(exc)
+        except trio.Cancelled:
+            if context is None or not log.text:
+                raise
+            # The loop stores this, and is cancelled again at its next checkpoint.
+            text = f"{unfinished('', began=True).text}\nIts output so far:\n{log.text}"
+            return ToolResult("", text, Outcome.INTERRUPTED)
+        if code == 0:
+            return ToolResult("", log.text)
+        if code is None:
+            return _result(log.text, f"Timed out after {seconds:g} s and was stopped", failed=True)
+        return _result(log.text, f"Ended with {describe_exit(code)}", failed=True)
+
+    async def _hold(self, command: str, task_status: trio.TaskStatus[_BackgroundCommand]) -> None:
+        log = _Output(0, self._max_bytes)
         with trio.CancelScope() as scope:
-            async with self._shell.start(command, log) as child:
-                task_status.started(_Job(child, log, scope))
+            async with self._start(command, log, self._sandbox) as child:
+                task_status.started(_BackgroundCommand(child, log, scope))
                 await child.wait()
+
+    def _start(
+        self, command: str, log: Capture, sandbox: Sandbox | None
+    ) -> AbstractAsyncContextManager[Child]:
+        words = [shutil.which("bash") or "/bin/sh", "-c", command]
+        if sandbox:
+            return sandbox.start(words, _environment() | self._env, log)
+        return open_child(words, env=_environment() | self._env, cwd=self._folder, log=log)
+
+
+async def _report_until_exit(child: Child, log: _Output, context: ToolContext | None) -> None:
+    while True:
+        with trio.move_on_after(_REPORT_SECONDS) as tick:
+            await child.wait()
+        if not tick.cancelled_caught:
+            return  # The result has the rest.
+        if context is not None and (text := log.take_unread()):
+            context.report(text)
 
 
 def _result(output: str, ending: str, *, failed: bool = False) -> ToolResult:

@@ -1,22 +1,35 @@
-"""The file tools. They are sync, so each runs in a thread, and a cancel waits for a write."""
+"""The file tools. They are sync, so each runs in a thread, and a cancel waits for a write.
+
+A write must not erase what the user has saved meanwhile, so it is refused in two cases:
+
+- The file differs from the version that the model last read or wrote, as `WorkspaceReads` has it.
+  An edit may still go ahead, since it leaves the rest of the file as it now is.
+- The file changed while the write waited for approval. `Permissions` notes the version that it
+  showed in its `Suspend`. For another approver, the file's time is compared with that of the wait.
+"""
 
 import functools
+import hashlib
 import io
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import BinaryIO, ParamSpec, TextIO, TypeVar
 
-from attrs import frozen
+from attrs import Factory, define, frozen
 
-from bareloop import File, Image, ToolResult
-from bareloop.adapters import MAX_IMAGE_BYTES, MAX_PDF_BYTES
+from bareloop import File, Image, State, ToolContext, ToolResult
+from bareloop.conversation.media import MAX_IMAGE_BYTES, MAX_PDF_BYTES
+from bareloop.conversation.text import shorten
 from bareloop.integrations.workspace import text as texts
+from bareloop.integrations.workspace.changes import MAX_EDIT_BYTES, Change, change_of
 from bareloop.integrations.workspace.root import Refused, Root, check_cancelled, refusal
-from bareloop.integrations.workspace.text import SAMPLE_BYTES, Format
+from bareloop.integrations.workspace.sensitive import has_consent
+from bareloop.integrations.workspace.text import SAMPLE_BYTES, TextFormat
 from bareloop.integrations.workspace.walk import IGNORED_NOTE, Walk, children, label
 
-MAX_EDIT_BYTES = 32 * 1024 * 1024
+MAX_LINE_CHARS = 1_000_000
+MAX_REMEMBERED = 500
 _CRLF = "\r\n"
 
 P = ParamSpec("P")
@@ -34,15 +47,55 @@ def _explained(function: Callable[P, T]) -> Callable[P, T | ToolResult]:
     return explained
 
 
+@define
+class WorkspaceReads:
+    """The versions of the files that a conversation read or wrote last, oldest first."""
+
+    #: By a digest of the path, since the whole table is stored whenever it changes.
+    versions: dict[str, str] = Factory(dict)
+
+    def version_of(self, path: Path) -> str | None:
+        return self.versions.get(_digest(bytes(path)))
+
+    def remember(self, path: Path, version: str) -> None:
+        if self is not _NO_CONVERSATION:
+            key = _digest(bytes(path))
+            others = [each for each in self.versions.items() if each[0] != key]
+            self.versions = dict([*others, (key, version)][-MAX_REMEMBERED:])
+
+
+# For a tool that is called directly, outside of any loop. It remembers nothing.
+_NO_CONVERSATION = WorkspaceReads()
+
+
+@frozen
+class Preview:
+    change: Change
+    #: For `Suspend.note`: the file and its version, as the change was made from it.
+    note: dict[str, str | None]
+
+
 @frozen
 class Files:
+    """The tools that read, list, write and edit. Their docstrings are for the model."""
+
     root: Root
     max_output: int
-    #: Carries a write out, or only takes note of it.
-    save: Callable[[Path, bytes], object]
+    #: Whether commands are in a sandbox, which a write to git's files would be a way out of.
+    is_sandboxed: bool
+    #: If this is a list, a write changes nothing, and adds what it would have done.
+    previews: list[Preview] | None = None
 
     @_explained
-    def read_file(self, path: str, offset: int = 1, limit: int | None = None) -> str | Image | File:
+    def read_file(
+        self,
+        path: str,
+        offset: int = 1,
+        limit: int | None = None,
+        *,
+        reads: State[WorkspaceReads] = _NO_CONVERSATION,
+        context: ToolContext | None = None,
+    ) -> str | Image | File:
         """Read a text file, a PDF, or a PNG, JPEG, GIF or WebP image. A long text comes in parts.
 
         Args:
@@ -52,14 +105,17 @@ class Files:
         """
         if offset < 0 or (limit is not None and limit < 1):
             raise Refused("offset and limit start at 1")
-        with self.root.open_file(self.root.resolve(path)) as file:
+        place = self._resolve_to_read(path, context)
+        with self.root.open_file(place) as file:
+            reads.remember(self.root.path / place, _digest_of_file(file))
+            file.seek(0)
             sample = file.read(SAMPLE_BYTES)
             if Image(sample).media_type:
                 return Image(_whole(file, MAX_IMAGE_BYTES, "scale it down"))
             if File(sample).media_type == "application/pdf":
                 data = _whole(file, MAX_PDF_BYTES, "split it, or extract its text")
                 return File(data, Path(path).name)
-            form = Format.of(sample)
+            form = TextFormat.of(sample)
             file.seek(len(form.mark))
             with io.TextIOWrapper(file, form.encoding, "backslashreplace") as text:
                 return self._page(text, max(offset, 1), limit)
@@ -67,7 +123,7 @@ class Files:
     def _page(self, text: TextIO, offset: int, limit: int | None) -> str:
         page: list[str] = []
         size = number = 0
-        for number, line in enumerate(_lines(text, self.max_output), 1):
+        for number, line in enumerate(_lines(text, max(self.max_output, MAX_LINE_CHARS)), 1):
             if number < offset:
                 continue
             size += len(line)
@@ -80,7 +136,14 @@ class Files:
         return "".join(page) or "[The file is empty.]"
 
     @_explained
-    def write_file(self, path: str, content: str) -> str:
+    def write_file(
+        self,
+        path: str,
+        content: str,
+        *,
+        reads: State[WorkspaceReads] = _NO_CONVERSATION,
+        context: ToolContext | None = None,
+    ) -> str:
         """Create a text file and its folders, or replace all that a file holds.
 
         Args:
@@ -90,11 +153,15 @@ class Files:
         if path.endswith("/"):
             raise Refused("it names a folder; add the name of the file")
         place = self.root.resolve(path)
-        form, old, stored, note = Format(), None, "", ""
-        with suppress(FileNotFoundError, Refused, UnicodeError), self.root.open_file(place) as file:
-            form = Format.of(old := file.read(MAX_EDIT_BYTES))
-            stored = form.decode(old)
-            if file.read(1):  # The cut may have split a character.
+        form, old, stored, note = TextFormat(), None, "", ""
+        with suppress(FileNotFoundError), self.root.open_file(place) as file:
+            old = file.read(MAX_EDIT_BYTES + 1)
+        if old is not None and self._is_stale(place, old, reads, context):
+            raise Refused("it has changed since you last saw it; read it again first")
+        with suppress(Refused, UnicodeError):  # What is not text is replaced by UTF-8.
+            form = TextFormat.of(old or b"")
+            stored = form.decode((old or b"")[:MAX_EDIT_BYTES])
+            if old and len(old) > MAX_EDIT_BYTES:  # The cut may have split a character.
                 stored = stored[:-3]
         if texts.has_raw_bytes(stored):
             if texts.has_raw_bytes(content := texts.unescape(content, stored)):
@@ -105,14 +172,24 @@ class Files:
         if newline == _CRLF or ("\r" in stored and "\r" not in content):
             content = texts.ended_like(content, stored, newline)
             note += f", keeping its {'CRLF ' * (newline == _CRLF)}line endings" * ("\r" in content)
-        self.save(place, data := form.encode(content))
+        self._save(place, old, data := form.encode(content), context)
+        reads.remember(self.root.path / place, _digest(data[: MAX_EDIT_BYTES + 1]))
         if data == old:
             hint = " To convert its line endings, replace them with edit_file."
             return f"Nothing changed: {place} already held that." + hint * ("\r" in stored)
         return f"Wrote {len(data):,} bytes to {place}{note}."
 
     @_explained
-    def edit_file(self, path: str, old_text: str, new_text: str, replace_all: bool = False) -> str:
+    def edit_file(
+        self,
+        path: str,
+        old_text: str,
+        new_text: str,
+        replace_all: bool = False,
+        *,
+        reads: State[WorkspaceReads] = _NO_CONVERSATION,
+        context: ToolContext | None = None,
+    ) -> str:
         """Replace one exact piece of a text file.
 
         Args:
@@ -123,10 +200,10 @@ class Files:
         """
         if not old_text:
             raise Refused("old_text is empty; write_file makes a new file")
-        place = self.root.resolve(path)
+        place = self._resolve_to_read(path, context)  # Whether old_text is there says something.
         with self.root.open_file(place) as file:
             data = _whole(file, MAX_EDIT_BYTES, "use a command such as sed")
-        form = Format.of(data)
+        form = TextFormat.of(data)
         text = form.decode(data)
         if texts.has_raw_bytes(text):
             letters = texts.latin_letters(old_text, text)
@@ -134,8 +211,48 @@ class Files:
             new_text = texts.unescape(new_text, text).translate(letters)
             texts.refuse_mixing(new_text, text)
         text, count = texts.replace(text, old_text, new_text, everywhere=replace_all)
-        self.save(place, form.encode(text))
+        self._save(place, data, edited := form.encode(text), context)
+        # If someone else has changed the file, the model still has not seen that change.
+        if reads.version_of(self.root.path / place) in (None, _digest(data)):
+            reads.remember(self.root.path / place, _digest(edited[: MAX_EDIT_BYTES + 1]))
         return f"Replaced {count} occurrence{'s' * (count > 1)} in {place}."
+
+    def _resolve_to_read(self, path: str, context: ToolContext | None) -> Path:
+        place = self.root.resolve(path)
+        if self.root.leads_to_secret(path) and self.previews is None and not has_consent(context):
+            raise Refused("it may hold secrets, and the user has not approved this")
+        return place
+
+    def _is_stale(
+        self, place: Path, old: bytes, reads: WorkspaceReads, context: ToolContext | None
+    ) -> bool:
+        path = self.root.path / place
+        if seen := reads.version_of(path):
+            return seen != _digest(old)
+        wait = context and context.suspension
+        return bool(wait and wait.at and path.stat().st_ctime > wait.at.timestamp())
+
+    def _save(
+        self, place: Path, old: bytes | None, new: bytes, context: ToolContext | None
+    ) -> None:
+        self.root.refuse_store(place)
+        note = {
+            "file": str(self.root.path / place),
+            "version": None if old is None else _digest(old),
+        }
+        if self.previews is not None:
+            self.previews.append(Preview(change_of(self.root.path, place, old, new), note))
+            return
+        shown = context.suspension.note if context and context.suspension else None
+        if isinstance(shown, dict) and shown.get("file") == note["file"] and shown != note:
+            raise Refused("it has changed while the approval waited; read it again first")
+        if self.is_sandboxed and self.root.write_warning(place) and not has_consent(context):
+            raise Refused("it is protected, and the user has not approved this")
+        self.root.replace(place, new)
+        if context is not None and not self.root.is_secret(place):
+            context.report(
+                shorten(change_of(self.root.path, place, old, new).diff, self.max_output)
+            )
 
     @_explained
     def list_files(self, path: str = ".", pattern: str | None = None) -> str:
@@ -158,6 +275,19 @@ class Files:
         if found or not walk:
             return "\n".join(found) or "[The folder is empty.]"
         return "[Nothing matches.]" + f"\n[{IGNORED_NOTE}]" * walk.skipped
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]
+
+
+def _digest_of_file(file: BinaryIO) -> str:
+    """The `_digest` of as much of a file as a write looks at, without holding it all."""
+    digest, left = hashlib.sha256(), MAX_EDIT_BYTES + 1
+    while chunk := file.read(min(left, 1 << 20)):
+        digest.update(chunk)
+        left -= len(chunk)
+    return digest.hexdigest()[:12]
 
 
 def _whole(file: BinaryIO, max_bytes: int, advice: str) -> bytes:

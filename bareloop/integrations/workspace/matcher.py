@@ -9,7 +9,8 @@ import re
 import signal
 import sys
 
-LINE_CHARS = 300
+LINE_CHARS = 1000
+_SEPARATOR = re.compile(r"""["'<>{}]|[,;.] """)
 
 
 def main() -> None:
@@ -23,10 +24,23 @@ def main() -> None:
         lines = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
         for number, line in enumerate(lines, 1):
             if found := search(line):
-                start = max(0, min(found.start() - LINE_CHARS // 3, len(line) - LINE_CHARS))
-                end = start + LINE_CHARS
-                excerpt = "..." * (start > 0) + line[start:end] + "..." * (end < len(line))
-                print(json.dumps(f"{name}:{number}:{excerpt}"), flush=True)
+                print(json.dumps(f"{name}:{number}:{excerpt(line, found.start())}"), flush=True)
+
+
+def excerpt(line: str, position: int) -> str:
+    """A long line is cut between values where it can be, so that a hook finds a secret whole."""
+    if len(line) <= LINE_CHARS:
+        return line
+    start, end = max(0, position - 100), position + 200
+    if earlier := list(_SEPARATOR.finditer(line, max(0, start - LINE_CHARS), start)):
+        start = earlier[-1].start()
+    elif start <= LINE_CHARS:
+        start = 0
+    if later := _SEPARATOR.search(line, end, end + LINE_CHARS):
+        end = later.end()
+    elif end + LINE_CHARS >= len(line):
+        end = len(line)
+    return "..." * (start > 0) + line[start:end] + "..." * (end < len(line))
 
 
 if __name__ == "__main__":

@@ -1,27 +1,38 @@
-"""Which calls need the user's yes, what the user is shown, and what "always" covers."""
+"""Which calls need the user's yes, what the user is shown, and what "always" covers.
+
+A call is judged by the `effect` that its tool declares. The loop says which tool that is, so the
+calls of an inner agent are judged like any others. A workspace's own tools can say more: the diff
+of a write, whether a file is secret or protected, and whether a command runs in the sandbox.
+"""
 
 import os
 from collections.abc import Awaitable, Callable, Container, Iterable, Iterator
-from pathlib import Path
 from typing import Any, Literal
 
 import trio
 from attrs import evolve, frozen
 
-from bareloop import ConfigError, Deny, Tool, ToolCall, ToolResult
-from bareloop.adapters import parse_arguments
-from bareloop.integrations.workspace.changes import Change, unified_diff
-from bareloop.integrations.workspace.commands import Jobs, Shell
-from bareloop.integrations.workspace.files import MAX_EDIT_BYTES, Files
-from bareloop.integrations.workspace.folder import Workspace
-from bareloop.integrations.workspace.prefixes import prefix_of, words_of
-from bareloop.integrations.workspace.root import Refused, Root
-from bareloop.integrations.workspace.text import shown
+from bareloop import ConfigError, Deny, Suspend, Tool, ToolCall, ToolContext, ToolResult
+from bareloop.conversation.arguments import parse_arguments
+from bareloop.integrations.workspace.changes import Change
+from bareloop.integrations.workspace.folder import Workspace, WorkspaceTool
+from bareloop.integrations.workspace.prefixes import names_secret, prefix_of, words_of
+from bareloop.integrations.workspace.root import Refused, Root, real_paths
+from bareloop.integrations.workspace.sensitive import consented
+from bareloop.tools.context import admitting
 
 _WRITES = "writes in the workspace"
 _EXACT = "this exact command"
+_SECRET = "This file may hold secrets."
+_OUTSIDE = "This command runs outside the sandbox."
 _NOBODY = Deny("nobody is there to approve this; the user can pass --allow.")
-_CONTROL_NAMES = {".git", ".hg", ".gitconfig"}
+# A wrapper that was made with `@tool` declares nothing, but must not get past the guard.
+_EFFECT_OF_WRAPPER = {
+    "write_file": "write",
+    "edit_file": "write",
+    "run_command": "command",
+    "run_outside_sandbox": "command",
+}
 
 
 @frozen
@@ -37,19 +48,31 @@ class Question:
     warning: str | None = None
     always: str | None = None
 
+    @property
+    def text(self) -> str:
+        """The warning, and then the diff or the command. It is fit to store, as a `Suspend` is."""
+        if self.change and self.warning != _SECRET:
+            body = self.change.diff
+        else:
+            body = str(parse_arguments(self.call.arguments).get("command", ""))
+        return "\n".join(filter(None, [self.warning, body]))
+
 
 #: Puts a question to the user. "always" allows the call, and all that `Question.always` names.
-#: Any other answer, such as True or a `Deny`, is passed on as that of `approve`.
+#: Any other answer, such as True or a `Deny`, is passed on as that of `approve`. A `Suspend`
+#: without a question gets `Question.text`.
 Ask = Callable[[Question], Awaitable[Any]]
 
 
 class Permissions:
     """The approvals of one conversation. Pass its `approve` to the loop.
 
-    It asks about the writes and commands of `workspace`, which may also be a list of tools, and
-    about the tools named in `guarded`. Without `ask`, it denies them. All other calls run.
+    It asks about every tool whose `effect` is "write" or "command", unless it is named in
+    `trusted`, about the tools named in `guarded`, and about reading a secret file. Without `ask`,
+    it denies them. All other calls run. `workspace` may also be a list of tools.
 
-    `allow="writes"` lets writes run unasked, except under `.git` and the `protected` paths.
+    `allow="writes"` lets a workspace's writes run unasked, except to `.git`, secret files and the
+    `protected` paths. With a sandbox, those writes and its commands always run unasked.
     `allow="all"` never asks. `commands` are prefixes that run unasked, such as "git status".
     A prefix covers one program and its arguments, and never a line that does more.
     """
@@ -61,13 +84,14 @@ class Permissions:
         ask: Ask | None = None,
         allow: Literal["writes", "all"] | None = None,
         guarded: Container[str] = (),
+        trusted: Container[str] = (),
         protected: Iterable[str | os.PathLike[str]] = (),
         commands: Iterable[str] = (),
     ) -> None:
         if allow not in (None, "writes", "all"):
             raise ConfigError(f"allow is 'writes', 'all' or None, not {allow!r}")
-        if any(isinstance(each, str) for each in (guarded, protected, commands)):
-            raise ConfigError("guarded, protected and commands each take a list, not one string")
+        if any(isinstance(each, str) for each in (guarded, trusted, commands)):
+            raise ConfigError("guarded, trusted and commands each take a list, not one string")
         self._prefixes: set[tuple[str, ...]] = set()
         for command in commands:
             if not (words := words_of(command)) or "=" in words[0]:
@@ -75,48 +99,95 @@ class Permissions:
                     f"a command prefix is plain words, like 'git log'; not {command!r}"
                 )
             self._prefixes.add(words)
-        self._protected = [Path(os.path.realpath(os.path.expanduser(each))) for each in protected]
+        self._protected = real_paths("protected", protected)
         tools = workspace.tools if isinstance(workspace, Workspace) else workspace or ()
         self._tools = list(tools) if isinstance(tools, Iterator) else tools  # A ToolSet may grow.
-        self._ask, self._allow, self._guarded = ask, allow, guarded
-        self._granted: set[tuple[str, ...]] = {(_WRITES,)} if allow == "writes" else set()
+        self._ask, self._allow = ask, allow
+        self._guarded, self._trusted = guarded, trusted
+        #: What the user has answered "always" to.
+        self._granted: set[object] = set()
 
     async def approve(self, call: ToolCall) -> Any:
         """A write that cannot work is not asked about: the answer is its error."""
-        if self._allow == "all":
+        context = admitting.get()
+        if self._allow == "all" or call.name in self._trusted:
+            if context and self._allow == "all":
+                consented.add(context)
             return True
-        tool = next((each for each in self._tools if each.name == call.name), None)
-        match tool and getattr(tool.function, "__self__", None):
-            case Files() as files if tool and call.name in ("write_file", "edit_file"):
-                return await self._write(call, tool, files)
-            case Shell() | Jobs() if call.name == "run_command":
-                command = parse_arguments(call.arguments).get("command")
-                words = words_of(command)
-                if any(words[: len(each)] == each for each in self._prefixes):
-                    return True
-                if prefix := prefix_of(words):
-                    always = f"commands that start with `{prefix}`"
-                    return await self._decide(Question(call, always=always), (always,))
-                return await self._decide(Question(call, always=_EXACT), (_EXACT, repr(command)))
-        if call.name in self._guarded:
-            return await self._decide(Question(call, always=call.name), (call.name,))
+        known = next((each for each in self._tools if each.name == call.name), None)
+        tool = context.tool if context else known
+        ours = tool if isinstance(tool, WorkspaceTool) else None
+        if not ours and isinstance(known, WorkspaceTool) and tool and tool.spec == known.spec:
+            ours = known  # The loop has a wrapper of it.
+        if ours:
+            ours.files.root.protected |= self._protected  # The sandbox must know them too.
+        effect = (tool and tool.effect) or (known and known.effect)
+        effect = effect or _EFFECT_OF_WRAPPER.get(call.name)
+
+        if ours and effect == "write":
+            return await self._write(call, ours, context)
+        if effect == "command":
+            if ours and ours.method == "run_outside_sandbox":
+                return await self._decide(Question(call, warning=_OUTSIDE), context)
+            if ours and ours is tool and ours.files.is_sandboxed and call.name not in self._guarded:
+                return True
+            return await self._command(call, ours.files.root if ours else Root("."), context)
+        if (
+            ours
+            and ours.method == "read_file"
+            and await trio.to_thread.run_sync(_is_secret, call, ours)
+        ):
+            return await self._decide(Question(call, warning=_SECRET), context)
+        if effect == "write" or call.name in self._guarded:
+            return await self._decide(Question(call, always=call.name), context, (call.name,))
         return True
 
-    async def _write(self, call: ToolCall, tool: Tool, files: Files) -> Any:
-        if self._ask is None and (_WRITES,) not in self._granted:
-            return _NOBODY
-        approved = None
-        while True:  # Again if the file changes while the user thinks, so no edit is lost unseen.
-            question = await trio.to_thread.run_sync(_rehearse, call, tool, files, self._protected)
-            if isinstance(question, ToolResult):
-                return evolve(question, call_id=call.id)
-            if question == approved or (question.always and (_WRITES,) in self._granted):
-                return True
-            if (answer := await self._decide(question, (_WRITES,))) is not True:
-                return answer
-            approved = question
+    async def _command(self, call: ToolCall, root: Root, context: ToolContext | None) -> Any:
+        arguments = parse_arguments(call.arguments)
+        arguments.pop("timeout", None)
+        words = words_of(arguments.pop("command", None))
+        is_allowed = any(words[: len(each)] == each for each in self._prefixes)
+        if is_allowed and not await trio.to_thread.run_sync(names_secret, words, root):
+            return True
+        # Another tool's further arguments, such as a host, are part of what the user approves.
+        setting = call.name, root.path, repr({k: v for k, v in arguments.items() if v})
+        if prefix := await trio.to_thread.run_sync(prefix_of, words, root):
+            question = Question(call, always=f"harmless commands that start with `{prefix}`")
+            return await self._decide(question, context, (setting, prefix))
+        exact = _EXACT, repr(parse_arguments(call.arguments).get("command"))
+        return await self._decide(Question(call, always=_EXACT), context, (setting, exact))
 
-    async def _decide(self, question: Question, grant: tuple[str, ...]) -> Any:
+    async def _write(self, call: ToolCall, tool: WorkspaceTool, context: ToolContext | None) -> Any:
+        root = tool.files.root
+        grant = _WRITES, root.path
+        if self._allow == "writes" or (tool.files.is_sandboxed and call.name not in self._guarded):
+            self._granted.add(grant)
+        if self._ask is None and grant not in self._granted:
+            return _NOBODY
+        secret = _SECRET if await trio.to_thread.run_sync(_is_secret, call, tool) else None
+        approved = None
+        while True:  # The user is asked again if the file changes while they think.
+            preview = await trio.to_thread.run_sync(tool.preview, call, context)
+            if isinstance(preview, ToolResult):
+                if secret:  # Even an error says something about what the file holds.
+                    return await self._decide(Question(call, warning=secret), context)
+                return evolve(preview, call_id=call.id)
+            if preview == approved:
+                return True
+            warning = secret or root.write_warning(preview.change.path)
+            question = Question(call, preview.change, warning, None if warning else _WRITES)
+            if question.always and grant in self._granted:
+                return True
+            answer = await self._decide(question, context, grant)
+            if isinstance(answer, Suspend) and answer.note is None:
+                return evolve(answer, note=preview.note)
+            if answer is not True:
+                return answer
+            approved = preview
+
+    async def _decide(
+        self, question: Question, context: ToolContext | None, grant: object = None
+    ) -> Any:
         if question.always and grant in self._granted:
             return True
         if self._ask is None:
@@ -124,51 +195,21 @@ class Permissions:
                 return Deny(f"{question.warning} Only --allow all lets this run unasked.")
             return _NOBODY
         answer = await self._ask(question)
-        if answer != "always":
-            return answer
-        if question.always:
-            self._granted.add(grant)
-        return True
+        if answer == "always":
+            answer = True
+            if question.always:
+                self._granted.add(grant)
+        if context and question.warning and answer is True:
+            consented.add(context)
+        if isinstance(answer, Suspend) and answer.question is None:
+            return evolve(answer, question=question.text or None)
+        return answer
 
 
-def _rehearse(
-    call: ToolCall, tool: Tool, files: Files, protected: list[Path]
-) -> Question | ToolResult:
-    """Run the tool's own code without its last step, so that what is shown is what will be done."""
-    writes: dict[Path, bytes] = {}
-    dry = evolve(tool, function=getattr(evolve(files, save=writes.__setitem__), call.name))
-    result = dry.bind(parse_arguments(call.arguments), None)()
-    if isinstance(result, ToolResult):
-        return result
-    [(place, data)] = writes.items()
-    old, path = _old_text(files.root, place), files.root.path / place
+def _is_secret(call: ToolCall, tool: WorkspaceTool) -> bool:
+    path = str(parse_arguments(call.arguments).get("path"))
     try:
-        new = shown(data)
-    except Refused:
-        new = data.decode(errors="backslashreplace")
-    change = Change(path, old, new, unified_diff(str(place), old, new))
-    if _controls_git(path):
-        return Question(call, change, warning="Files under .git can make git run commands.")
-    folded = Path(str(path).casefold())
-    if any(folded.is_relative_to(str(each).casefold()) for each in protected):
-        return Question(call, change, warning="This file decides what bareloop may do.")
-    return Question(call, change, always=_WRITES)
-
-
-def _old_text(root: Root, place: Path) -> str | None:
-    try:
-        with root.open_file(place) as file:
-            data = file.read(MAX_EDIT_BYTES + 1)
-        return shown(data) if len(data) <= MAX_EDIT_BYTES else "[A very large file.]\n"
-    except FileNotFoundError:
-        return None
-    except (Refused, OSError) as error:
-        return f"[Not shown: {error}.]\n"
-
-
-def _controls_git(path: Path) -> bool:
-    """By name, in any case as on macOS; or by content, since `.git` can point somewhere else."""
-    return not _CONTROL_NAMES.isdisjoint(map(str.casefold, path.parts)) or any(
-        all(os.path.exists(folder / name) for name in ("HEAD", "objects", "refs"))
-        for folder in path.parents
-    )
+        tool.files.root.resolve(path)
+    except Refused:  # The tool will refuse it whatever the user says.
+        return False
+    return tool.files.root.leads_to_secret(path)

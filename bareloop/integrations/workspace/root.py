@@ -7,15 +7,21 @@ a link that appears after the check leads nowhere.
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import platformdirs
 import trio
 
 from bareloop import ConfigError, Outcome, ToolResult
-from bareloop.integrations.workspace.sensitive import belongs_to_store
+from bareloop.integrations.workspace.sensitive import (
+    belongs_to_store,
+    controls_git,
+    is_within,
+    looks_secret,
+)
 
 
 class Refused(Exception):
@@ -32,8 +38,24 @@ def check_cancelled() -> None:
         trio.from_thread.check_cancelled()
 
 
+def real_paths(option: str, paths: Iterable[str | os.PathLike[str]]) -> frozenset[Path]:
+    if isinstance(paths, str | os.PathLike):
+        raise ConfigError(f"{option} takes a list of paths, not one path")
+    return frozenset(Path(os.path.realpath(os.path.expanduser(each))) for each in paths)
+
+
 class Root:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    """A folder, and the only way in which the tools reach its files.
+
+    A *place* is a path relative to the folder with no link in it, as `resolve` gives.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        secret_paths: frozenset[Path] = frozenset(),
+        protected: frozenset[Path] = frozenset(),
+    ) -> None:
         if os.name != "posix":
             raise ConfigError("the workspace tools need Linux or macOS; on Windows, use WSL")
         if not isinstance(path, str | os.PathLike):
@@ -41,26 +63,51 @@ class Root:
         self.path = Path(os.path.realpath(os.path.expanduser(path)))
         if not self.path.is_dir():
             raise ConfigError(f"the workspace {self.path} is not a folder; create it first")
+        chats_and_logins = platformdirs.user_data_path("bareloop", appauthor=False).resolve()
+        self.secret_paths = secret_paths | {chats_and_logins}
+        self.protected = protected
 
     def project(self) -> "Root":
         """The git repository that this folder is part of, or else the folder itself."""
-        tops = (each for each in (self.path, *self.path.parents) if os.path.lexists(each / ".git"))
-        return Root(next(tops, self.path))
+        tops = filter(is_repository, (self.path, *self.path.parents))
+        return Root(next(tops, self.path), self.secret_paths)
+
+    def is_secret(self, path: str | Path) -> bool:
+        """Whether the name is that of a secret. A link to a secret is not followed."""
+        whole = os.path.normpath(os.path.join(self.path, path))
+        return looks_secret(whole) or is_within(whole, self.secret_paths)
+
+    def leads_to_secret(self, path: str) -> bool:
+        """Whether a path as the model gave it is that of a secret, or a link to one."""
+        return self.is_secret(path) or self.is_secret(self._real(path))
+
+    def write_warning(self, place: Path) -> str | None:
+        """Why a write here gives more power than other writes, if it does."""
+        if controls_git(self.path / place):
+            return "Files under .git can make git run commands."
+        if is_within(self.path / place, self.protected):
+            return "This file decides what bareloop may do."
+        return None
 
     def read(self, path: str, max_bytes: int) -> bytes:
+        """The start of a file that is no secret."""
+        if self.leads_to_secret(path):
+            raise Refused("it may hold secrets")
         with self.open_file(self.resolve(path)) as file:
             return file.read(max_bytes)
 
     def resolve(self, path: str) -> Path:
         """Where `path` really leads, relative to the root."""
+        if not (real := self._real(path)).is_relative_to(self.path):
+            raise Refused(f"it leads outside the workspace; use a path inside {self.path}")
+        return real.relative_to(self.path)
+
+    def _real(self, path: str) -> Path:
         if "\0" in path:
             raise Refused("a path cannot hold a NUL character")
         # A model that writes ~/notes means the home folder, not a new folder named "~".
         named = os.path.expanduser(path) if path.partition("/")[0] == "~" else path
-        real = Path(os.path.realpath(self.path / named))
-        if not real.is_relative_to(self.path):
-            raise Refused(f"it leads outside the workspace; use a path inside {self.path}")
-        return real.relative_to(self.path)
+        return Path(os.path.realpath(self.path / named))
 
     @contextmanager
     def open_folder(self, place: Path, *, create: bool = False) -> Iterator[int]:
@@ -118,6 +165,11 @@ class Root:
             except BaseException:
                 os.unlink(draft, dir_fd=folder)
                 raise
+
+
+def is_repository(folder: Path) -> bool:
+    """An empty `.git` does not count, for git or here. The sandbox makes one for a while."""
+    return os.path.isfile(folder / ".git") or os.path.lexists(folder / ".git/HEAD")
 
 
 def _regular_file(place: Path, folder: int) -> os.stat_result:

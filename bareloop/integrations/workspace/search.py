@@ -12,11 +12,11 @@ import trio
 from attrs import frozen
 
 from bareloop import Outcome, ToolResult
-from bareloop.adapters import open_plain_nursery
 from bareloop.adapters.processes import Capture, Child, environment_without_secrets, open_child
 from bareloop.integrations.workspace.root import Refused, Root, refusal
-from bareloop.integrations.workspace.text import SAMPLE_BYTES, Format, shown
+from bareloop.integrations.workspace.text import SAMPLE_BYTES, TextFormat, shown
 from bareloop.integrations.workspace.walk import IGNORED_NOTE, Walk, label
+from bareloop.support import open_plain_nursery
 
 MAX_SECONDS = 20
 MAX_FILE_BYTES = 8 * 1024 * 1024
@@ -26,6 +26,8 @@ _MATCHER = str(Path(__file__).with_name("matcher.py"))
 
 @frozen
 class Search:
+    """The tool `search_files`. It gives up after `seconds`."""
+
     root: Root
     seconds: float
     max_output: int
@@ -80,6 +82,7 @@ class Search:
     def _feed(
         self, matcher: Child, pattern: str, path: str, glob: str | None, notes: list[str]
     ) -> None:
+        """Send the matcher the pattern and the files, and add `notes` on what is left out."""
         batch = bytearray()
 
         def send(message: object) -> None:
@@ -92,25 +95,32 @@ class Search:
             send(pattern)
             place = self.root.resolve(path)
             if (self.root.path / place).is_dir():
-                walk, large = Walk(self.root, place, glob or "*"), []
+                walk, large, secret = Walk(self.root, place, glob or "*"), [], []
                 with closing(walk.entries()) as entries:
                     for file in (file for file, mode in entries if stat.S_ISREG(mode)):
+                        if self.root.is_secret(file):
+                            secret.append(label(file))
+                            continue
                         try:
                             send([label(file), self._text(file)])
                         except _TooLarge:
                             large.append(label(file))
-                        except (Refused, OSError):  # Binary, or not ours to read.
+                        except (Refused, OSError):  # Binary, a store's, or not ours to read.
                             pass
                 if large:
                     notes.append(f"Too large to search: {len(large)}, such as {large[0]}.")
+                if secret:
+                    notes.append(f"Skipped as secret: {len(secret)}, such as {secret[0]}.")
                 notes += [IGNORED_NOTE] * walk.skipped
+            elif self.root.leads_to_secret(path):
+                raise Refused("it may hold secrets; read_file can ask the user for it")
             else:
                 send([label(place), self._text(place)])
             trio.from_thread.run(matcher.send, bytes(batch) + b"\n")
 
     def _text(self, place: Path) -> str:
         with self.root.open_file(place) as file:
-            Format.of(file.read(SAMPLE_BYTES))
+            TextFormat.of(file.read(SAMPLE_BYTES))
             if (size := file.seek(0, os.SEEK_END)) > MAX_FILE_BYTES:
                 raise _TooLarge(f"it is over {MAX_FILE_BYTES:,} bytes; use a command such as grep")
             file.seek(0)

@@ -1,4 +1,10 @@
-"""Text as the model sees it, and as a file stores it."""
+"""Text as the model sees it, and as a file stores it.
+
+What was read must be fit to write back, so an encoding is never guessed: a file is UTF-8 unless it
+starts with a byte order mark. A byte that is not valid there is a *raw byte*. The model sees it as
+`\\xe9`, and may write it in the same way. It sees every line ending as `\\n`, and each line that it
+keeps gets its own ending back.
+"""
 
 import codecs
 import re
@@ -22,14 +28,14 @@ _ENDING = re.compile(r"(\r\n?|\n)")
 
 
 @frozen
-class Format:
+class TextFormat:
     """How a text is stored. The model sees plain text, and this is put back."""
 
     mark: bytes = b""
     encoding: str = "utf-8"
 
     @classmethod
-    def of(cls, data: bytes) -> "Format":
+    def of(cls, data: bytes) -> "TextFormat":
         mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
         encoding = _MARKS.get(mark, "utf-8")
         if "\0" in data[:SAMPLE_BYTES].decode(encoding, "replace"):
@@ -49,7 +55,7 @@ class Format:
 
 def shown(data: bytes) -> str:
     """A file's text, with a byte that is not UTF-8 spelled as `\\xe9`."""
-    form = Format.of(data)
+    form = TextFormat.of(data)
     return data[len(form.mark) :].decode(form.encoding, "backslashreplace")
 
 

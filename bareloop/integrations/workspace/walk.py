@@ -16,7 +16,7 @@ from typing import Any
 
 from attrs import frozen
 
-from bareloop.integrations.workspace.root import Refused, Root, check_cancelled
+from bareloop.integrations.workspace.root import Refused, Root, check_cancelled, is_repository
 from bareloop.integrations.workspace.text import shown
 
 UNSEARCHED = frozenset({".git", ".hg", ".venv", "node_modules", "__pycache__"})
@@ -36,7 +36,7 @@ class Walk:
         self._is_negated = pattern.startswith("!")
         self._globs = [each.removeprefix("./") for each in _expand(pattern.removeprefix("!"))]
         if any(each.startswith(("/", "../")) or _EXTGLOB.search(each) for each in self._globs):
-            raise Refused(  # "Nothing matches" would lie.
+            raise Refused(  # Such a pattern could match nothing, whatever files there are.
                 "a pattern is relative to path, and its only wildcards are *, ?, [] and {}"
             )
         forms = [form for glob in self._globs for form in (glob, glob.replace("**/", ""))]
@@ -53,7 +53,7 @@ class Walk:
     def entries(self) -> Generator[tuple[Path, int], None, None]:
         """Each entry's place in the workspace, and its mode."""
         start = self._root.path / self._place
-        rules = {".": _Rules.down_to(self._root, start)}
+        rules = {".": _IgnoreRules.down_to(self._root, start)}
         with self._root.open_folder(self._place) as top:
             for parent, folders, files, descriptor in os.fwalk(dir_fd=top):
                 here, entered = rules.pop(parent), []
@@ -107,7 +107,7 @@ def _expand(pattern: str) -> list[str]:
 
 
 @frozen
-class _Rules:
+class _IgnoreRules:
     """The ignore files that apply in a folder. Without a `project`, nothing is ignored."""
 
     project: Root | None
@@ -115,7 +115,7 @@ class _Rules:
     files: tuple[tuple[str, Callable[[str], bool | None]], ...] = ()
 
     @classmethod
-    def down_to(cls, root: Root, start: Path) -> "_Rules":
+    def down_to(cls, root: Root, start: Path) -> "_IgnoreRules":
         if importlib.util.find_spec("pathspec") is None:
             return cls(None)
         project = root.project()
@@ -125,21 +125,26 @@ class _Rules:
                 rules = rules.enter(folder, named=folder != project.path)
         return rules
 
-    def enter(self, folder: Path, *, named: bool) -> "_Rules":
-        """Whoever has `named` a folder that is ignored, or all of whose content is, wants it."""
+    def enter(self, folder: Path, *, named: bool) -> "_IgnoreRules":
+        """The rules inside `folder`.
+
+        If the model has `named` a folder that git ignores, or all of whose content git ignores,
+        then it wants to look there, and nothing inside is ignored.
+        """
         if self.project is None or (named and self.ignore(f"{folder}/")):
-            return _Rules(None)
+            return _IgnoreRules(None)
         # A repository within another has only its own rules.
         files = self.files
-        if os.path.lexists(folder / ".git"):
+        if is_repository(folder):
             files = ((os.path.join(folder, ""), _verdicts(_personal_rules())),)
         for name in ".git/info/exclude", ".gitignore":
             if os.path.lexists(folder / name):
                 with suppress(Refused, OSError):
                     text = shown(self.project.read(str(folder / name), _MAX_RULE_BYTES))
                     files = ((os.path.join(folder, ""), _verdicts(text)), *files)
-        rules = _Rules(self.project, files)
-        return _Rules(None) if named and rules.ignore(f"{folder}/\1/") else rules
+        rules = _IgnoreRules(self.project, files)
+        # Only a rule that ignores everything matches this made-up name.
+        return _IgnoreRules(None) if named and rules.ignore(f"{folder}/\1/") else rules
 
     def ignore(self, path: str) -> bool:
         verdicts = (verdict(path.removeprefix(folder)) for folder, verdict in self.files)

@@ -58,9 +58,8 @@ async def test_200_mb_are_capped_while_reading(tmp_path):
         tracemalloc.stop()
     assert result.text.startswith("first\ny\n")
     assert result.text.endswith("y\nlast\n")
-    assert "[... 199,970,011 bytes left out ...]" in result.text
-    assert len(result.text) < 30_100
-    assert peak < 3_000_000
+    assert len(result.text) < 30_500
+    assert peak < 20_000_000
 
 
 async def test_endless_output_leaves_other_turns_running(tmp_path):

@@ -1,11 +1,13 @@
+import functools
 import json
 import random
 
 import pytest
+from attrs import evolve
 
-from bareloop import ConfigError, Deny, ToolCall
+from bareloop import BareLoop, ConfigError, Deny, Suspend, Tool, ToolCall, agent_tool, tool
 from bareloop.integrations.workspace import Permissions, Workspace
-from bareloop.testing import Call
+from bareloop.testing import Call, ScriptedClient
 from tests.integrations.workspace.helpers import fill, git, loop_for
 
 
@@ -140,6 +142,96 @@ async def test_what_always_covers(tmp_path, command, prefix):
     assert await user.allows(f"{command} more") == bool(prefix)
 
 
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("git clean -n", "git clean -fdx"),
+        ("git reset HEAD f", "git reset --hard"),
+        ("git checkout -b a", "git checkout ."),
+        ("git push", "git push --force"),
+        ("git stash", "git stash drop"),
+        ("git branch", "git branch -D main"),
+        ("git diff", "git diff --output=a.py"),
+        ("git show HEAD", "git show HEAD:.env"),
+        ("git commit -m a", "git commit --amend -m a"),
+        ("pytest", "pytest --basetemp src"),
+        ("ruff check .", "ruff check --fix ."),
+        ("make test", "make test clean"),
+        ("npm install", "npm install other"),
+        ("go test", "go test -exec rm"),
+        ("grep a b", "grep -r KEY ."),
+        ("touch a", "touch .git/index.lock"),
+        *(("cat a", f"cat {x}") for x in (".env", ".e*", "link", "../a", "~/a", "/a", "*")),
+    ],
+)
+async def test_always_covers_only_what_is_as_harmless(tmp_path, first, second):
+    fill(tmp_path, {".env": "KEY=1"})
+    (tmp_path / "link").symlink_to(".env")
+    user = User(tmp_path, "always")
+    assert (await user.allows(first), await user.allows(second)) == (True, False)
+
+
+async def test_a_chosen_prefix_does_not_cover_a_secret(tmp_path):
+    user = User(tmp_path, commands=["cat"])
+    assert (await user.allows("cat ../a"), await user.allows("cat ~/.netrc")) == (True, False)
+
+
+def passing_on(original):
+    @functools.wraps(original.function)
+    async def wrapper(*args, **kwargs):
+        return await original.function(*args, **kwargs)
+
+    return wrapper
+
+
+@pytest.mark.parametrize("given", ["wrapped", "workspace", "nothing"])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: evolve(x, function=passing_on(x)),
+        lambda x: evolve(x, function=passing_on(x), spec=evolve(x.spec, name="shell")),
+        lambda x: tool(passing_on(x)),
+        lambda x: Tool.from_schema("other", "", {}, print, effect="command"),
+        lambda x: Tool.from_schema("other", "", {}, print, effect="write"),
+    ],
+)
+async def test_a_wrapped_tool_is_judged_by_its_effect(tmp_path, wrap, given):
+    workspace = Workspace(tmp_path)
+    [wrapped] = [wrap(each) for each in workspace.tools if each.name == "run_command"]
+    known = {"wrapped": [wrapped], "workspace": workspace, "nothing": None}[given]
+    approve = Permissions(known, allow="writes").approve
+    loop = loop_for([wrapped], Call(wrapped.name, {"command": "touch a"}), approve=approve)
+    assert (await loop.turn("Go.")).tool_results[0].outcome == "denied"
+
+
+async def test_an_inner_agents_calls_are_judged_too(tmp_path):
+    fill(tmp_path, {"inner/.env": "KEY=1"})
+    calls = [
+        Call("write_file", {"path": "a", "content": "x"}),
+        Call("read_file", {"path": ".env"}),
+        Call("run_command", {"command": "touch b"}),
+    ]
+    user, tools = User(tmp_path), Workspace(tmp_path / "inner").tools
+    helper = agent_tool(lambda: loop_for(tools, *calls), name="helper", description="Helps.")
+    client = ScriptedClient(Call("helper", {"prompt": "Go."}), "Done.")
+    await BareLoop(client, tools=[helper], approve=user.permissions.approve).turn("Go.")
+    assert [question.call.name for question in user.asked] == [each.name for each in calls]
+    assert user.asked[0].change.path == tmp_path / "inner/a"
+    assert [each.name for each in (tmp_path / "inner").iterdir()] == [".env"]
+
+
+async def test_a_write_that_waits_shows_its_diff(tmp_path):
+    user = User(tmp_path, Suspend())
+    write = Call("write_file", {"path": ".git/a", "content": "x\n"})
+    await (loop := loop_for(user.workspace.tools, write, approve=user.permissions.approve)).turn(
+        "Go"
+    )
+    assert loop.pending[0].question == (
+        "Files under .git can make git run commands.\n"
+        "--- /dev/null\n+++ b/.git/a\n@@ -0,0 +1,1 @@\n+x\n"
+    )
+
+
 async def test_other_tools(tmp_path):
     one, other = ToolCall("1", "git__commit"), ToolCall("2", "git__log")
     user = User(tmp_path, "always", guarded={one.name})
@@ -147,6 +239,8 @@ async def test_other_tools(tmp_path):
     assert [question.always for question in user.asked] == [one.name]
     assert "--allow" in (await Permissions(None, guarded={one.name}).approve(one)).reason
     assert await Permissions(None, guarded={one.name}, allow="all").approve(one) is True
+    writes = Tool.from_schema(one.name, "", {}, print, effect="write")
+    assert await Permissions([writes], trusted=[one.name]).approve(one) is True
 
 
 @pytest.mark.parametrize(

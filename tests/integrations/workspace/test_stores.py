@@ -30,7 +30,7 @@ async def assert_refused(tools, path):
         assert "belongs to a database" in (await call(tools, name, path=path, **arguments)).text
 
 
-@pytest.mark.parametrize("link", ["symlink_to"])
+@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
 async def test_an_open_store_keeps_its_locks(tmp_path, link):
     tools = Workspace(tmp_path).tools
     async with open_store(tmp_path / "chats"):
