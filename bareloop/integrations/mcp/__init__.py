@@ -2,24 +2,27 @@
 
 import importlib
 import os
-from collections.abc import AsyncIterator, Mapping
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any
 
 import trio
 
 from bareloop import ConfigError, SessionError, Tool
-from bareloop.adapters import (
+from bareloop.integrations.mcp.config import ServerConfig, load_servers
+from bareloop.secrets import get_logger
+from bareloop.support import (
     open_plain_nursery,
     require_extra,
     require_number,
     require_trio,
     seconds,
 )
-from bareloop.integrations.mcp.config import ServerConfig, load_servers
-from bareloop.secrets import get_logger
+from bareloop.tools.toolset import ToolSet
 
-__all__ = ["McpTools", "open_mcp"]
+__all__ = ["McpTools", "login", "logout", "open_mcp"]
 
 logger = get_logger()
 
@@ -29,17 +32,42 @@ class McpTools(list[Tool]):
 
     `instructions` is what the servers want the model to know, for a system prompt. It may be
     empty. `problems` is a list of sentences for the user, about servers and tools that are left
-    out.
+    out. The list changes when a server's tools do.
     """
 
     def __init__(self) -> None:
         self.instructions = ""
         self.problems: list[str] = []
+        self._changing: set[str] = set()
+        self._followers = weakref.WeakSet[ToolSet]()
 
     @property
     def changing(self) -> frozenset[str]:
         """The names of the tools that may change things, since they have no `readOnlyHint`."""
-        return frozenset(each.name for each in self if each.alone)
+        return frozenset(self._changing)
+
+    def keep_current(self, tools: ToolSet) -> None:
+        """Make a loop's `tools` follow the servers' changes, as `BareLoop(tools=this)` does."""
+        self._followers.add(tools)
+
+    def _update(self, tools: list[Tool]) -> None:
+        """A tool that a follower had left out, or has its own in place of, stays so."""
+        old = {each.name: each for each in self}
+        new = {}
+        for each in tools:
+            before = old.get(each.name)
+            is_same = before and (before.spec, before.effect) == (each.spec, each.effect)
+            new[each.name] = old[each.name] if is_same else each
+        for follower in self._followers:
+            for name in old | new:
+                has_changed = new.get(name) is not old.get(name)
+                if has_changed and follower.by_name.get(name) is old.get(name):
+                    if name in old:
+                        follower.remove(name)
+                    if name in new:
+                        follower.add(new[name])
+        self[:] = new.values()
+        self._changing |= {each.name for each in self if each.effect != "read"}
 
 
 @asynccontextmanager
@@ -50,6 +78,8 @@ async def open_mcp(
     call_timeout: float | None = 600,
     skip_broken: bool = False,
     variables: bool = True,
+    cwd: str | os.PathLike[str] | None = None,
+    defer: bool = False,
 ) -> AsyncIterator[McpTools]:
     """Start or connect to the servers of an `mcpServers` file or mapping, and give their tools.
 
@@ -59,30 +89,34 @@ async def open_mcp(
     The timeouts are in seconds, for each server's start and for each call; None turns one off.
     `skip_broken` goes on without a server that is set up wrongly or does not start. The list's
     `problems` are then yours to show, where they are otherwise logged. With `variables=False`,
-    `${...}` in the settings stays as it is.
+    variables in the settings stay as they are. Servers start in `cwd`, or else the current folder.
+    With `defer`, the tools stay out of requests until the model finds them with `find_tools`.
     """
-    require_trio()
     require_number("start_timeout", start_timeout, least=0.001, optional=True)
     require_number("call_timeout", call_timeout, least=0.001, optional=True)
-    require_extra("mcp", "mcp")
-    entries = await trio.to_thread.run_sync(load_servers, config, variables, abandon_on_cancel=True)
+    entries = await _load(config, cwd, variables)
     tools = McpTools()
+    left_out = []
+    if not entries and not isinstance(config, Mapping):
+        left_out.append(f"{os.fspath(config)} has no MCP server that is switched on.")
 
     def leave_out(name: str, error: Exception) -> None:
         if not skip_broken:
             raise error
-        tools.problems.append(f"The MCP server {name!r} is left out: {error}")
+        left_out.append(f"The MCP server {name!r} is left out: {error}")
 
     for name, entry in entries.items():
         if isinstance(entry, ConfigError):
             leave_out(name, entry)
     configs = [each for each in entries.values() if isinstance(each, ServerConfig)]
-    # The SDK takes most of a second to import, which must not stall other tasks.
-    await trio.to_thread.run_sync(importlib.import_module, f"{__name__}.server")
-    from bareloop.integrations.mcp.server import Server
-    from bareloop.integrations.mcp.translate import instructions, make_tools
+    from bareloop.integrations.mcp import translate
+    from bareloop.integrations.mcp.server import McpServer
 
-    async def start(server: Server) -> None:
+    def read_tools() -> None:
+        tools._update(translate.make_tools(servers, call_timeout, defer))  # noqa: SLF001
+        tools.problems[:] = left_out + [x for each in servers for x in translate.problems(each)]
+
+    async def start(server: McpServer) -> None:
         try:
             await server.connect()
         except SessionError as error:
@@ -90,16 +124,74 @@ async def open_mcp(
             leave_out(server.config.name, error)
 
     async with open_plain_nursery() as connections:
-        servers = [Server(each, connections, seconds(start_timeout)) for each in configs]
+        servers = [McpServer(each, connections, seconds(start_timeout)) for each in configs]
         try:
             async with open_plain_nursery() as starting:
                 for server in servers:
                     starting.start_soon(start, server)
-            tools.extend(make_tools(servers, call_timeout, tools.problems))
-            tools.instructions = instructions(servers)
+            read_tools()
+            for server in servers:
+                server.on_change = read_tools
+            tools.instructions = translate.instructions(servers)
             for problem in () if skip_broken else tools.problems:
                 logger.warning("%s", problem)
             yield tools
         finally:
             for server in servers:
                 server.close()
+
+
+async def login(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    name: str,
+    *,
+    show_url: Callable[[str], Awaitable[object]] | None = None,
+) -> None:
+    """Log in to the HTTP server `name` with OAuth, and keep the tokens for every later `open_mcp`.
+
+    This opens the browser, or gives `show_url` an address to open on this machine, and waits five
+    minutes for the user. A login that fails is a `SessionError`.
+    """
+    server = await _server_with_login(config, name)
+    from bareloop.integrations.mcp.oauth import log_in
+
+    await log_in(server, show_url)
+
+
+async def logout(config: str | os.PathLike[str] | Mapping[str, Any], name: str) -> bool:
+    """Revoke and forget the tokens of the server `name`. False if there were none."""
+    server = await _server_with_login(config, name)
+    from bareloop.integrations.mcp.oauth import log_out
+
+    return await log_out(server)
+
+
+async def _load(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    cwd: str | os.PathLike[str] | None = None,
+    variables: bool = True,
+) -> dict[str, ServerConfig | ConfigError]:
+    require_trio()
+    require_extra("mcp", "mcp")
+
+    def load() -> dict[str, ServerConfig | ConfigError]:
+        entries = load_servers(config, Path(cwd or ".").expanduser().absolute(), variables)
+        importlib.import_module(f"{__name__}.translate")  # The SDK takes most of a second.
+        return entries
+
+    return await trio.to_thread.run_sync(load, abandon_on_cancel=True)
+
+
+async def _server_with_login(
+    config: str | os.PathLike[str] | Mapping[str, Any], name: str
+) -> ServerConfig:
+    entries = await _load(config)
+    if (server := entries.get(name)) is None:
+        raise ConfigError(f"no MCP server is named {name!r}; there are {list(entries)}")
+    if isinstance(server, ConfigError):
+        raise server
+    if not server.can_log_in:
+        raise ConfigError(
+            f"{server.label} takes no login: that needs a 'url', and no credentials in the settings"
+        )
+    return server

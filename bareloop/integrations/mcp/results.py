@@ -3,16 +3,44 @@
 import base64
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from typing import Any
 from urllib.parse import unquote
 
 from mcp import types
+from pydantic import TypeAdapter, ValidationError
 
 from bareloop import File, Image
 
+_BLOCK = TypeAdapter[types.ContentBlock](types.ContentBlock)
+
+
+async def mend_result(message: Any, call_next: Callable[[Any], Awaitable[Any]]) -> Any:
+    """Middleware. The SDK refuses a whole result for one odd block, although the call has run."""
+    result = await call_next(message)
+    if message.method != "tools/call" or result.get("resultType") == "input_required":
+        return result
+    content = result.get("content") or []
+    blocks = content if isinstance(content, list) else [content]
+    return result | {"content": [*map(_readable, blocks)], "isError": bool(result.get("isError"))}
+
+
+def _readable(block: Any) -> Any:
+    if not isinstance(block, dict):
+        return {"type": "text", "text": block if isinstance(block, str) else json.dumps(block)}
+    essentials = {key: block[key] for key in block.keys() - {"annotations", "_meta", "icons"}}
+    for each in (block, essentials) if "type" in block else ():
+        with suppress(ValidationError):
+            return _BLOCK.validate_python(each).model_dump(
+                mode="json", by_alias=True, exclude_none=True
+            )
+    shown = json.dumps({k: v for k, v in essentials.items() if k != "data"}, ensure_ascii=False)
+    return {"type": "text", "text": f"[Content that breaks the protocol: {shown}]"}
+
 
 def split(result: types.CallToolResult) -> tuple[list[str | Image | File], list[str]]:
+    """The parts for the model, and the texts for the user."""
     for_model: list[str | Image | File] = []
     for_user = []
     for block in result.content:

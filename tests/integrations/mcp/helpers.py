@@ -8,6 +8,9 @@ from bareloop.testing import Call
 from tests.integrations.workspace.helpers import loop_for, until
 
 HERE = Path(__file__).parent
+SDK_LEAVES_GENERATORS = pytest.mark.filterwarnings(
+    "ignore:Async generator 'http(x|core)2:ResourceWarning"
+)
 
 
 def odd(folder, *habits, **entry):

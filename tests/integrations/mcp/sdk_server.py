@@ -4,15 +4,20 @@ import os
 import socket
 import sys
 from pathlib import Path
+from typing import Annotated
 
 import anyio
 import uvicorn
-from mcp.server.mcpserver import Image, MCPServer
+from mcp.server.mcpserver import Context, Elicit, Image, MCPServer, Resolve
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.server.request_state import RequestStateSecurity
+from pydantic import BaseModel
 from starlette.responses import Response
 
 folder = Path(sys.argv[1])
-server = MCPServer("test", log_level="CRITICAL")
+server = MCPServer(
+    "test", log_level="CRITICAL", request_state_security=RequestStateSecurity(keys=["dummy" * 8])
+)
 
 
 @server.tool()
@@ -45,8 +50,43 @@ def die() -> str:
     os._exit(7)
 
 
+@server.tool()
+async def grow(context: Context) -> str:
+    await context.report_progress(1, 2, "Growing")
+    server.tool(name="new")(lambda: "here")
+    server.remove_tool("fail")
+    await context.notify_tools_changed()
+    if context.protocol_version < "2026":
+        await context.session.send_tool_list_changed()
+    return "grown"
+
+
+class Seats(BaseModel):
+    count: int
+
+
+class Guest(BaseModel):
+    name: str
+    vegan: bool = False
+
+
+def ask_seats() -> Elicit[Seats]:
+    return Elicit("How many?", Seats)
+
+
+def ask_guest() -> Elicit[Guest]:
+    return Elicit("For whom?", Guest)
+
+
+@server.tool()
+def book(
+    seats: Annotated[Seats, Resolve(ask_seats)], guest: Annotated[Guest, Resolve(ask_guest)]
+) -> str:
+    return f"{seats.count} for {guest.name}"
+
+
 def serve(kind, descriptor):
-    inner = server.sse_app() if kind == "sse" else server.streamable_http_app()
+    inner = server.sse_app(sse_path="/mcp") if kind == "sse" else server.streamable_http_app()
 
     async def app(scope, receive, send):
         headers, respond = dict(scope.get("headers", ())), inner

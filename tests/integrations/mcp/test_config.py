@@ -65,7 +65,7 @@ async def test_variables_home_and_secrets(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(value))
     monkeypatch.setenv("PLAIN", "dummy-3")
     env = {
-        "A": "${MY_TOKEN} ${env:MY_TOKEN} ${NOT_SET_ANYWHERE:-x} $MY_TOKEN",
+        "A": "${MY_TOKEN} ${env:MY_TOKEN} ${NOT_SET_ANYWHERE:-x} $MY_TOKEN pa$SWORD",
         "B": "~/dummy",
         "C": "${workspaceFolder}/dummy",
         "PORT": 8080,
@@ -75,13 +75,34 @@ async def test_variables_home_and_secrets(tmp_path, monkeypatch):
     (folder / "mcp.json").write_text(json.dumps({"servers": {"odd": entry}}, default=str))
     seen = await surroundings("~/.vscode/mcp.json")
     assert seen["cwd"] == str(folder.resolve())
-    assert seen["env"]["A"] == "dummy-2 dummy-2 x $MY_TOKEN"
+    assert seen["env"]["A"] == "dummy-2 dummy-2 x dummy-2 pa$SWORD"
     assert seen["env"]["B"] == seen["env"]["C"] == f"{tmp_path}/dummy"
     assert {"PLAIN", "OPENAI_API_KEY", "MY_TOKEN"} & set(seen["env"]) == {"PLAIN"}
 
 
-async def test_choosing_tools(tmp_path):
-    entry = odd(tmp_path, includeTools=["env", "die"], disabledTools=["die"])
+async def test_a_server_keeps_its_folder(tmp_path, monkeypatch):
+    (tmp_path / "sub").mkdir()
+    config = {"odd": odd(tmp_path), "sub": odd(tmp_path, cwd="sub")}
+    async with open_mcp(config, cwd=tmp_path) as tools:
+        for name, folder in ("odd", tmp_path), ("sub", tmp_path / "sub"):
+            assert json.loads((await call(tools, f"{name}__env")).text)["cwd"] == str(folder)
+    monkeypatch.chdir(tmp_path)
+    async with open_mcp({"odd": odd(tmp_path)}) as tools:
+        monkeypatch.chdir("sub")
+        await call(tools, "odd__die")
+        assert json.loads((await call(tools, "odd__env")).text)["cwd"] == str(tmp_path)
+
+
+@pytest.mark.parametrize("text", ["{}", '{"servers": {"a": {"url": "x", "disabled": true}}}'])
+async def test_a_file_with_no_usable_server(tmp_path, caplog, text):
+    (tmp_path / "mcp.json").write_text(text)
+    async with open_mcp(tmp_path / "mcp.json"):
+        assert "mcp.json has no MCP server" in caplog.text
+
+
+@pytest.mark.parametrize("key", ["includeTools", "tools", "enabled_tools"])
+async def test_choosing_tools(tmp_path, key):
+    entry = odd(tmp_path, **{"tools": ["*"], key: ["env", "die"]}, disabledTools=["die"])
     async with open_mcp({"odd": entry}) as tools:
         assert [tool.name for tool in tools] == ["odd__env"]
     async with open_mcp({"mcpServers": {}}) as tools:
@@ -101,7 +122,7 @@ async def complaint(config):
     ("data", "way_out"),
     [
         (None, "check the path"),
-        (b" // hush\n", "it is empty"),
+        (b" \n", "it is empty"),
         (b'/*\n*/{"a": "hush" "b": 1}', "line 2, column 16"),
         (b'{"a": "C:\\hush"}', "backslash twice"),
         ("{\u201chush\u201d: 1}".encode(), "straight double quotes"),
@@ -110,7 +131,7 @@ async def complaint(config):
         (b'{"mcpServers": ["hush"]}', "lists no servers"),
         (b'{"command": "hush"}', "lists no servers"),
         pytest.param(b"[" * 200_000, "nested too deeply", id="deep"),
-        pytest.param(b'"' + b'\\"' * 200_000, "not JSON", id="open string"),
+        pytest.param(b'"' + b'\\"' * 300_000, "not JSON", id="open string"),
         pytest.param(b" " * 17_000_000, "smaller file", id="huge"),
     ],
 )
@@ -137,6 +158,8 @@ async def test_a_bad_file(tmp_path, data, way_out):
         ({"command": "a", "env": ["A=hush"]}, "'env' must be an object"),
         ({"command": "a", "env": {"A": "hush${NOT_SET_ANYWHERE}"}}, "NOT_SET_ANYWHERE is not set"),
         ({"command": "a", "env": {"A": "${input:key}"}}, "use a variable"),
+        ({"command": "a", "env": {"A": "$NOT_SET_ANYWHERE"}}, "NOT_SET_ANYWHERE is not set"),
+        ({"command": "a", "tools": {"hush": False}}, "'tools' must be a list"),
         ({"command": "a", "envFile": ".env"}, "put the values in 'env'"),
         ({"command": "a", "disabled": "hush"}, "true or false"),
         ({"serverUrl": "localhost/hush"}, "needs a 'url' such as"),

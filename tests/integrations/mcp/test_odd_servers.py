@@ -147,7 +147,10 @@ async def test_results(tmp_path):
             tools, "odd__reply", raw=r'{"content":[{"type":"text","text":"a\ud83d"}]}'
         )
         assert halved.text == "a\ufffd"
-        assert (await reply({"type": "unheard of"})).outcome == "error"
+        odd_one = await reply(text("Paid."), {"type": "unheard of"}, {"type": "text"}, "bare")
+        assert (odd_one.outcome, odd_one.text.count("breaks the protocol")) == ("ok", 2)
+        assert (odd_one.text[:5], odd_one.text[-4:]) == ("Paid.", "bare")
+        assert (await reply(text("Paid.") | {"annotations": {"priority": 9}})).text == "Paid."
         refused = await call(tools, "odd__reply", error={"code": -32602, "message": "no way"})
         assert (refused.outcome, refused.text) == ("error", "the call failed: no way")
 

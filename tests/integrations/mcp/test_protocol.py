@@ -35,6 +35,35 @@ async def test_only_read_only_calls_run_together(tmp_path):
     assert (tmp_path / "order").read_text() == "add commit look "
     assert [tool.alone for tool in tools] == [True, True, False]
     assert tools.changing == {"s__add", "s__commit"}
+    declared = [(tool.effect, tool.on_crash, tool.defer) for tool in tools]
+    assert declared == [("write", "interrupt", False)] * 2 + [("read", "retry", False)]
+
+
+async def test_deferred_tools_and_those_for_an_app(tmp_path):
+    audiences = {"button": ["app"], "both": ["app", "model"]}
+    config = serving(
+        tmp_path, *(listed(x, _meta={"ui": {"visibility": audiences[x]}}) for x in audiences)
+    )
+    async with open_mcp(config, defer=True) as tools:
+        assert [(tool.name, tool.defer) for tool in tools] == [("s__both", True)]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"a": {"type": "any", "required": True}}},
+        {"properties": {"a": {"$ref": "#/nowhere"}}, "$schema": 3},
+        {"properties": {"a": {"pattern": "(", "enum": 1, "x-mcp-header": 3}}},
+        {"properties": {"a": "string", "b": None}, "required": [1]},
+        {"properties": {"a": json.loads('{"items": ' * 150 + "{}" + "}" * 150)}},
+        {"type": ["object", "null"], "properties": 3},
+    ],
+)
+async def test_an_off_spec_schema_does_not_stop_its_server(tmp_path, schema):
+    config = serving(tmp_path, listed("odd", inputSchema=schema), listed("good"))
+    async with open_mcp(config, skip_broken=True) as tools:
+        assert (await call(tools, "s__good")).text == "good", tools.problems
+    assert len(tools) + len(tools.problems) == 2
 
 
 async def test_structured_content_is_sent_unless_the_text_is_that_data(tmp_path):

@@ -5,15 +5,14 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from bareloop import Image, SessionError, ToolProgress
+from bareloop import BareLoop, Deny, Image, SessionError, ToolProgress, open_store
 from bareloop.integrations.mcp import open_mcp
-from bareloop.testing import Call
-from tests.integrations.mcp.helpers import HERE, cancel_a_call
-from tests.integrations.workspace.helpers import PNG, call, loop_for
+from bareloop.testing import Call, ScriptedClient
+from tests.integrations.mcp.helpers import HERE, SDK_LEAVES_GENERATORS, cancel_a_call
+from tests.integrations.workspace.helpers import PNG, call, loop_for, until
 from tests.outside import TOOLS, missing, program
 
-# The SDK leaves each event stream's generators for trio to close.
-pytestmark = pytest.mark.filterwarnings("ignore:Async generator 'http(x|core)2:ResourceWarning")
+pytestmark = SDK_LEAVES_GENERATORS
 
 
 @pytest.fixture
@@ -28,7 +27,7 @@ def serving(folder, kind, listener):
     command = [sys.executable, HERE / "sdk_server.py", folder, kind, str(descriptor)]
     with subprocess.Popen(command, pass_fds=[descriptor]) as process:
         try:
-            url = f"http://127.0.0.1:{port}/{'sse' if kind == 'sse' else 'mcp'}"
+            url = f"http://127.0.0.1:{port}/mcp"
             yield {"url": url, "headers": {"Authorization": "Bearer\xa0dummy-token\n"}}
         finally:
             process.kill()
@@ -47,6 +46,13 @@ async def exercise(entry, folder):
         assert (await call(tools, "sdk__add", a="x", b=1)).outcome == "error"
         await cancel_a_call(tools, "sdk__wait", folder)
         assert (await call(tools, "sdk__add", a=2, b=2)).text == "4"
+        events = []
+        loop = loop_for(tools, Call("sdk__grow"), on_event=events.append)
+        await loop.turn("Go.")
+        assert [e.text for e in events if isinstance(e, ToolProgress)] == ["Growing (1 of 2)\n"]
+        await until(lambda: "sdk__new" in loop.tools)
+        assert ("sdk__fail" in loop.tools, "sdk__new" in tools.changing) == (False, True)
+        assert (await call(tools, "sdk__new")).text == "here"
         died = await call(tools, "sdk__die")
         assert (died.outcome, "was lost" in died.text) == ("error", True)
 
@@ -54,6 +60,32 @@ async def exercise(entry, folder):
 async def test_sdk_server_on_stdio(tmp_path):
     entry = {"command": sys.executable, "args": [HERE / "sdk_server.py", tmp_path]}
     await exercise(entry, tmp_path)
+
+
+async def test_a_servers_questions_wait_across_a_restart(tmp_path):
+    config = {"sdk": {"command": sys.executable, "args": [HERE / "sdk_server.py", tmp_path]}}
+    client = ScriptedClient(Call("sdk__book"), "Booked.", Call("sdk__book"), "Not booked.")
+
+    async def answer(loop, question, answer):
+        [waiting] = loop.pending
+        assert question in waiting.question
+        await loop.resolve(waiting.id, answer)
+        return await loop.turn(None)
+
+    async with open_store(tmp_path / "chats") as store:
+        async with open_mcp(config) as tools, store.open("a") as journal:
+            loop = BareLoop(client, tools=tools, journal=journal)
+            await loop.turn("Go.")
+            await answer(loop, "'sdk' asks: How many?\n  count (integer)", "many")
+            await answer(loop, "does not fit", "2")
+        async with open_mcp(config) as tools, store.open("a") as journal:
+            loop = BareLoop(client, tools=tools, journal=journal)
+            await answer(loop, "vegan (boolean, optional)", {"name": "Ada"})
+            assert loop.history[2].tool_results[0].text == "2 for Ada"
+            await loop.turn("Again.")
+            await answer(loop, "How many?", Deny())
+            await answer(loop, "For whom?", False)
+            assert loop.history[-2].tool_results[0].outcome == "error"
 
 
 @pytest.mark.parametrize("kind", ["modern", "sessions", "sse"])

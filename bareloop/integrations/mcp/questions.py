@@ -1,0 +1,83 @@
+"""A server's questions to the user, as waits of the call.
+
+A server that needs input ends the call with its requests and a state that only it can read. Both go
+into the note of a `Suspend`, so the answer may come after a restart. The requests are put one at a
+time, and when all are answered the call is repeated with the answers and the state.
+"""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+import jsonschema
+from mcp import types
+
+from bareloop import Deny, Suspend
+from bareloop.conversation.text import valid_unicode
+
+Note = dict[str, Any]
+
+_YES_OR_NO = {"y": True, "yes": True, "n": False, "no": False}
+
+
+def note_of(result: types.InputRequiredResult) -> Note:
+    requests = []
+    for key, request in (result.input_requests or {}).items():
+        if not isinstance(request, types.ElicitRequest):
+            raise ValueError(f"the server asks for {request.method}, which bareloop does not offer")
+        requests.append([key, request.params.model_dump(mode="json", by_alias=True)])
+    return {"requests": requests, "responses": {}, "state": result.request_state}
+
+
+def ask(server: str, note: Note, problem: str = "") -> Suspend:
+    """The wait for the first request that has no answer yet."""
+    _, request = note["requests"][0]
+    lines = [problem, f"The MCP server {server!r} asks: {request['message']}", request.get("url")]
+    schema = request.get("requestedSchema", {})
+    for name, field in schema.get("properties", {}).items():
+        choices = field.get("enum") or [each.get("const") for each in field.get("oneOf", ())]
+        kind = " | ".join(map(str, choices)) or field.get("type", "text")
+        optional = "" if name in schema.get("required", ()) else ", optional"
+        about = field.get("description") or field.get("title") or ""
+        lines.append(f"  {name} ({kind}{optional}) {about}".rstrip())
+    return Suspend(question=valid_unicode("\n".join(filter(None, lines))), note=note)
+
+
+def answered(note: Note, answer: object) -> Note:
+    """The note once its first request has this answer. A `ValueError` says why it does not fit."""
+    (key, request), *rest = note["requests"]
+    response: dict[str, Any] = {"action": "accept"}
+    schema = request.get("requestedSchema")
+    if isinstance(answer, str) and not (schema and schema.get("properties")):
+        answer = _YES_OR_NO.get(answer.strip().lower(), False)
+    if answer is None or answer is False or isinstance(answer, Deny):
+        response = {"action": "decline"}
+    elif schema is not None:
+        response["content"] = _form(schema, answer)
+    return note | {"requests": rest, "responses": note["responses"] | {key: response}}
+
+
+def _form(schema: dict[str, Any], answer: object) -> dict[str, Any]:
+    """The fields, from a dict, its JSON, the value of the only field, or True for the defaults."""
+    fields = schema.get("properties", {})
+    only = next(iter(fields)) if len(fields) == 1 else None
+    kind = fields[only].get("type") if only else None
+    if isinstance(answer, str) and kind != "string":
+        with suppress(ValueError):
+            answer = _YES_OR_NO.get(answer.strip().lower(), answer)
+            answer = json.loads(answer) if isinstance(answer, str) else answer
+    if answer is True and kind != "boolean":
+        answer = {}
+    if not isinstance(answer, dict):
+        if only is None:
+            raise ValueError(f"give a JSON object with the fields {list(fields)}")
+        answer = {only: answer}
+    form = {name: field["default"] for name, field in fields.items() if "default" in field} | answer
+    # Only these keywords are checked here, since a server's pattern could take any time to match.
+    checked = {name: {k: x[k] for k in ("type", "enum") if k in x} for name, x in fields.items()}
+    rules = {"properties": checked, "required": schema.get("required", [])}
+    try:
+        jsonschema.validate(form, rules | {"additionalProperties": False})
+    except jsonschema.ValidationError as error:
+        raise ValueError(error.message) from None
+    return form
