@@ -23,7 +23,7 @@ _PATTERNS = [
         r"(?P<keep>\bbearer\s)(?=[\w.~+/-]{0,64}[\d_-])[\w.~+/-]{8,}=*",
         # A setting with a telling name, quoted or not.
         rf"(?P<keep>{_SECRET_NAME}['\"]?\s{{0,8}}[:=]\s{{0,8}}b?(?P<quote>['\"]))"
-        r"(?:(?!(?P=quote))[^\r\n]){1,4096}",
+        r"(?:(?!(?P=quote))[^\r\n]){4,4096}",
         rf"(?P<keep>{_SECRET_NAME}=|--{_SECRET_NAME}(?:\s|', '))[^\s&;,'\"]+",
         rf"(?P<keep>(?:[-_]token|(?!token){_SECRET_NAME})(?::\s?|\s=\s))(?![a-z]{{1,7}}\s)[^\s&;,'\"]+",
         # Keys that show what they are by their shape.

@@ -59,6 +59,7 @@ from bareloop.support import call_user, open_plain_nursery, require_result
 from bareloop.tools.context import ToolContext
 from bareloop.tools.definition import Tool
 from bareloop.tools.execution import CallContext, Execution
+from bareloop.tools.results import without_read_ahead
 from bareloop.tools.state import dump_state
 
 if TYPE_CHECKING:
@@ -202,7 +203,8 @@ class _Batch:
         return result_of_withdrawn(entry, self._history.agents.get(entry.call.id), may_quote=True)
 
     def _finished(self, context: CallContext, result: ToolResult) -> CallFinished:
-        return CallFinished(storable_result(result, self._rounds.result_chars(context.tool)))
+        cap = self._rounds.result_chars(context.tool)
+        return CallFinished(storable_result(without_read_ahead(result, cap), cap))
 
     # The tool
 

@@ -17,7 +17,7 @@ from bareloop.errors import ConfigError
 from bareloop.plugins import Plugin, checked, guard_names
 from bareloop.protocols import ApiClient, ToolSpec
 from bareloop.support import require_attribute, require_number
-from bareloop.tools.answers import answer_schema
+from bareloop.tools.answers import schema_to_store
 from bareloop.tools.context import find_provided, read_state
 from bareloop.tools.definition import Tool
 from bareloop.tools.toolset import ToolChoice, ToolSet
@@ -52,7 +52,7 @@ class Options:
         if timeout is not None:
             changes["timeout"] = account.elapsed + timeout if timeout < math.inf else None
         if output_type is not None:
-            changes["output_schema"] = answer_schema(output_type)
+            changes["output_schema"] = schema_to_store(output_type)
         if metadata is not None:
             if not isinstance(metadata, Mapping) or not all(isinstance(k, str) for k in metadata):
                 raise ConfigError('metadata is a dict with string keys, such as {"tenant": "ann"}')

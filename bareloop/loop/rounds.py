@@ -160,9 +160,12 @@ class Rounds:
             writer.record_ending(reason, turn.control.ending.error)
         try:
             await writer.save()
+            writer.publish(changes)
+        except Exception:
+            if not (isinstance(writer, AgentWriter) and self.outer and self.outer.turn.stopping):
+                raise  # Or else the outer turn, which is about to save the same, will tell of it.
         finally:
             turn.pending = history.pending
-        writer.publish(changes)
 
     # Limits and usage
 

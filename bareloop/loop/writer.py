@@ -182,6 +182,8 @@ class JournalWriter:
         ending = TurnClosed(self.turn.id, reason, error and storable_error(error))
         if error or ending != self.history.ending:
             self.record(ending)
+        if reason is StopReason.SUSPENDED:  # Less may be live now, and a resume is sure to come.
+            self._checkpoint_at = _REPLAY_FLOOR
 
     # Applying and writing
 

@@ -42,6 +42,8 @@ class _Answer(NamedTuple):
     schema: Schema
     reader: Reader
     is_wrapped: bool
+    #: That of the value itself, which is `schema` unless it is wrapped.
+    own_schema: Schema
 
     def unwrap(self, data: Any) -> list[Any]:
         """What the data may mean, the likeliest first."""
@@ -61,6 +63,11 @@ class _Answer(NamedTuple):
 def answer_schema(output_type: Any) -> Schema:
     """The schema of an object, for a type hint or a JSON schema."""
     return copy.deepcopy(_answer(output_type).schema)
+
+
+def schema_to_store(output_type: Any) -> Schema:
+    """A JSON schema that can stand in for this output type, once the type itself is gone."""
+    return copy.deepcopy(_answer(output_type).own_schema)
 
 
 def parse_answer(text: str, output_type: Any) -> Any:
@@ -232,7 +239,7 @@ def _of_schema(given: Mapping[str, Any]) -> _Answer:
 
 def _with_object_root(schema: Schema, reader: Reader) -> _Answer:
     if schema.get("type") == "object" and schema.keys().isdisjoint(["anyOf", "oneOf"]):
-        return _Answer(schema, reader, False)
+        return _Answer(schema, reader, False, schema)
 
     def moved(part: Schema) -> Schema:
         part = map_schemas(moved, part)
@@ -243,4 +250,4 @@ def _with_object_root(schema: Schema, reader: Reader) -> _Answer:
     inner = moved(schema)
     outer = {key: inner.pop(key) for key in _ROOT_KEYWORDS if key in inner}
     wrapper = {"properties": {_KEY: inner}, "required": [_KEY], "additionalProperties": False}
-    return _Answer({"type": "object", **wrapper, **outer}, reader, True)
+    return _Answer({"type": "object", **wrapper, **outer}, reader, True, schema)

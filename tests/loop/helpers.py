@@ -1,8 +1,9 @@
 import json
 
 import trio
+from attrs import evolve
 
-from bareloop import Plugin, from_dict, to_dict
+from bareloop import Plugin, Suspend, from_dict, to_dict, tool
 
 
 class JsonJournal:
@@ -59,3 +60,31 @@ def results(messages):
 
 def outcomes(messages):
     return [outcome for outcome, _ in results(messages)]
+
+
+def ledger_tool(ledger, name="pay", **options):
+    """A tool that notes each amount that it pays."""
+
+    async def pay(amount: int) -> str:
+        ledger.append(amount)
+        return f"paid {amount}"
+
+    return tool(pay, name=name, **options)
+
+
+def with_amount(call, amount):
+    return evolve(call, arguments=json.dumps({"amount": amount}))
+
+
+def amount_of(call):
+    return json.loads(call.arguments)["amount"]
+
+
+async def suspend(call):
+    return Suspend()
+
+
+def crashed(journal, after):
+    """The journal as it was once the first record of the type `after` was written."""
+    end = next(n for n, line in enumerate(journal.lines) if f'"type": "{after}"' in line)
+    return JsonJournal(journal.lines[: next(n for n in journal.writes if n > end)])
