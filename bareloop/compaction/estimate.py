@@ -47,6 +47,8 @@ def _part(part: Part) -> int:
         pages = len(_PAGE.findall(part.data)) or 1 + len(part.data) // _BYTES_PER_PAGE
         return _PER_PAGE * pages
     if isinstance(part, Opaque):
+        if "unsent" in part.native:  # It is kept for the caller, and never goes back to the model.
+            return 0
         # Mostly encrypted or base64 text, which takes far fewer tokens than its length suggests.
         return _PER_PART + estimate_text(str(part.native)) // 4
     return _PER_PART + estimate_text(part.text)

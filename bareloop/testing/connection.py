@@ -12,7 +12,7 @@ import h11
 import trio
 from attrs import evolve, field, frozen
 
-from bareloop.testing.dialects.base import STATUS_OF_KIND, Dialect, Piece, Received, encode
+from bareloop.testing.dialects.base import STATUS_OF_KIND, Dialect, OutputEvent, Received, encode
 from bareloop.testing.script import Speech
 from bareloop.testing.steps import Fault, Raw, Reset, Stall, Status, StreamError
 
@@ -69,10 +69,10 @@ def plan_reply(
 def _streamed(speech: Speech, request: Received, dialect: Dialect) -> ResponsePlan:
     say, events = speech.say, list(dialect.events(speech, request))
     if say.then is not None:
-        last = max((n for n, data in enumerate(events) if isinstance(data, Piece)), default=0)
+        last = max((n for n, data in enumerate(events) if isinstance(data, OutputEvent)), default=0)
         del events[last + 1 :]
     return ResponsePlan(
-        200, [(e, say.gap if isinstance(e, Piece) else 0) for e in events], say.then
+        200, [(e, say.gap if isinstance(e, OutputEvent) else 0) for e in events], say.then
     )
 
 

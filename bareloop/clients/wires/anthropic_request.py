@@ -262,8 +262,9 @@ class AnthropicWire(Wire):
         blocks = []
         for call, result in zip(calls, message.tool_results, strict=True):
             parts, failed = result.parts, result.outcome is not Outcome.OK
+            # A result with `is_error` may hold only text.
             if failed and not all(isinstance(part, Text) for part in parts):
-                parts, failed = (Text("The call failed."), *parts), False  # The flag needs text.
+                parts, failed = (Text("The call failed."), *parts), False
             block = {"type": "tool_result", "tool_use_id": call.id, "content": _blocks_of(parts)}
             blocks.append({**block, "is_error": True} if failed else block)
         return values(*blocks, opening=_USER)
@@ -280,7 +281,8 @@ class AnthropicWire(Wire):
             return history
 
         messages = request.messages
-        live = True  # Only this origin's replies and their results follow: the server will go on.
+        # While only this origin's replies and their results follow, the server will finish a call.
+        live = True
         for index in reversed(range(len(messages))):
             message = messages[index]
             live &= message.role is Role.TOOL or message.origin == self.origin

@@ -54,6 +54,7 @@ from bareloop.conversation.messages import (
     StopReason,
     Text,
     ToolCall,
+    ToolResult,
 )
 from bareloop.conversation.rules import replay
 from bareloop.errors import ApiError, ConfigError
@@ -96,7 +97,8 @@ class Wire(ABC):
         self.profile = profile_of(model, settings.profile)
         self.origin = f"{provider}:{model}"
         if base_url and _place(base_url) != _place(preset.base_url or ""):
-            self.origin += f"@{digest(_place(base_url))}"  # Hashed: a path may hold a secret.
+            # The address is hashed, because its path may hold a secret.
+            self.origin += f"@{digest(_place(base_url))}"
         self._effort = settings.effort_among(self.profile.reasoning)
         self._max_tokens = settings.max_tokens and min(
             settings.max_tokens, self.profile.max_output_tokens or settings.max_tokens
@@ -384,6 +386,12 @@ class Wire(ABC):
 def declaration(spec: ToolSpec, schema_field: str, schema: Json | None = None) -> Json:
     described = {"description": spec.description} if spec.description.strip() else {}
     return {"name": spec.name, **described, schema_field: schema or spec.parameters}
+
+
+def media_of(result: ToolResult) -> tuple[list[Image | File], str]:
+    """A result's images and files, and a word for them."""
+    media = [part for part in result.parts if not isinstance(part, Text)]
+    return media, "files" if any(isinstance(part, File) for part in media) else "images"
 
 
 def image_note(prompt: object = None) -> Text:

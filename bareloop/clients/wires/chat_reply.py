@@ -96,7 +96,7 @@ class ChatDecoder(Decoder):
                 raise error_in_reply(choice)
             delta = choice.get("delta")
             if delta is None:
-                # A whole reply, sent as one event. Beside a delta it would be a repeat.
+                # The whole reply came as one event. After any delta, it would be a repeat.
                 if not self._reply.blocks:
                     self._message(mapping(choice.get("message")))
             elif not delta:
@@ -414,7 +414,7 @@ def _id(value: object) -> str:
 def _index(value: object) -> int | None:
     if isinstance(value, str) and value.isdecimal():
         value = int(value)
-    # Longer integers can all have one hash.
+    # Huge integers could share one hash, and so slow every lookup.
     return int(value) if isinstance(value, int | float) and abs(value) < 2**64 else None
 
 

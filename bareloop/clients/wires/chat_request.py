@@ -14,6 +14,7 @@ from bareloop.clients.wires.base import (
     image_note,
     instructed,
     is_forced,
+    media_of,
     values,
     with_stand_in,
 )
@@ -64,7 +65,8 @@ class ChatWire(Wire):
         self._think_tags = any(name in model for name in self.preset.think_tags)
         self._marks = self._is_claude and self.preset.cache_markers and self.settings.cache
         if "gemma" in model and self.settings.profile is None:
-            self._effort = self.settings.effort  # Its two levels are a rule of Google's server.
+            # Only Google's own server limits Gemma to the two levels in its profile.
+            self._effort = self.settings.effort
         is_openais = self.preset.reasoning_switch == "effort" and _NEWER_GPT.match(self.model)
         if is_openais and self._effort == "max":
             self._effort = "xhigh"  # Only Responses goes higher.
@@ -209,8 +211,7 @@ class ChatWire(Wire):
         messages: list[Json] = []
         shown: list[Part] = []
         for call, result in zip(calls, message.tool_results, strict=True):
-            media = [part for part in result.parts if not isinstance(part, Text)]
-            kind = "files" if any(isinstance(part, File) for part in media) else "images"
+            media, kind = media_of(result)
             text = result.text or f"The result is in the {kind} that follow."
             messages.append({"role": "tool", "tool_call_id": call.id, "content": text})
             if media:

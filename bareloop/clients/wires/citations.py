@@ -14,10 +14,11 @@ from bareloop.events import Cited
 
 #: The most that a reply keeps.
 MAX_CITATIONS = 2000
-_MAX_CHARACTERS = 1 << 23  # In them all. One long source may be cited by each, and is stored so.
-_MAX_PARTS_CITED = 16  # By one citation.
-_MAX_SOURCES = 100  # Of one passage.
-_MAX_SEARCHES = 100
+# Each citation stores its own copy of its source's quote, so their total length is limited too.
+_MAX_CHARACTERS = 1 << 23
+_MAX_PARTS_CITED = 16  # The most parts of a reply that one citation spans.
+_MAX_SOURCES = 100  # The most sources for one passage.
+_MAX_SEARCHES = 100  # The most passages to look for in the text, which each search reads whole.
 
 
 class Citations:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from bareloop.clients.wires.accumulator import Accumulator
 from bareloop.clients.wires.data import Json
 from bareloop.clients.wires.errors import error_in_reply, is_error, tidy
-from bareloop.conversation.text import parse_json
+from bareloop.conversation.text import JsonTooDeep, parse_json
 from bareloop.errors import ApiError, ApiErrorKind
 from bareloop.protocols import Delta, Progress, Reply
 
@@ -163,7 +163,7 @@ def _truncated(what: str) -> ApiError:
 
 def _malformed(cause: Exception, text: str | None = None) -> ApiError:
     problem = f"{cause} is missing" if isinstance(cause, KeyError) else str(cause)
-    if problem.startswith("JSON is nested"):
+    if isinstance(cause, JsonTooDeep):
         return ApiError(
             f"the reply's {problem}; if that is expected, raise ReplyLimits(json_depth=...)",
             kind=ApiErrorKind.MALFORMED,

@@ -1,4 +1,9 @@
-"""From a server's complaint to an `ApiError`: by code and status, and only then by wording."""
+"""From a server's complaint to an `ApiError`.
+
+The kind comes from a code if the body has a known one, else from the status, and only then from
+the wording. Gateways wrap one error in another, so each layer is searched, innermost first. A
+body may be any junk, and reading it never raises.
+"""
 
 import email.utils
 import math
@@ -40,7 +45,7 @@ _CODES = {
     "credit_balance_exhausted organization_usage_limit_exceeded "
     "organization_spend_limit_exceeded project_spend_limit_exceeded",
     Kind.AUTH: "invalid_api_key api_key_invalid api_key_expired wrong_api_key",
-    # The model's slips.
+    # The model wrote something that the server could not use, and may do better next time.
     Kind.MALFORMED: "tool_use_failed json_validate_failed output_parse_failed "
     "invalid_tool_generation invalid_model_output malformed_function_call",
 }
@@ -72,7 +77,7 @@ _OVERFLOW = (
     r"|exceeded model token limit|context window exceeds limit|prompt token count of \d+ exceeds"
     r"|input token count.{0,40} but (the )?model only supports|many-image requests|too much media"
 )
-# Not "quota": Gemini words a limit per minute just as OpenAI words spent credit.
+# The word "quota" is no sign of spent credit, since Gemini also uses it for a limit per minute.
 _SPENT = (
     r"credit balance is too low|insufficient (balance|credits)|used all available credits"
     r"|reached your specified (workspace )?api usage limits"
@@ -186,7 +191,8 @@ def _kind(status: int | None, codes: list[str], message: str) -> Kind:
     if status != 429 and says(_BAD_GENERATION):
         return Kind.MALFORMED
     if status in (413, 429) and says(_TOO_LARGE):
-        return Kind.CONTEXT_OVERFLOW  # Over the whole allowance: only sending less can help.
+        # This one request exceeds the whole allowance for a minute, so waiting cannot help.
+        return Kind.CONTEXT_OVERFLOW
     overloaded = says(r"overloaded|high demand") or any("overloaded" in code for code in codes)
     if status in (429, 529) or (overloaded and (status or 500) >= 500):
         return Kind.RATE_LIMIT
@@ -250,7 +256,7 @@ def _message(layers: list[dict[str, Any]]) -> str:
 def tidy(text: str, limit: int = _MAX_MESSAGE) -> str:
     """Short, and without control characters."""
     if len(text := text.strip()) > limit:
-        # Not inside a word, which could be a key that the client then fails to recognise.
+        # The cut is never inside a word: half of an API key would not be recognised and hidden.
         text = text[:limit].rstrip(_IN_A_KEY) + " ..."
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", valid_unicode(text))
 
@@ -264,7 +270,7 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
         return seconds
     if (when := _moment(value)) is None:
         return precise
-    # By the server's own clock if it shows it, since ours may be wrong.
+    # The wait is counted by the server's own clock if it shows it, since ours may be wrong.
     return max(when - (_moment(headers.get("date", "")) or time.time()), 0)
 
 

@@ -220,7 +220,7 @@ class _GeminiCalls:
         block = self._open
         if block is None or name not in ("", block.name) or call_id not in ("", block.given_id):
             self.close()
-            # Without ids, alike calls are meant as such; but only one has a given signature.
+            # Two equal calls without ids are both meant, unless they have the same signature.
             key = call_id or signature
             block = self._open = self._reply.open_call({}, follows=self._known.get(key))
             if key:
@@ -233,7 +233,7 @@ class _GeminiCalls:
             fields = ("stringValue", "numberValue", "boolValue")
             value = next((piece[field] for field in fields if field in piece), None)
             if (path := _path(piece["jsonPath"])) not in self._values:
-                self._reply.kept.add(path)  # Each step may become an object.
+                self._reply.kept.add(path)  # Each step of it may become an object.
             if isinstance(value, dict | list):
                 self._reply.kept.add(value)
             self._values.setdefault(path, []).append(value)

@@ -13,6 +13,7 @@ from bareloop.clients.wires.base import (
     declaration,
     instructed,
     is_forced,
+    media_of,
     values,
 )
 from bareloop.clients.wires.data import Json, any_mapping, base64_of, overlay, present
@@ -143,8 +144,7 @@ class GeminiWire(Wire):
         shown: list[Part] = []
         for call, result in zip(calls, message.tool_results, strict=True):
             key = "output" if result.outcome is Outcome.OK else "error"
-            media = [part for part in result.parts if not isinstance(part, Text)]
-            kind = "files" if any(isinstance(part, File) for part in media) else "images"
+            media, kind = media_of(result)
             text = result.text or f"The result is in the {kind}."
             response: Json = {**_id(call), "name": call.name, "response": {key: text}}
             if media and self._is_gemini_3 and not any(part.url for part in media):

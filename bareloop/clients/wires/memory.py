@@ -57,7 +57,8 @@ class LastRequest:
 
     def __init__(self) -> None:
         self.has_load = False
-        self._rest: Sequence[Message] = ()  # Not the first, which must be free to die.
+        # The messages after the first. To hold the first would keep this object alive for ever.
+        self._rest: Sequence[Message] = ()
         self._encoded: list[Encoded] = []
         self._taken: set[str] = set()
         self._joined: list[Encoded] = []

@@ -56,7 +56,7 @@ _FOR_THE_CALLER = (
 
 
 @define(eq=False)
-class _Item:
+class _OutputItem:
     """One of the server's output items, beside the block that we make of it."""
 
     block: Block
@@ -79,9 +79,9 @@ class ResponsesDecoder(Decoder):
 
     def _start(self) -> None:
         # By kind and then by index, by id or by call id; the latest of a kind is under None.
-        self._items: dict[tuple[type, object], _Item] = {}
+        self._items: dict[tuple[type, object], _OutputItem] = {}
         self._count = 0
-        self._working: set[_Item] = set()
+        self._working: set[_OutputItem] = set()
         self._refused = self._cut_call = self._has_calls = False
 
     def _event(self, event: Json) -> None:
@@ -137,14 +137,16 @@ class ResponsesDecoder(Decoder):
             if block.kind is Opaque and block.native and needs_answer(block.native):
                 raise _unanswerable(block.native)
 
-    def _annotate(self, item: _Item, content: int, annotation: object) -> None:
+    def _annotate(self, item: _OutputItem, content: int, annotation: object) -> None:
         if annotation is None:
             item.starts.setdefault(content, item.block.length())
         elif item.block.offset is not None and (not content or content in item.starts):
             offset = item.block.offset + item.starts.get(content, 0)
             self._reply.cite(from_openai(any_mapping(annotation), offset))
 
-    def _find(self, kind: type, index: object, id: object, call_id: object = None) -> _Item | None:
+    def _find(
+        self, kind: type, index: object, id: object, call_id: object = None
+    ) -> _OutputItem | None:
         """Ids may change from event to event, and indexes may be missing."""
         keys = [("call", call_id), ("id", label(id))]
         order = [*keys, None] if index is None else [index, *keys]
@@ -152,14 +154,16 @@ class ResponsesDecoder(Decoder):
         same_call = [item for item in found if item.call_id == call_id]
         return next(iter(same_call or found), None)
 
-    def _add(self, kind: type[Part], index: object) -> _Item:
+    def _add(self, kind: type[Part], index: object) -> _OutputItem:
         self._count, index = self._count + 1, position(index)
-        item = self._items[kind, None] = self._items[kind, index] = _Item(self._reply.open(kind))
+        item = self._items[kind, None] = self._items[kind, index] = _OutputItem(
+            self._reply.open(kind)
+        )
         if kind is not Text:
             self._working.add(item)
         return item
 
-    def _added(self, fields: Json, index: object) -> _Item:
+    def _added(self, fields: Json, index: object) -> _OutputItem:
         kind = _kind(fields)
         item = self._items.get((kind, index))
         if item and index is not None and item.call_id == (fields.get("call_id") or None):
@@ -179,14 +183,14 @@ class ResponsesDecoder(Decoder):
             self._server_tool(item, fields)
         return item
 
-    def _server_tool(self, item: _Item, fields: Json) -> None:
+    def _server_tool(self, item: _OutputItem, fields: Json) -> None:
         kind = fields["type"]
         if item.block.kind is Opaque and kind.endswith("_call") and not needs_answer(fields):
             name = label(fields.get("name")) or kind.removesuffix("_call")
             item.server_id = item.server_id or label(fields.get("id")) or f"{name}_{self._count}"
             self._reply.server_tool(item.server_id, name, finished=item.done)
 
-    def _done(self, item: _Item, fields: Json) -> None:
+    def _done(self, item: _OutputItem, fields: Json) -> None:
         if item.done:
             return
         item.done, block = True, item.block
@@ -287,7 +291,7 @@ def _kind(item: Json) -> type[Part]:
     return _KINDS.get(string(item["type"]), Opaque)
 
 
-def _is_repeat(item: _Item, fields: Json, index: object) -> bool:
+def _is_repeat(item: _OutputItem, fields: Json, index: object) -> bool:
     if call_id := fields.get("call_id"):
         if not isinstance(item.block, CallBlock):
             return True

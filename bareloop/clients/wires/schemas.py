@@ -71,7 +71,7 @@ def fit_tool(spec: ToolSpec, *, for_claude: bool) -> FittedTool:
     if aliases:
         schema = _rewrite(schema, lambda node: _with_aliases(node, aliases))
     # OpenAI refuses an object schema without `properties`.
-    fitted = {"properties": {}, **schema, "type": "object"}
+    fitted = {"type": "object", "properties": {}} | schema | {"type": "object"}
     rules = [
         f"The arguments must {demand}: {dumps(fitted.pop(key))}"
         for key, demand in _NOT_AT_ROOT.items()
@@ -95,6 +95,8 @@ def normalized(root: Json) -> Json:
     waiting: list[str] = []
 
     def normalize(node: Json) -> Json:
+        # Some servers write null for an empty list or object.
+        node = {k: v for k, v in node.items() if v is not None or k in ("const", "default")}
         if isinstance(node.get("items"), list):  # A tuple, as drafts before 2020 wrote it.
             node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", {})
         if "array" in _types(node) and not isinstance(node.get("items"), dict):

@@ -33,6 +33,8 @@ def _json_object(value: Mapping[str, Any] | None) -> dict[str, Any]:
 
 @frozen(kw_only=True)
 class ClientSettings:
+    """The arguments of `open_client` that shape a request, checked, and in each form it needs."""
+
     max_tokens: int | None = None
     temperature: float | None = None
     #: An effort, a budget in tokens, or on or off. None leaves it to the provider.

@@ -10,6 +10,7 @@ from bareloop import (
     Delta,
     Emit,
     File,
+    Image,
     Message,
     Progress,
     Reasoning,
@@ -76,6 +77,8 @@ class LocalClient:
 
     def check(self, message: Message, /) -> None:
         for part in message.parts:
+            if isinstance(part, Image):
+                raise ConfigError("the local model reads text only; use a provider with vision")
             if isinstance(part, File) and not prompt.is_readable(part):
                 raise ConfigError(
                     "the local model cannot read a PDF; send its text, or use a provider that can"

@@ -64,6 +64,12 @@ class LocalEngine:
 
 
 class _EngineProcess:
+    """One run of the child process, and the jobs that it has been sent.
+
+    A job that is cancelled while the engine reads its prompt cannot be stopped. It is "abandoned",
+    and the process is killed if it is still at it after `_GRACE` and no other job would suffer.
+    """
+
     def __init__(self, model: str) -> None:
         self.model = model
         self.folder = ""

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from bareloop import ApiError, File, Image, Message, Outcome, Part, Request, Role, Text, ToolSpec
+from bareloop import File, Image, Message, Outcome, Part, Request, Role, Text, ToolSpec
 
 CALL_START = "["
 CALL_END = "}]"
@@ -95,14 +95,8 @@ def chat(request: Request, tools: Sequence[ToolSpec]) -> list[dict[str, str]]:
     entries = [("system", _system(request, tools)), *(_EXAMPLE if tools else [])]
     names: dict[str, str] = {}
     for message in request.messages:
-        if any(isinstance(part, Image) for part in message.parts):
-            raise ApiError(
-                "the local model reads text only; rewind() and leave the image out, "
-                "or use a provider with vision",
-                kind="bad_request",
-            )
         role = "assistant" if message.role is Role.ASSISTANT else "user"
-        if any(isinstance(part, File) for part in message.parts):
+        if any(isinstance(part, Image | File) for part in message.parts):
             entries += [(role, _as_text(part)) for part in message.parts]
         else:
             entries.append((role, message.text))

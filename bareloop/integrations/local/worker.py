@@ -25,6 +25,8 @@ _CHARS_PER_TOKEN = 20
 
 
 class EngineWorker:
+    """Loads the model in one thread, and runs each job in another, while it listens for more."""
+
     def __init__(self) -> None:
         self._out = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)  # The engine logs to stdout.

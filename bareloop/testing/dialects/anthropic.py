@@ -13,7 +13,7 @@ from bareloop import File, Image, Message, Opaque, Part, Reasoning, Role, Text, 
 from bareloop.testing.dialects.base import (
     Dialect,
     Json,
-    Piece,
+    OutputEvent,
     Received,
     event,
     image_at,
@@ -144,7 +144,7 @@ class AnthropicDialect(Dialect):
             yield _event("content_block_start", index=index, content_block=empty)
             for text in texts:
                 delta = {"type": kind, key: text}
-                yield Piece(_event("content_block_delta", index=index, delta=delta))
+                yield OutputEvent(_event("content_block_delta", index=index, delta=delta))
             if "signature" in block:
                 delta = {"type": "signature_delta", "signature": block["signature"]}
                 yield _event("content_block_delta", index=index, delta=delta)

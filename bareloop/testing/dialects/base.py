@@ -44,7 +44,7 @@ class Received:
     messages: tuple[Message, ...] = field(default=(), repr=False)
 
 
-class Piece(bytes):
+class OutputEvent(bytes):
     """An event that carries output. A gap follows each, and a fault follows the last."""
 
 

@@ -9,7 +9,7 @@ from bareloop import File, Image, Message, Part, Reasoning, Role, Text, ToolCall
 from bareloop.testing.dialects.base import (
     Dialect,
     Json,
-    Piece,
+    OutputEvent,
     Received,
     event,
     image_at,
@@ -104,18 +104,18 @@ class ChatDialect(OpenAIDialect):
         yield chunk(role="assistant", content="")
         if (reasoning := speech.say.reasoning) is not None:
             for half in halves(reasoning):
-                yield Piece(chunk(reasoning=half, reasoning_details=[_detail(text=half)]))
+                yield OutputEvent(chunk(reasoning=half, reasoning_details=[_detail(text=half)]))
             yield chunk(reasoning_details=[_detail(signature=self.sign(request, reasoning))])
         index = 0
         for block in speech.blocks:
             if isinstance(block, Call):
-                yield Piece(chunk(tool_calls=[{"index": index, **_tool_call(block, "")}]))
+                yield OutputEvent(chunk(tool_calls=[{"index": index, **_tool_call(block, "")}]))
                 for half in halves(block.text):
                     more = {"index": index, "function": {"arguments": half}}
-                    yield Piece(chunk(tool_calls=[more]))
+                    yield OutputEvent(chunk(tool_calls=[more]))
                 index += 1
             else:
-                yield from (Piece(chunk(**{_text_field(speech): text})) for text in block)
+                yield from (OutputEvent(chunk(**{_text_field(speech): text})) for text in block)
         yield chunk(_finish(speech))
         if (request.json.get("stream_options") or {}).get("include_usage"):
             yield event({**head, "choices": [], "usage": _usage(speech)})

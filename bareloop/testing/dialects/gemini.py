@@ -11,7 +11,7 @@ from bareloop import File, Image, Message, Opaque, Part, Reasoning, Role, Text, 
 from bareloop.testing.dialects.base import (
     Dialect,
     Json,
-    Piece,
+    OutputEvent,
     Received,
     event,
     image_at,
@@ -110,7 +110,7 @@ class GeminiDialect(Dialect):
         *parts, last = self._parts(speech, request, split=True)
         counts = {"promptTokenCount": speech.usage.input_tokens}
         for part in parts:
-            yield Piece(event(_response(request, [part], counts), end="\r\n"))
+            yield OutputEvent(event(_response(request, [part], counts), end="\r\n"))
         yield event(_response(request, [last], _usage(speech), _finish(speech)), end="\r\n")
 
     def whole(self, speech: Speech, request: Received) -> Json:

@@ -9,7 +9,7 @@ from attrs import evolve
 from bareloop import File, Image, Message, Opaque, Part, Reasoning, Role, Text, ToolCall, ToolResult
 from bareloop.testing.dialects.base import (
     Json,
-    Piece,
+    OutputEvent,
     Received,
     event,
     image_at,
@@ -96,7 +96,7 @@ class ResponsesDialect(OpenAIDialect):
             kind = f"response.{kind}"
             data = event({"type": kind, "sequence_number": next(numbers), **fields}, kind)
             output = kind.endswith(".delta") or fields.get("item") in calls
-            return Piece(data) if output else data
+            return OutputEvent(data) if output else data
 
         calls = [_begun(item) for item in response["output"] if item["type"] == "function_call"]
         yield b"".join(numbered(k, response=response | begun) for k in ("created", "in_progress"))

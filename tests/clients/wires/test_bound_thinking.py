@@ -4,7 +4,16 @@ import httpx
 import pytest
 from attrs import evolve
 
-from bareloop import BareLoop, Message, Reasoning, ToolResult, ToolSpec
+from bareloop import (
+    BareLoop,
+    Compacted,
+    Message,
+    Plugin,
+    Reasoning,
+    SlidingWindow,
+    ToolResult,
+    ToolSpec,
+)
 from bareloop.testing import Call, Say, open_fault_server
 from tests.clients.wires.helpers import HI, saved_and_loaded, send, weather
 
@@ -82,3 +91,22 @@ async def test_the_server_refuses_stale_thinking():
         async with httpx.AsyncClient(headers={"anthropic-version": "2023-06-01"}) as http:
             await http.post(server.url + sent.path, json=sent.json | {"system": "Be kind."})
     assert server.violations == ["anthropic: a thinking block is bound to a different conversation"]
+
+
+class Picky(Plugin):
+    async def review(self, output):
+        return "Say it in full." if output.text == "Fog." else None
+
+
+async def test_a_loop_goes_on_after_a_refused_answer_and_a_compaction():
+    model, settings = ROUTES[0]
+    answers = [Say(text, reasoning="Hm.") for text in ("Fog.", "It is foggy. " * 100)]
+    async with (
+        open_fault_server(*[THINKS, *answers] * 6) as server,
+        server.client(model, **settings) as client,
+    ):
+        compactor = SlidingWindow(context_window=1500)
+        loop = BareLoop(client, tools=[weather], plugins=[Picky()], compactor=compactor)
+        outputs = [await loop.turn("hi") for _ in range(6)]
+    assert all(output.text.startswith("It is foggy.") for output in outputs)
+    assert any(isinstance(event, Compacted) for output in outputs for event in output.events)

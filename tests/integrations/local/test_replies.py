@@ -218,14 +218,17 @@ async def test_refused_requests_leave_the_client_usable(client):
     for messages, options, kind, words in [
         ([Message("user", "x" * WINDOW)], {}, "context_overflow", "16,384 tokens"),
         ([Message("user", "x" * 100 * WINDOW)], {}, "context_overflow", "16,384 tokens"),
-        ([Message("user", [PNG])], {}, "bad_request", "text only"),
         ([], {"tools": (broken,)}, "bad_request", "schema"),
     ]:
         with pytest.raises(ApiError, match=words) as caught:
             await ask(client, *messages, **options)
         assert caught.value.kind == kind
 
-    # The user cannot take back a tool's image, so that one is only left out.
+    with pytest.raises(ConfigError, match="text only"):
+        client.check(Message("user", [PNG]))
+
+    # An image that is already in the history, or comes from a tool, is only left out.
     call, result = ToolCall("1", "look"), ToolResult("1", [PNG])
-    reply, _ = await ask(client, Message("assistant", [call]), Message("tool", [result]))
+    history = Message("user", [PNG]), Message("assistant", [call]), Message("tool", [result])
+    reply, _ = await ask(client, *history)
     assert reply.message.text
