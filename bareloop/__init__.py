@@ -112,6 +112,7 @@ if TYPE_CHECKING:
     from bareloop.agents import agent_tool
     from bareloop.clients.failover import Failover
     from bareloop.compaction.compactors import SlidingWindow, Summarizer
+    from bareloop.recall import Recall
     from bareloop.runner.core import Runner
     from bareloop.runner.local import open_runner
     from bareloop.runner.turns import SubmittedTurn
@@ -126,6 +127,7 @@ else:
         "Failover": "clients.failover",
         "SlidingWindow": "compaction.compactors",
         "Summarizer": "compaction.compactors",
+        "Recall": "recall",
         "Runner": "runner.core",
         "open_runner": "runner.local",
         "SubmittedTurn": "runner.turns",
@@ -200,6 +202,7 @@ __all__ = [
     "Provided",
     "Reasoning",
     "ReasoningDelta",
+    "Recall",
     "Record",
     "Reply",
     "ReplyLimits",

@@ -29,6 +29,8 @@ class Plugin:
     inheritable = True
     #: Whether a turn that was given this plugin refuses to go on without it, after a restart.
     is_guard = True
+    #: Whether the loop keeps the whole past and whole results, which `Recall` needs.
+    keeps_the_past = False
 
     def extra_tools(self) -> Iterable[Tool]:
         """Tools that the plugin brings along. It is asked when a turn begins."""
@@ -157,6 +159,7 @@ class Hooks:
         others = [each for each in plugins if type(each) is not Approval]
         self.plugins = [*others, *self.approvals]
         self._wrappers = [each.wrap for each in reversed(others) if overrides(each, "wrap")]
+        self.keep_the_past = any(each.keeps_the_past for each in others)
         self.listeners = [each.event for each in others if overrides(each, "event")]
         self.models, self.admits, self.calls, self.reviews = (
             [self.wrap(getattr(each, name)) for each in others if overrides(each, name)]

@@ -1,7 +1,7 @@
 """The seams: what the loop asks of a client, a handler, a compactor and a journal."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_checkable
 
 from attrs import asdict, field, frozen
 
@@ -19,6 +19,9 @@ from bareloop.events import (
     ToolCallDelta,
     ToolCallStarted,
 )
+
+if TYPE_CHECKING:
+    from bareloop.tools.definition import Tool
 
 T = TypeVar("T")
 
@@ -152,6 +155,10 @@ class Ask(Protocol):
     @property
     def metadata(self) -> Mapping[str, Any]:
         """The turn's."""
+
+    @property
+    def tools(self) -> "Sequence[Tool]":
+        """This round's tools, with their options."""
 
     def state(self, cls: type[T], /) -> T:
         """A copy of the conversation's `State` of this class."""

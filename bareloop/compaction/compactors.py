@@ -1,11 +1,17 @@
-"""The two ways to shorten a history: drop the old rounds, or have a model sum them up."""
+"""The two ways to shorten a history: drop the old rounds, or have a model sum them up.
 
+Both first clear old tool results, and go further only if that is not enough.
+"""
+
+import json
 from collections.abc import Iterator, Sequence
 
 from attrs import field, frozen
 
+from bareloop.compaction.clearing import cleared
 from bareloop.compaction.cut import cut
-from bareloop.compaction.estimate import BYTES_PER_TOKEN, estimate_prompt
+from bareloop.compaction.estimate import BYTES_PER_TOKEN, estimate_prompt, estimate_text
+from bareloop.compaction.work import work_done
 from bareloop.conversation.media import is_text, label, text_of
 from bareloop.conversation.messages import (
     File,
@@ -20,9 +26,10 @@ from bareloop.conversation.messages import (
 )
 from bareloop.conversation.text import shorten, valid_unicode
 from bareloop.conversation.thinking import without_reasoning
-from bareloop.errors import ApiError, ApiErrorKind
+from bareloop.errors import ApiError, ApiErrorKind, ConfigError
 from bareloop.protocols import ApiClient, Ask, Request
 from bareloop.support import require_attribute, require_number
+from bareloop.tools.state import check_state_class, dump_state
 
 _INSTRUCTIONS = (
     "You are given the record of an agent's conversation, which the agent is about to lose. "
@@ -43,7 +50,7 @@ def _check_window(_: object, __: object, value: int | None) -> None:
 
 @frozen(kw_only=True)
 class SlidingWindow:
-    """Drops the oldest rounds.
+    """Clears old tool results and, if that is not enough, drops the oldest rounds.
 
     It always keeps the running turn's prompt and the newest round. While they take no more than a
     third of the budget, it also keeps that turn's steering and, with `keep_first`, the
@@ -55,6 +62,8 @@ class SlidingWindow:
     keep_first: bool = True
 
     async def compact(self, messages: Sequence[Message], budget: int, ask: Ask) -> list[Message]:
+        if shorter := cleared(messages, budget):
+            return shorter
         parts = cut(messages, budget, keep_first=self.keep_first)
         return [*parts.head, *parts.tail]
 
@@ -62,6 +71,9 @@ class SlidingWindow:
 @frozen(kw_only=True)
 class Summarizer:
     """Keeps what `SlidingWindow` keeps, and a summary of the rest by `client` or the loop's own.
+
+    The summary is followed by the states of the classes in `pin`, and by a list of the calls that
+    it covers, except those to tools that declare `effect="read"`.
 
     `instructions` is the system prompt of that request, which goes through the loop's handler, can
     be cancelled, and counts in the turn's usage. A long past is summed up in pieces, so that each
@@ -73,22 +85,34 @@ class Summarizer:
     keep_first: bool = True
     client: ApiClient | None = None
     instructions: str = field(default=_INSTRUCTIONS, repr=False)
+    pin: Sequence[type] = ()
 
     def __attrs_post_init__(self) -> None:
+        if not isinstance(self.pin, list | tuple) or not all(isinstance(c, type) for c in self.pin):
+            raise ConfigError(f"pin is a list of the classes of states, not {self.pin!r}")
+        for cls in self.pin:
+            check_state_class(cls)
         if self.client is not None:
             require_attribute("client", self.client, "send", "the result of open_client")
 
     async def compact(self, messages: Sequence[Message], budget: int, ask: Ask) -> list[Message]:
+        if shorter := cleared(messages, budget):
+            return shorter
+        pinned = [_pinned(ask.state(cls)) for cls in self.pin]
+        budget -= sum(map(estimate_text, pinned))
         room = budget - estimate_prompt(messages)
         allowance = min(max(room // 4, 50), _MAX_SUMMARY_TOKENS)
-        parts = cut(messages, budget - allowance, keep_first=self.keep_first)
+        parts = cut(messages, budget - allowance * 3 // 2, keep_first=self.keep_first)
         if all(message.source is Source.SUMMARY or message in parts.head for message in parts.old):
             # Nothing new to sum up, so spend no request.
             kept = [message for message in parts.old if message.source is Source.SUMMARY]
             return [*parts.head, *kept, *parts.tail]
         summary = await self._summarize(parts.old, allowance, ask)
-        note = Message(Role.USER, _HEADING + summary, source=Source.SUMMARY)
-        return [*parts.head, note, *parts.tail]
+        has_calls = any(message.tool_calls for message in parts.old)
+        read_only = {tool.name for tool in ask.tools if tool.effect == "read"} if has_calls else ()
+        done = work_done(parts.old, read_only, allowance // 2)
+        texts = _HEADING + summary, *pinned, *filter(None, [done])
+        return [*parts.head, Message(Role.USER, texts, source=Source.SUMMARY), *parts.tail]
 
     async def _summarize(self, old: Sequence[Message], allowance: int, ask: Ask) -> str:
         """In pieces if need be, each with the summary so far, so that every request fits."""
@@ -129,6 +153,11 @@ class Summarizer:
         return shorten(text, 2 * allowance * BYTES_PER_TOKEN)
 
 
+def _pinned(state: object) -> str:
+    data = json.dumps(dump_state(state), ensure_ascii=False)
+    return f"\n\n[The current {type(state).__name__}]\n{data}"
+
+
 def _piece_end(record: bytes, start: int, size: int) -> int:
     """At the end of a line if one is near, or else of a character."""
     end = start + size
@@ -140,7 +169,8 @@ def _piece_end(record: bytes, start: int, size: int) -> int:
 
 
 def _lines(message: Message) -> Iterator[str]:
-    for part in message.parts:
+    # What follows an earlier summary is carried over as it is.
+    for part in message.parts[:1] if message.source is Source.SUMMARY else message.parts:
         match part:
             case Text(text) if message.role is Role.ASSISTANT:
                 yield f"{message.role}: {without_reasoning(text)}"

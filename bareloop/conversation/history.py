@@ -171,7 +171,7 @@ class History:
                 self.agent_of(call_id).apply(inner)
                 if isinstance(wait := innermost(inner), CallSuspended) and wait.wait_id:
                     self._note_wait(wait.wait_id, answered=True)
-            case StateChanged(name, value) if self.calls:
+            case StateChanged(name, value) if self.messages:
                 self._states.change(name, value, self.messages)
             case SteerQueued(message):
                 self.queued.append(message)

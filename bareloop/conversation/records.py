@@ -100,9 +100,10 @@ class WaitEnded(_Timed):
 
 @frozen
 class CallFinished(_Timed):
-    """A call has its result."""
+    """A call has its result. With `Recall`, `whole` is the text of one that was over its cap."""
 
     result: ToolResult
+    whole: str | None = field(default=None, kw_only=True, repr=False)
 
 
 @frozen

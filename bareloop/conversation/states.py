@@ -17,7 +17,7 @@ class States:
         self.earlier = list(earlier)
 
     def change(self, name: str, value: object, messages: Sequence[Message]) -> None:
-        """Store what a call of the last message has left."""
+        """Store a value, which belongs to the turn of the last message."""
         last = next((each for each in reversed(self.earlier) if each.name == name), None)
         if last is None or messages[last.index].turn_id != messages[-1].turn_id:
             self.earlier.append(EarlierState(len(messages) - 1, name, self.values.get(name)))

@@ -37,7 +37,7 @@ from bareloop.conversation.records import (
     StateChanged,
 )
 from bareloop.conversation.rules import storable_result
-from bareloop.conversation.text import excerpt
+from bareloop.conversation.text import excerpt, shorten, valid_unicode
 from bareloop.conversation.waits import Deny, Suspend, Wake
 from bareloop.conversation.withdrawal import (
     result_of_withdrawn,
@@ -47,7 +47,7 @@ from bareloop.conversation.withdrawal import (
 )
 from bareloop.errors import ConfigError
 from bareloop.loop.decisions import (
-    MAX_UNSCREENED_CHARS,
+    MAX_WHOLE_CHARS,
     Admission,
     InvalidArguments,
     overdue,
@@ -170,7 +170,7 @@ class _Batch:
         if refusal is not None:
             return refusal
         if not admission.waits and tool.function is not None:
-            return Execution(tool, admission.function, context, rounds.result_chars(tool))
+            return Execution(tool, admission.function, context, self._chars_to_read(tool))
         if last is not None or not self._turn.control.may_suspend:
             return result_of(entry.call, Deny(_CANNOT_WAIT))
         # An inner agent's call ids are its own, and a wait's id must be unique in the whole tree.
@@ -204,7 +204,20 @@ class _Batch:
 
     def _finished(self, context: CallContext, result: ToolResult) -> CallFinished:
         cap = self._rounds.result_chars(context.tool)
-        return CallFinished(storable_result(without_read_ahead(result, cap), cap))
+        result = without_read_ahead(result, self._chars_to_read(context.tool))
+        if not (self._rounds.hooks.keep_the_past and cap and len(result.text) > cap):
+            return CallFinished(storable_result(result, cap))
+        whole = valid_unicode(shorten(result.text, MAX_WHOLE_CHARS))
+        how = f"[This is only a part. For the rest, call read_past with place {result.call_id!r}.]"
+        preview = storable_result(result, max(cap - len(how) - 1, 1))
+        parts = f"{preview.text}\n{how}", *preview.parts[1:]
+        return CallFinished(evolve(preview, parts=parts), whole=whole)
+
+    def _chars_to_read(self, tool: Tool | None) -> int | None:
+        """How much of a result that comes as an iterator is of any use."""
+        return (
+            MAX_WHOLE_CHARS if self._rounds.hooks.keep_the_past else self._rounds.result_chars(tool)
+        )
 
     # The tool
 
@@ -369,7 +382,7 @@ def refuse_impossible(
         else:
             continue
         if rounds.hooks.calls:
-            result = storable_result(result, MAX_UNSCREENED_CHARS)
+            result = storable_result(result, MAX_WHOLE_CHARS)
             records.append(CallResolved(stored_call, result, screened=False))
         else:
             records.append(CallFinished(storable_result(result, rounds.result_chars())))

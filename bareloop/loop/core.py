@@ -312,7 +312,7 @@ class BareLoop:
     ) -> CallResolved:
         """An approval that a tool can run, or a result that has passed the `call` hooks."""
         history, options = self._writer.history, self._last_options()
-        plugins = [*options.plugins_with(given), *self.plugins]
+        plugins = self._plugins_with(options.plugins_with(given), self._writer)
         tools = TurnTools(self.tools, plugins, options.stored.tools).current().by_name
         if record.result is None:
             is_edit = record.call != found.entry.call
@@ -473,7 +473,7 @@ class BareLoop:
         account = account or TurnAccount()
         if self.compactor is not None:
             window_size(self.compactor, options.client or self.client)
-        hooks = Hooks([*options.plugins, *self.plugins], lambda: self.approve)
+        hooks = Hooks(self._plugins_with(options.plugins, writer), lambda: self.approve)
         listeners = [*hooks.listeners, *filter(None, [self.on_event])]
         turn = Turn(timeout=options.stored.timeout, on_event=listeners, control=control)
         hooks.fail = turn.fail
@@ -483,6 +483,15 @@ class BareLoop:
         outer = control.caller.rounds if isinstance(control, AgentControl) else None
         window = self._window if self._window.history is writer.history else Window(writer.history)
         return Rounds(self, writer, window, turn, hooks, options, tool_choice, outer)
+
+    def _plugins_with(self, of_turn: Sequence[Plugin], writer: JournalWriter) -> list[Plugin]:
+        plugins = [*of_turn, *self.plugins]
+        brought = [tool for plugin in plugins for tool in plugin.extra_tools()]
+        if any(tool.defer for tool in [*self.tools, *brought]):
+            from bareloop.loop.deferred import DeferredTools
+
+            plugins.append(DeferredTools(writer.record))
+        return plugins
 
     def _writer_inside(self, caller: CallContext, *, is_new: bool) -> AgentWriter:
         """Make this loop the inner agent of a call. A new one starts from its own history."""

@@ -30,8 +30,8 @@ from bareloop.tools.execution import CallContext
 
 logger = get_logger()
 
-#: The cap on a supplied result that the `call` hooks have yet to see.
-MAX_UNSCREENED_CHARS = 10_000_000
+#: The cap on a result that is kept whole: for `Recall`, or until the `call` hooks have seen it.
+MAX_WHOLE_CHARS = 10_000_000
 _MAX_EDITS = 20
 _NO_AGREEMENT = Deny("The guards kept changing the arguments, and agreed on none.")
 _CHANGED_AGAIN = Deny("A guard would have changed the approved arguments.")
@@ -209,7 +209,7 @@ def answer_record(
     if found.entry.start is not None:
         return WaitEnded(call.id, wait_id, _for_tool(answer), by=by)
     if answer is False or isinstance(answer, Deny | ToolResult):
-        result = storable_result(result_of(call, answer), MAX_UNSCREENED_CHARS)
+        result = storable_result(result_of(call, answer), MAX_WHOLE_CHARS)
         return CallResolved(call, result, by=by, screened=False)
     if answer is True or isinstance(answer, ToolCall):
         return CallResolved(call if answer is True else edited(call, answer), by=by)
@@ -223,7 +223,7 @@ def _for_tool(answer: object) -> Answer:
     if answer is None:
         raise ConfigError("a tool gets None at its deadline, so answer it with another value")
     if isinstance(answer, ToolResult):
-        answer = storable_result(answer, MAX_UNSCREENED_CHARS)
+        answer = storable_result(answer, MAX_WHOLE_CHARS)
     elif not isinstance(answer, Deny | ToolCall):
         answer = json_copy(answer, "the answer to a tool")
     return Answer(answer)

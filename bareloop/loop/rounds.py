@@ -74,6 +74,8 @@ class Rounds:
         if tool_choice is not None:
             choice = self._all_tools.current().choose(tool_choice)
             self.options = options.choosing(choice, turn.round + 1)
+        if hooks.keep_the_past:
+            writer.keep_past()
         if outer is not None:
             turn.feed.outer = outer.turn.feed
             turn.metadata = outer.turn.metadata
@@ -371,6 +373,10 @@ class _Asking:
     @property
     def metadata(self) -> Mapping[str, Any]:
         return self._rounds.turn.metadata
+
+    @property
+    def tools(self) -> Sequence[Tool]:
+        return list(self._rounds.tools.values())
 
     def state(self, cls: type[T], /) -> T:
         return read_state(cls, self._rounds.history.states)

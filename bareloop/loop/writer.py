@@ -22,11 +22,14 @@ from bareloop.conversation.messages import Message, StopReason, Usage
 from bareloop.conversation.records import (
     NO_USAGE,
     AgentRecord,
+    CallFinished,
+    MessageAdded,
     Record,
     SetupChanged,
     Snapshot,
     SteerQueued,
     TurnClosed,
+    TurnResumed,
     UsageSpent,
     usage_of,
 )
@@ -67,6 +70,8 @@ class JournalWriter:
         self.turn: Turn | None = None
         #: Is told of all usage as it is recorded.
         self.on_usage: Callable[[Usage], object] | None = None
+        #: The records of all that was said, if they are needed and no store has them.
+        self.past: list[Record] | None = None
         self._recorded_usage = NO_USAGE  # How much of the turn's usage its records show.
         self._setup: Mapping[str, object] = {}  # That of the last request.
         self._unsaved: list[Change] = []
@@ -111,6 +116,23 @@ class JournalWriter:
         if attach := getattr(self.journal, "attach", None):
             attach(turn.control if turn else None)
         self.turn = turn
+
+    @property
+    def has_store(self) -> bool:
+        return hasattr(self.journal, "turns")
+
+    def keep_past(self) -> None:
+        """From now on, keep what was said in memory, unless a store can be asked for it."""
+        if self.past is not None or self.has_store:
+            return
+        records: list[Record] = [self.history.snapshot()]
+        if self.journal is not None:
+            records = [*self.journal.load(), *[change.record for change in self._unsaved]]
+        match records:
+            case [Snapshot(messages=messages, calls=calls), *later]:  # The past begins here.
+                finished = [each.last for each in calls if each.last is not None]
+                records = [Snapshot("seeded", messages), *finished, *later]
+        self.past = list(filter(_was_said, records))
 
     # The three steps
 
@@ -190,6 +212,8 @@ class JournalWriter:
     def apply(self, record: Record) -> Change:
         known = len(self.history.messages)
         change = self._store(record)
+        if self.past is not None and _was_said(record):
+            self.past.append(record)
         if isinstance(record, Snapshot):
             self._setup = {}
         elif (turn := self.turn) is not None:
@@ -254,24 +278,35 @@ class AgentWriter(JournalWriter):
         super().__init__()
         self.history = outer.history.agent_of(call_id)
         self.is_durable = outer.is_durable
-        self._outer = outer
-        self._call_id = call_id
+        self.outer = outer
+        self.call_id = call_id
+
+    @property
+    def has_store(self) -> bool:
+        return self.outer.has_store
 
     def _store(self, record: Record) -> Change:
-        return self._outer.apply(AgentRecord(self._call_id, record, at=record.at))
+        return self.outer.apply(AgentRecord(self.call_id, record, at=record.at))
 
     async def save(self) -> None:
         self.record_steering()
-        await self._outer.save()
+        await self.outer.save()
 
     async def decide(self, decision: Callable[[], Sequence[Record]]) -> bool:
-        return await self._outer.decide(lambda: [AgentRecord(self._call_id, r) for r in decision()])
+        return await self.outer.decide(lambda: [AgentRecord(self.call_id, r) for r in decision()])
 
     def detached(self) -> JournalWriter:
         """A writer for the loop to keep, through which it can no longer change its parent."""
         writer = JournalWriter()
         writer.history = History([self.history.snapshot()]) if self.history.calls else self.history
         return writer
+
+
+def _was_said(record: Record) -> bool:
+    """Whether the turns of the past need this record to have the right messages."""
+    if isinstance(record, Snapshot):
+        return record.reason != "checkpoint"
+    return isinstance(record, MessageAdded | CallFinished | TurnResumed)
 
 
 def _identity(journal: Journal) -> int:

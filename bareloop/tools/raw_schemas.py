@@ -136,6 +136,18 @@ def _compile(patterns: set[str]) -> dict[str, Any]:
     return compiled
 
 
+def compile_search(pattern: str) -> Any:
+    """A model's pattern, for a search with a `timeout`. A bad one is a `ValueError`."""
+    import regex
+
+    if _written_out_size(pattern) > MAX_PATTERN_SIZE:
+        raise ValueError("it is too long, or repeats too much")
+    try:
+        return regex.compile(pattern, regex.MULTILINE | regex.IGNORECASE)
+    except Exception as exc:
+        raise ValueError(str(exc)) from None
+
+
 def _written_out_size(pattern: str) -> int:
     if re.search(r"(?<!\\)(?:\\\\)*+\(\?[\w-]{0,20}[xV#]", pattern):  # They change the syntax.
         raise ValueError(f"the pattern {pattern!r} has a comment or a flag that JSON Schema lacks")
