@@ -26,7 +26,7 @@ nav:
       - Cancellation: cancellation.md
       - Approvals: approvals.md
       - Plugins: plugins.md
-      - Plugin recipes: recipes.md
+      - Recipes: recipes.md
       - Commands and files: workspace.md
       - MCP servers: mcp.md
       - Testing: testing.md
@@ -36,7 +36,8 @@ nav:
       - Connections: connections.md
       - Broken streams: resilience.md
   - Keep it running:
-      - Compaction: compaction.md
+      - Unattended agents: unattended.md
+      - A long context: compaction.md
       - The journal: journal.md
       - PostgreSQL: postgres.md
       - Runners: runner.md
@@ -51,7 +52,6 @@ nav:
       - bareloop: api/bareloop.md
       - testing: api/testing.md
       - adapters: api/adapters.md
-      - adapters.engines: api/engines.md
       - adapters.processes: api/processes.md
       - integrations.acp: api/acp.md
       - integrations.bridge: api/bridge.md
@@ -79,5 +79,4 @@ nav:
   - The project:
       - Guarantees and limits: guarantees.md
       - Performance: performance.md
-      - Upgrading: upgrading.md
       - Architecture: architecture.md

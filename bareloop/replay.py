@@ -67,7 +67,7 @@ def events_of(record: Record, history: History, *, deltas: bool = False) -> list
         case CallFinished(result):
             return [ToolFinished(result)]
         case Snapshot("compacted", messages):
-            return [Compacted(len(history.messages), len(messages), *(record.tokens or (0, 0)))]
+            return [Compacted(*record.sizes or (len(history.messages), len(messages), 0, 0))]
         case AgentRecord(call_id, inner):
             told = events_of(inner, history.agents.get(call_id) or History(), deltas=deltas)
             return [AgentEvent(call_id, each) for each in told]

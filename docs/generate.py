@@ -17,10 +17,10 @@ WIDTH = 88
 
 #: The sections of the page on `bareloop`. A name goes where the longest prefix of its path is.
 SECTIONS = {
-    "Running turns": ["loop.core", "output", "plugins.limits", "loop", "conversation.history"],
+    "Running turns": ["loop.core", "output", "loop.limits", "loop", "conversation.history"],
     "Clients": ["clients.opening.open_client", "clients.opening", "clients", "streaming"],
-    "Tools": ["tools.definition.tool", "tools.definition", "tools", "agents"],
-    "Plugins": ["plugins"],
+    "Tools": ["tools.definition.tool", "tools.definition", "tools", "conversation.waits", "agents"],
+    "Plugins": ["plugins", "recall"],
     "Compaction": ["compaction"],
     "Stores": ["stores.opening", "stores", "serial"],
     "Runners": ["runner.local", "runner"],

@@ -257,14 +257,14 @@ class Snapshot(_Timed):
     """The whole live state. Nothing before it is needed to resume.
 
     A "checkpoint" changes nothing, and only keeps a resume short. `before` is the id of the first
-    turn that a rewind dropped, and `tokens` are a compaction's estimates before and after.
+    turn that a rewind dropped, and `sizes` are the four numbers of a `Compacted` event.
     """
 
     reason: Literal["seeded", "compacted", "rewound", "checkpoint"]
     messages: tuple[Message, ...]
     queued: tuple[Message, ...] = ()
     before: str | None = field(default=None, kw_only=True, eq=False)
-    tokens: tuple[int, int] | None = field(default=None, kw_only=True, eq=False, repr=False)
+    sizes: tuple[int, ...] | None = field(default=None, kw_only=True, eq=False, repr=False)
     #: The ids of the latest waits, and whether each was answered. None is given out again, so
     #: that a late answer cannot reach another call.
     waited: dict[str, bool] = field(factory=dict, kw_only=True, eq=False, repr=False)

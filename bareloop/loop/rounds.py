@@ -289,8 +289,8 @@ class Rounds:
         if (shorter := await window.shorter(compactor, ask, size)) is None:
             return False
         self.writer.record_usage()
-        tokens = before, window.tokens_with(shorter)
-        await self.writer.commit(evolve(self.history.compacted(shorter), tokens=tokens))
+        sizes = len(self.history.messages), len(shorter), before, window.tokens_with(shorter)
+        await self.writer.commit(evolve(self.history.compacted(shorter), sizes=sizes))
         return True
 
     def result_chars(self, tool: Tool | None = None) -> int | None:
