@@ -3,8 +3,9 @@
 What cannot be checked is refused. A schema that is invalid, refers to something outside itself or
 has an unusable pattern is a `ConfigError`. Data whose check takes too long is a `Mismatch`.
 
-The schema may come from a browser or a server, so the keywords on which jsonschema could spend
-unbounded time are replaced. Older drafts are respelled as 2020-12, since schemas often mix them.
+The schema may come from a browser or a server, so a check has a budget of steps, and the keywords
+on which jsonschema could spend unbounded time are replaced. Older drafts are respelled as 2020-12,
+since schemas often mix them.
 """
 
 import contextvars
@@ -12,10 +13,10 @@ import functools
 import json
 import re
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from bareloop.conversation.text import JsonOutline
 from bareloop.errors import ConfigError
 from bareloop.tools.bounds import is_multiple
 from bareloop.tools.corrections import Mismatch, Reader, Schema, map_schemas, shown
@@ -23,11 +24,20 @@ from bareloop.tools.corrections import Mismatch, Reader, Schema, map_schemas, sh
 #: The processor time that the patterns of one check may take, beyond what its size needs.
 PATTERN_SECONDS = 0.25
 #: The size of a schema's patterns with their repeats written out, which is how they are compiled.
-MAX_PATTERN_SIZE = 100_000
-_MAX_VISITS = 1000
+MAX_PATTERN_SIZE = 30_000
+#: How many parts of its schema a check may apply, to begin with and for each value in the data.
+BASE_STEPS, STEPS_PER_VALUE = 20_000, 500
 _PATTERN_TOKEN = re.compile(
     r"\\.|\[\^?\]?(?:\[:\^?[\w &.=:/-]+:\]|\\.|[^\]\\])*+\]?|\{(?P<least>\d{1,30})[,\d]*\}|.", re.S
 )
+#: Each has the same form as a keyword of draft 7.
+_NEWER_KEYWORDS = {
+    **dict.fromkeys(["$defs", "dependentSchemas"], "properties"),
+    **dict.fromkeys(["unevaluatedProperties", "unevaluatedItems", "contentSchema"], "not"),
+    **dict.fromkeys(["minContains", "maxContains"], "minItems"),
+    **dict.fromkeys(["$anchor", "$dynamicAnchor"], "$id"),
+    "prefixItems": "allOf",
+}
 _NOTES = ("title", "description", "examples", "format", "deprecated", "$comment", "$schema")
 
 
@@ -50,12 +60,16 @@ def reader_for(schema: Mapping[str, Any], label: str) -> Reader:
 def _reader_for(text: str) -> Reader:
     schema = _respelled(json.loads(text))
     patterns = _compile(_check_schema(schema))
-    return Reader(schema, lambda data: _Check(patterns).run(schema, data))
+    return Reader(schema, lambda data: _Check(patterns, data).run(schema))
 
 
 def _respelled(schema: Schema) -> Schema:
     """Draft 2020-12 for the spellings of OpenAPI and of older drafts, without mere notes."""
+    choices = schema.get("oneOf")
     schema = map_schemas(_respelled, schema)
+    # `format` refuses nothing, so of the choices that differ only by it several would fit.
+    if isinstance(choices, list) and any(isinstance(x, dict) and "format" in x for x in choices):
+        schema["oneOf"] = [{"anyOf": schema["oneOf"]}]
     for keyword in _NOTES:
         if not isinstance(schema.get(keyword), dict) or keyword == "examples":
             schema.pop(keyword, None)
@@ -80,13 +94,25 @@ def _respelled(schema: Schema) -> Schema:
     return schema
 
 
+@functools.cache
+def _meta_validator() -> Any:
+    """Draft 7's meta-schema with the newer keywords: that of 2020-12 is several times slower."""
+    import jsonschema
+
+    meta = dict(jsonschema.Draft7Validator.META_SCHEMA)
+    keywords = dict(meta["properties"])
+    for new, like in _NEWER_KEYWORDS.items():
+        keywords[new] = keywords[like]
+    keywords["dependentRequired"] = {"type": "object", "additionalProperties": keywords["required"]}
+    return jsonschema.Draft7Validator({**meta, "properties": keywords})
+
+
 def _check_schema(schema: Schema) -> set[str]:
     """Raise a `ValueError` unless all that a check could reach is valid. Gives its patterns."""
     import jsonschema
     from referencing import Registry
     from referencing.jsonschema import DRAFT202012
 
-    meta_validator = jsonschema.Draft202012Validator(jsonschema.Draft202012Validator.META_SCHEMA)
     root = DRAFT202012.create_resource(schema)
     waiting = [(root, Registry().resolver_with_root(root), True)]
     parts: dict[int, Schema] = {}
@@ -95,7 +121,7 @@ def _check_schema(schema: Schema) -> set[str]:
         if isinstance(part := resource.contents, bool) or id(part) in parts:
             continue
         if is_unchecked:
-            errors = meta_validator.iter_errors(part)
+            errors = _meta_validator().iter_errors(part)
             if error := jsonschema.exceptions.best_match(errors):
                 raise ValueError(_mismatch(error))
         parts[id(part)] = part
@@ -168,40 +194,42 @@ def _written_out_size(pattern: str) -> int:
 class _Check:
     """One check of some data, with the keywords that need to remember something during it."""
 
-    def __init__(self, patterns: dict[str, Any]) -> None:
-        self._patterns = patterns
+    def __init__(self, patterns: dict[str, Any], data: object) -> None:
+        self._patterns, self._data = patterns, data
+        values = JsonOutline().count_values(json.dumps(data))
+        self._steps_left = BASE_STEPS + STEPS_PER_VALUE * values
         self._seconds_left = PATTERN_SECONDS
         self._referred: dict[tuple[int, int], Any] = {}
-        self._visits: Counter[tuple[int, int]] = Counter()
 
-    def run(self, schema: Schema, data: object) -> object:
-        from jsonschema.exceptions import best_match
+    def run(self, schema: Schema) -> object:
         from referencing import Registry
 
         validator = _validator_class()(schema, registry=Registry())  # Which fetches nothing.
         token = _current.set(self)
         try:
-            error = next(validator.iter_errors(data), None)
+            error = next(validator.iter_errors(self._data), None)
         finally:
             _current.reset(token)
         if error:
-            raise _mismatch(best_match([error]))
-        return data
+            raise _mismatch(error)
+        return self._data
+
+    def count_step(self) -> None:
+        self._steps_left -= 1
+        if self._steps_left < 0:
+            raise Mismatch("it could not be checked in time, since its schema branches too much")
 
     def ref(self, validator: Any, ref: str, data: object, schema: Schema) -> Iterator[Any]:
         """Remembers its verdicts: each branch of a recursive `anyOf` checks the same children."""
         import jsonschema
 
         key = id(schema), id(data)
-        self._visits[key] += isinstance(data, dict | list)
-        if self._visits[key] > _MAX_VISITS:
-            raise Mismatch("it cannot be checked in time, since its schema branches too much")
         if key not in self._referred:
             follow = jsonschema.Draft202012Validator.VALIDATORS["$ref"]
             error = next(follow(validator, ref, data, schema), None)
-            self._referred[key] = error and jsonschema.exceptions.best_match([error])
-        if error := self._referred[key]:
-            yield _error(error.message, path=error.absolute_path, instance=error.instance)
+            self._referred[key] = error and (_message(error), error.path)
+        if verdict := self._referred[key]:
+            yield _error(verdict[0], path=verdict[1])
 
     def _matches(self, pattern: str, text: str) -> bool:
         self._seconds_left += 1e-4 + 1e-6 * len(text)
@@ -256,7 +284,15 @@ def _validator_class() -> Any:
         "multipleOf": _multiple_of,
     }
     extend: Any = jsonschema.validators.extend
-    return extend(jsonschema.Draft202012Validator, keywords)
+    cls = extend(jsonschema.Draft202012Validator, keywords)
+    evolve = cls.evolve  # jsonschema calls it for each part of a schema that it enters.
+
+    def counting_evolve(validator: Any, **changes: Any) -> Any:
+        _current.get().count_step()
+        return evolve(validator, **changes)
+
+    cls.evolve = counting_evolve
+    return cls
 
 
 def _unique_items(validator: Any, wanted: bool, data: object, _: Schema) -> Iterator[Any]:
@@ -284,6 +320,12 @@ def _error(message: str, **details: Any) -> Any:
     return jsonschema.ValidationError(message, **details)
 
 
+def _message(error: Any) -> str:
+    """jsonschema's own, without a long value, and with the reasons why no choice fits."""
+    reasons = [str(Mismatch(_message(each)).under(*each.path)) for each in error.context[:10]]
+    own: str = error.message.replace(repr(error.instance), shown(error.instance), 1)
+    return "; or ".join(reason for reason in reasons if len(reason) < 500) or own
+
+
 def _mismatch(error: Any) -> Mismatch:
-    message = error.message.replace(repr(error.instance), shown(error.instance), 1)
-    return Mismatch(message).under(*error.absolute_path)
+    return Mismatch(_message(error)).under(*error.absolute_path)

@@ -49,6 +49,7 @@ PAIR = {
         ({"pattern": r"^\p{L}+$"}, "é", "1"),
         ({"pattern": "^[[:alpha:]]+$"}, "a", ":"),
         ({"patternProperties": {PATH: True}, "additionalProperties": False}, {"a": 1}, {"..": 1}),
+        ({"oneOf": [{"type": "string", "format": x} for x in ("date", "email")]}, "a", 1),
         ({"multipleOf": 0.01}, 19.99, 19.999),
         ({"uniqueItems": True}, [{"a": 1}, {"a": True}], [{"a": 1}, {"a": 1.0}]),
         ({"contains": {"const": 1}, "minContains": 2}, [1, 1], [1]),
@@ -76,6 +77,7 @@ def test_every_keyword_is_checked(schema, good, bad):
         ({"type": "int"}, "properties.x.type"),
         ({"required": True}, "properties.x.required"),
         ({"multipleOf": 0}, "multipleOf"),
+        ({"prefixItems": [{"$defs": {"a": {"minContains": "1"}}}]}, "minContains"),
         ("string", "properties.x"),
         ({"$ref": "other.json#/a"}, "leads to nothing"),
         ({"not": {"$ref": "#/nowhere"}}, "leads to nothing"),
@@ -101,6 +103,7 @@ def test_a_reference_is_never_fetched():
             server.accept()
 
 
+CLOSED = {"unevaluatedProperties": False}
 SLOW = {"pattern": "^(a|aa)+$"}
 
 
@@ -110,8 +113,9 @@ SLOW = {"pattern": "^(a|aa)+$"}
         ({"not": SLOW}, "a" * 99 + "b"),
         ({"patternProperties": {SLOW["pattern"]: False}}, {"a" * 99 + "b": 1}),
         ({"$ref": "#/properties/x"}, 1),
+        (functools.reduce(lambda x, _: {"allOf": [x], **CLOSED}, range(20), {}), {}),
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_data_that_cannot_be_checked_is_refused(schema, value):
     with pytest.raises(ValueError, match=r"in time|too deeply"):

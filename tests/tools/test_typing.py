@@ -9,7 +9,7 @@ from tests.outside import ROOT
 
 PROGRAM = """
 from typing import assert_type
-from bareloop import ApiClient, BareLoop, Tool, tool
+from bareloop import ApiClient, BareLoop, Provided, State, Tool, tool
 
 @tool
 def add(a: int, b: int = 0) -> int:
@@ -24,6 +24,13 @@ class Shop:
     def price(self, item: str) -> float:
         return 1
 
+@tool
+def count(seen: State[Shop], shop: Provided[Shop]) -> int:
+    assert_type(shop, Shop)
+    assert_type(seen, Shop)
+    return 1
+
+count(Shop(), Shop())
 plain: Tool = add
 both = [add, greet]
 
