@@ -1,8 +1,7 @@
 """What a client, a session or another adapter of your own may need beyond `bareloop` itself.
 
 The integrations and the test kit are built on these names, and on nothing more private.
-`bareloop.adapters.processes` runs child processes, and `bareloop.adapters.engines` has the parts
-of a `Runner`'s engine.
+`bareloop.adapters.processes` runs child processes.
 """
 
 from bareloop.clients.wires.errors import error_from_response

@@ -89,14 +89,17 @@ async def run_calls(rounds: "Rounds") -> None:
             history.calls[call_id].last, CallFinished
         )
 
-    if overdue(history):  # First, so that a wait which has run out need not outlast other calls.
+    def is_any_due() -> bool:
+        return rounds.turn.control.acts_on_deadlines and bool(overdue(history))
+
+    if is_any_due():  # First, so that a wait which has run out need not outlast other calls.
         await rounds.writer.decide(lambda: overdue(history))
     batches = [list(ids) for _, ids in itertools.groupby(filter(is_open, history.calls), batch_of)]
     for batch in batches:
         while any(map(is_open, batch)):
             if ready := list(filter(history.is_ready, batch)):
                 await _Batch(rounds).run(ready)
-            elif overdue(history):
+            elif is_any_due():
                 await rounds.writer.decide(lambda: overdue(history))
             else:
                 return

@@ -58,6 +58,8 @@ class TurnControl:
         self.turn_id = turn_id or os.urandom(12).hex()
         self.may_suspend = may_suspend
         self._hands_over = hands_over
+        #: Whether the turn itself ends the waits whose time has run out.
+        self.acts_on_deadlines = True
         #: The turns of inner agents, which must start nothing more once this one is stopping.
         self.inner: set[TurnControl] = set()
         #: Whether the state is `STOPPING` or later. Every delta asks, so it is kept ready.

@@ -59,6 +59,7 @@ class AgentControl(TurnControl):
     def __init__(self, caller: CallContext, turn_id: str | None, *, embedded: bool) -> None:
         self._outer = caller.rounds.turn.control
         super().__init__(turn_id, may_suspend=embedded and self._outer.may_suspend)
+        self.acts_on_deadlines = self._outer.acts_on_deadlines
         self.caller = caller
         self.embedded = embedded
 

@@ -8,7 +8,7 @@ once. If that or `resolve` edits the call, the hooks see it again: they may refu
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import datetime
 from typing import Any
 
@@ -191,10 +191,10 @@ def find_open_wait(history: History, wait_id: str, at: datetime | None = None) -
             raise ConfigError(f"the call {wait_id!r} does not wait under that id; see `pending`")
         waiting = [call.id for call in history.pending]
         raise ConfigError(f"there is no call {wait_id!r}; the pending ones are {waiting}")
-    return None if _is_overdue(found, at or clock.now()) else found
+    return None if is_overdue(found, at or clock.now()) else found
 
 
-def _is_overdue(found: Located, now: datetime) -> bool:
+def is_overdue(found: Located, now: datetime) -> bool:
     wait = found.entry.last
     return isinstance(wait, CallSuspended) and wait.until is not None and wait.until <= now
 
@@ -244,12 +244,12 @@ def check_runnable(record: CallResolved, tool: Tool | None, *, is_edit: bool) ->
         raise ConfigError(f"the edited arguments do not fit {call.name}: {exc}") from None
 
 
-def overdue(history: History) -> list[Record]:
-    """The records that end the waits whose time has run out, at any depth."""
+def overdue(history: History, spared: Collection[str] = ()) -> list[Record]:
+    """The records that end the waits whose time has run out, at any depth, unless `spared`."""
     now, records = clock.now(), list[Record]()
     for found in history.waits():
         call, wait = found.entry.call, found.entry.wait
-        if wait is None or not _is_overdue(found, now):
+        if wait is None or not is_overdue(found, now) or (wait.wait_id or call.id) in spared:
             continue
         if found.entry.start is None:
             records.append(

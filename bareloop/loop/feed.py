@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 
 import trio
 
-from bareloop.digest import Digest
+from bareloop.conversation.text import valid_unicode
+from bareloop.eventlog import EventLog, unwrap
 from bareloop.events import (
     AgentEvent,
+    AttemptDiscarded,
     Event,
-    ReasoningDelta,
+    MessageCompleted,
     TextDelta,
-    ToolCallDelta,
     ToolProgress,
     stamped,
 )
@@ -22,6 +23,8 @@ logger = get_logger()
 BUFFERED_EVENTS = 256
 # A tool cannot be made to wait for the reader, so past this backlog its progress is dropped.
 _MAX_BACKLOG = 10_000
+SNAPSHOT_BYTES = 256 * 1024
+_SNAPSHOT_MARKER = "\n[... truncated]"
 
 Listener = Callable[[Event], object]
 
@@ -32,7 +35,9 @@ class Feed:
     def __init__(self, turn_id: str, listeners: Sequence[Listener]) -> None:
         self.round = 0
         self.backed_up = False
-        self.digest = Digest()
+        #: What the output keeps, which leaves out progress and the events of inner agents.
+        self.log = EventLog()
+        self.reply = ReplyText()
         #: Set to a deque by whoever reads.
         self.unread: deque[Event] | None = None
         self.readers = trio.lowlevel.ParkingLot()
@@ -44,11 +49,13 @@ class Feed:
 
     def publish(self, event: Event, position: int | None = None) -> None:
         event, kind = stamped(event, self._turn_id, self.round, position), type(event)
-        if kind is TextDelta or kind is ReasoningDelta or kind is ToolCallDelta:
-            self.digest.add_piece(event)  # type: ignore[arg-type]
-        elif kind is not ToolProgress and kind is not AgentEvent:
-            self.digest.add(event)
-        elif len(self.unread or ()) >= _MAX_BACKLOG and _is_progress(event):
+        if kind is not ToolProgress and kind is not AgentEvent:
+            self.log.append(event)
+            if type(event) is TextDelta:
+                self.reply.pieces.append(event.text)
+            elif kind is MessageCompleted or kind is AttemptDiscarded:
+                self.reply.end(event)
+        elif len(self.unread or ()) >= _MAX_BACKLOG and type(unwrap(event)[1]) is ToolProgress:
             return
         if (unread := self.unread) is not None:
             if not unread:
@@ -74,8 +81,45 @@ class Feed:
             await self._room.park()
 
 
-def _is_progress(event: Event) -> bool:
-    return _is_progress(event.event) if type(event) is AgentEvent else type(event) is ToolProgress
+class ReplyText:
+    """The text of the reply that is streaming, and of the last whole one. Any thread may read."""
+
+    def __init__(self) -> None:
+        self.pieces: list[str] = []
+        self.last = ""
+        self._last_round = -1
+        # Which list of pieces was last previewed, how many of them, and their text.
+        self._previewed: tuple[list[str], int, str] = [], 0, ""
+
+    def end(self, event: Event) -> None:
+        if isinstance(event, MessageCompleted):
+            self.last, self._last_round = event.message.text, event.round
+        self.pieces = []
+
+    @property
+    def live(self) -> str:
+        return valid_unicode("".join(self.pieces))
+
+    def preview(self, round: int, limit: int) -> str:
+        """The start of this round's reply, whether still coming or complete."""
+        pieces, count, text = self._previewed
+        if pieces is not self.pieces:
+            pieces, count, text = self.pieces, 0, ""
+        if len(text) < limit:
+            new = pieces[count:]
+            text += "".join(new)
+            self._previewed = pieces, count + len(new), text
+        if not text and self._last_round == round:
+            text = self.last
+        return valid_unicode(text[:limit])
+
+    def snapshot(self, round: int) -> str:
+        text = self.preview(round, SNAPSHOT_BYTES + 1)
+        data = text.encode()
+        if len(data) <= SNAPSHOT_BYTES:
+            return text
+        kept = data[: SNAPSHOT_BYTES - len(_SNAPSHOT_MARKER)]
+        return kept.decode(errors="ignore") + _SNAPSHOT_MARKER
 
 
 @trio.lowlevel.disable_ki_protection

@@ -200,7 +200,7 @@ class Rounds:
         turn.value = self._sent = None
         self.tools = self._all_tools.checked(self.history.states, self.provide)
         if (kept := self.limits.kept_rounds) is not None:
-            turn.feed.digest.forget(turn.round - kept)
+            turn.feed.log.forget(turn.round - kept)
             replies = [n for n, each in enumerate(turn.messages) if each.role is Role.ASSISTANT]
             if len(replies) >= kept:
                 del turn.messages[: [*replies, len(turn.messages)][-kept]]

@@ -16,7 +16,7 @@ import trio
 from bareloop.conversation.messages import Message, StopReason, Usage
 from bareloop.conversation.waits import PendingCall
 from bareloop.errors import ConfigError, LimitExceeded, LoopError, SessionError, TurnCancelled
-from bareloop.events import Event, TurnEnded, TurnStarted
+from bareloop.events import Event, ReasoningDelta, TurnEnded, TurnStarted
 from bareloop.loop.control import TurnControl, stop_reason_of
 from bareloop.loop.feed import Feed, Listener
 from bareloop.output import TurnOutput
@@ -107,20 +107,24 @@ class Turn:
     @property
     def live_text(self) -> str:
         """The text published since the last completed message, less what was discarded."""
-        return self.feed.digest.live_text
+        return self.feed.reply.live
 
     def output_so_far(self, reason: StopReason) -> TurnOutput[Any]:
-        digest = self.feed.digest
+        reply, events = self.feed.reply, self.feed.log.events
+        thoughts: dict[int, list[str]] = {}
+        for event in events:
+            if isinstance(event, ReasoningDelta):
+                thoughts.setdefault(event.round, []).append(event.text)
         return TurnOutput(
-            text=digest.live_text or digest.last_reply,
+            text=reply.live or reply.last,
             stop_reason=reason,
             usage=self.usage,
             value=self.value,
             pending=self.pending,
             metadata=self.metadata,
-            reasoning=digest.reasoning,
+            reasoning="\n\n".join(map("".join, thoughts.values())),
             messages=tuple(self.messages),
-            events=digest.events,
+            events=tuple(events),
         )
 
     @trio.lowlevel.enable_ki_protection
@@ -262,9 +266,9 @@ class EventStream(Generic[T_co]):
 
     def snapshot(self) -> str:
         """The current reply's text so far, for a preview: at most 256 KiB. Safe from any thread."""
-        return self._turn.feed.digest.snapshot(self._turn.round)
+        return self._turn.feed.reply.snapshot(self._turn.round)
 
     def partial(self) -> Any:
         """The current reply's JSON so far, unvalidated, or None. Past 8 KB it may lag by 3%."""
-        text = (digest := self._turn.feed.digest).preview(self._turn.round, sys.maxsize)
-        return self._partial.of(text, self._turn.output_type, whole=text == digest.last_reply)
+        text = (reply := self._turn.feed.reply).preview(self._turn.round, sys.maxsize)
+        return self._partial.of(text, self._turn.output_type, whole=text == reply.last)

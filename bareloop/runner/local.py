@@ -1,160 +1,234 @@
-"""The engine that runs turns in this process."""
+"""`open_runner`, whose engine keeps its line in `store.submissions`."""
 
+import contextlib
+import inspect
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Literal, cast
+from datetime import timedelta
+from typing import Any, Literal, cast
 
 import trio
 
-from bareloop.errors import SessionError, TurnCancelled
-from bareloop.runner.broadcast import Broadcast
+from bareloop import clock
+from bareloop.errors import ConfigError, SessionError, TurnCancelled
+from bareloop.eventlog import EventLog
+from bareloop.plugins import caller_plugins
 from bareloop.runner.core import Runner
-from bareloop.runner.engine import Tune, line_is_full, pass_on, unknown_turn
-from bareloop.runner.job import MakeLoop
-from bareloop.runner.lines import Lines, remains_of
-from bareloop.runner.orders import (
+from bareloop.runner.engine import InLine, Tune, line_is_full, pass_on, unknown_turn
+from bareloop.runner.job import Job, MakeLoop
+from bareloop.runner.requests import (
     Cancel,
     Ending,
-    Order,
-    Terms,
+    TurnRequest,
+    continues,
     encode_ending,
-    prompt_digest,
-    terms_of,
+    request_digest,
 )
-from bareloop.runner.trace import replay
+from bareloop.runner.scheduler import (
+    Scheduler,
+    add_request,
+    fitting_max_running,
+    in_line,
+    remains_of,
+)
+from bareloop.runner.stored import outlast_outage
+from bareloop.stores.rows import Damaged
 from bareloop.stores.store import Store
-from bareloop.stores.submissions import Submission
-from bareloop.support import (
-    open_plain_nursery,
-    require_attribute,
-    require_number,
-    require_trio,
-)
+from bareloop.support import open_plain_nursery, require_attribute, require_number, require_trio
+
+_REMEMBERED_TYPES = 10_000
 
 
-@asynccontextmanager
+@contextlib.asynccontextmanager
 async def open_runner(
-    store: Store, make_loop: MakeLoop, *, max_waiting: int = 100, grace: float = 3
+    store: Store,
+    make_loop: MakeLoop | None,
+    *,
+    max_waiting: int = 100,
+    max_running: int | None = None,
+    retry_for: timedelta | None = None,
+    grace: float = 3,
 ) -> AsyncIterator[Runner]:
     """Run turns in this process, starting with the submitted ones that have not ended.
 
     `make_loop(journal)` returns a new `BareLoop(..., journal=journal)` for each turn, and may be
-    async. A conversation's line holds `max_waiting` turns, the running one included.
+    async. With None in its place, this runner runs nothing, and leaves its turns to another.
+
+    A conversation's line holds `max_waiting` turns, the running one included and timers left out.
+    At most `max_running` turns run at once: by default, one for every four files that the process
+    may open. With `retry_for`, a turn that ends in a retryable `ApiError` is put aside and goes on
+    later, until it has failed for that long.
 
     Leaving the block, even by a cancel, hands the turns over to the next runner on this store.
     A reply that is streaming is dropped, to be asked for again. Tools that are running get `grace`
-    seconds to finish, and are then interrupted. Those who wait for a turn get a `SessionError`.
+    seconds to finish, and are then cut off. Those who wait for a turn get a `SessionError`.
     """
     require_trio()
     require_attribute("store", store, "submissions", "the result of `async with open_store(...)`")
-    require_attribute("make_loop", make_loop, "__call__", "a function from a journal to a BareLoop")
+    if make_loop is not None:
+        example = "a function from a journal to a BareLoop, or None"
+        require_attribute("make_loop", make_loop, "__call__", example)
     require_number("max_waiting", max_waiting, least=1, whole=True)
+    require_number("max_running", max_running, least=1, whole=True, optional=True)
     require_number("grace", grace)
+    if retry_for is not None and (not isinstance(retry_for, timedelta) or retry_for < timedelta()):
+        raise ConfigError(f"retry_for is a timedelta that is not negative, not {retry_for!r}")
+
+    engine = LocalEngine(store, max_waiting)
+    plugins = caller_plugins.get()
+    if make_loop is not None and inspect.iscoroutinefunction(make_loop):
+        for plugin in plugins:
+            make_loop = plugin.wrap(make_loop)
+
+    def make_job(session_id: str, turn_id: str) -> Job:
+        assert make_loop is not None
+        return Job(
+            store,
+            make_loop,
+            turn_id,
+            retry_for=retry_for.total_seconds() if retry_for else 0,
+            output_type=engine.output_types.get((session_id, turn_id)),
+            plugins=plugins,
+        )
+
     async with open_plain_nursery() as nursery:
-        lines = Lines(store, make_loop, nursery)
         try:
-            await lines.sweep()
-            nursery.start_soon(lines.keep_sweeping)
-            yield Runner(_Engine(store, lines, max_waiting))
+            if make_loop is not None:
+                most = max_running or fitting_max_running()
+                engine.scheduler = Scheduler(store, make_job, most, nursery)
+                await engine.scheduler.poll(held_too=True)
+                nursery.start_soon(engine.scheduler.keep_polling)
+            yield Runner(engine)
         finally:
-            await lines.aclose(grace)
+            await engine.aclose(grace)
             nursery.cancel_scope.cancel()
 
 
-class _Engine:
-    def __init__(self, store: Store, lines: Lines, max_waiting: int) -> None:
+class LocalEngine:
+    """An `Engine` on a store alone. Without a `scheduler`, it only gives orders."""
+
+    def __init__(self, store: Store, max_waiting: int) -> None:
         self.store = store
+        self.scheduler: Scheduler | None = None
+        #: The latest that were given here, by session id and turn id. No store can keep a type.
+        self.output_types: dict[tuple[str, str], object] = {}
         self._table = store.submissions
-        self._lines = lines
         self._max_waiting = max_waiting
+        self._closed = False
 
-    async def enqueue(self, order: Order, output_type: object = None) -> str:
-        session_id, turn_id = order["session_id"], order["turn_id"]
-        digest = prompt_digest(order)
-        with self._lines.use(session_id) as line:
-            async with line.admitting:
-                self._check_open()
-                is_full = await self._table.count(session_id) >= self._max_waiting
-                if not is_full or "resolution" in order:
-                    with trio.CancelScope(shield=True):  # So that what is stored is also begun.
-                        if await self._table.add(session_id, turn_id, {**order, "digest": digest}):
-                            line.fresh[turn_id] = output_type
-                            self._lines.wake(session_id)
-                            return digest
-                if (earlier := await self._table.get(session_id, turn_id)) is None:
-                    raise line_is_full(session_id, self._max_waiting)
-                return str(earlier.data["digest"])
+    @trio.lowlevel.enable_ki_protection
+    async def aclose(self, grace: float) -> None:
+        self._closed = True
+        self._table.changes.tell_all()
+        if self.scheduler is not None:
+            await self.scheduler.aclose(grace)
 
-    async def standing(self, session_id: str, turn_id: str) -> Literal["unknown", "open", "ended"]:
+    async def enqueue(self, request: TurnRequest, output_type: object = None) -> tuple[str, bool]:
         self._check_open()
-        found = await self._table.get(session_id, turn_id)
-        return "unknown" if found is None else "open" if found.ending is None else "ended"
+        ids = session_id, turn_id = request["session_id"], request["turn_id"]
+        request = request | {"position": await self._table.position(session_id)}
+        is_timer = request.get("at", 0) > clock.now().timestamp()
+        most = 2**31 if is_timer or continues(request) else self._max_waiting
+        if output_type is not None:
+            self.output_types.setdefault(ids, output_type)
+            if len(self.output_types) > _REMEMBERED_TYPES:
+                del self.output_types[next(iter(self.output_types))]
+        if await add_request(self.store, request, most=most):
+            if not is_timer:
+                self._wake(session_id)
+            return request_digest(request), True
+        if (earlier := await self._table.get(session_id, turn_id, whole=False)) is None:
+            raise line_is_full(session_id, self._max_waiting)
+        return earlier.data["digest"] or request_digest(request), False
 
-    async def terms(self, session_id: str, turn_id: str) -> Terms:
-        found = await self._table.get(session_id, turn_id)
-        return terms_of(found.data if found else {})
-
-    async def line(self, session_id: str, limit: int | None = None) -> list[str]:
+    async def status(self, session_id: str, turn_id: str) -> Literal["unknown", "open", "ended"]:
         self._check_open()
-        return [each.turn_id for each in await self._table.waiting(session_id, limit=limit)]
+        return (await self._table.status(session_id, turn_id))[0]
+
+    async def request(self, session_id: str, turn_id: str) -> TurnRequest | None:
+        self._check_open()
+        try:
+            found = await self._table.get(session_id, turn_id, whole=False)
+        except Damaged:  # Its job will say so, and meanwhile it can be watched or cancelled.
+            return TurnRequest(session_id=session_id, turn_id=turn_id, prompt=None)
+        return cast(TurnRequest | None, found and found.data)
+
+    async def line(self, session_id: str) -> list[InLine]:
+        self._check_open()
+        return in_line(await self._table.line(session_id, clock.now().timestamp()))
 
     async def ending(self, session_id: str, turn_id: str) -> Ending:
-        with self._lines.use(session_id) as line:
-            while True:
-                changed = line.changed
-                if line.job_of(turn_id):
-                    await changed.wait()
-                elif (ending := (await self._get(session_id, turn_id)).ending) is None:
-                    await line.wait(changed)
-                elif not line.job_of(turn_id):  # Or else the conversation is still open.
-                    return cast(Ending, ending)
+        async with self._listen(session_id, turn_id) as tune:
+            while not isinstance(found := await tune(), dict):
+                if found is not None:
+                    await found.wait_closed()
+            return found
 
     async def cancel(self, session_id: str, turn_id: str, cancel: Cancel) -> bool:
-        with self._lines.use(session_id) as line:
-            job, reason = line.job_of(turn_id), cancel["reason"]
-            taken = job is not None and job.control.cancel(reason)
-            found = await self._get(session_id, turn_id)
-            if found.ending is not None:
-                return taken
-            with trio.CancelScope(shield=True):
-                await self._table.amend(session_id, turn_id, {"cancel": cancel, **found.data})
-                if await self.line(session_id, 1) == [turn_id]:
-                    return taken or await pass_on(self.store, session_id, turn_id, cancel)
+        job, reason = self._job(session_id, turn_id), cancel["reason"]
+        taken = job is not None and job.control.cancel(reason)
+        with trio.CancelScope(shield=True):  # Or a caller who leaves could stop it halfway.
+            if (request := await self.request(session_id, turn_id)) is None:
+                raise unknown_turn(session_id, turn_id)
+            # A request without a position is from a release that did not mark it as begun.
+            if "position" in request and not continues(request):
                 ending = encode_ending(None, TurnCancelled(reason))
-                await self._table.finish(session_id, turn_id, ending, data=remains_of(found))
-                line.fresh.pop(turn_id, None)
-                line.tell()
-            return taken
+                remains = remains_of(cast(dict[str, Any], request))
+                finish = self._table.finish
+                if await finish(session_id, turn_id, ending, data=remains, unless_begun=True):
+                    self._wake(session_id)
+                    return taken
+            if await self._table.request_cancel(session_id, turn_id, cancel):
+                self._wake(session_id)
+                return taken or await pass_on(self.store, session_id, turn_id, cancel)
+        return taken
 
-    @asynccontextmanager
+    @contextlib.asynccontextmanager
     async def listen(self, session_id: str, turn_id: str) -> AsyncIterator[Tune]:
-        with self._lines.use(session_id) as line:
-            if not line.job_of(turn_id):
-                await self._get(session_id, turn_id)
-            changed = None
-
-            async def tune() -> Broadcast:
-                nonlocal changed
-                if changed is not None and not line.job_of(turn_id):
-                    await line.wait(changed)
-                changed, ending = line.changed, None
-                if not line.job_of(turn_id):
-                    ending = (await self._get(session_id, turn_id)).ending
-                if job := line.job_of(turn_id):
-                    return job.broadcast
-                if ending is None and line.job:
-                    return Broadcast(stored=True)
-                return await replay(self.store, session_id, turn_id, cast(Ending | None, ending))
-
+        if not self._job(session_id, turn_id):
+            await self._ending_now(session_id, turn_id)
+        async with self._listen(session_id, turn_id) as tune:
             yield tune
 
-    async def _get(self, session_id: str, turn_id: str) -> Submission:
-        self._check_open()
-        if (found := await self._table.get(session_id, turn_id)) is None:
+    @contextlib.asynccontextmanager
+    async def _listen(self, session_id: str, turn_id: str) -> AsyncIterator[Tune]:
+        require_trio()
+        is_first = True
+
+        async def tune() -> EventLog | Ending | None:
+            nonlocal is_first
+            ending = None
+            if not self._job(session_id, turn_id):
+                if not is_first:
+                    await changed()
+                is_first = True  # In case the read is cancelled.
+                ending = await self._ending_now(session_id, turn_id)
+            is_first = False
+            # While there is a job, its conversation is still open, even if it has an ending.
+            return job.log if (job := self._job(session_id, turn_id)) else ending
+
+        with self._table.changes.listen(session_id) as changed:
+            yield tune
+
+    async def _ending_now(self, session_id: str, turn_id: str) -> Ending | None:
+        async def read() -> Any:
+            self._check_open()
+            return await self._table.status(session_id, turn_id)
+
+        status, ending = await outlast_outage(self.store, read)
+        if status == "unknown":
             raise unknown_turn(session_id, turn_id)
-        return found
+        return cast(Ending | None, ending)
+
+    def _job(self, session_id: str, turn_id: str) -> Job | None:
+        job = self.scheduler and self.scheduler.jobs.get(session_id)
+        return job if job and job.control.turn_id == turn_id else None
+
+    def _wake(self, session_id: str) -> None:
+        self._table.changes.tell(session_id)
+        if self.scheduler is not None:
+            self.scheduler.wake(session_id)
 
     def _check_open(self) -> None:
-        if self._lines.closed:
+        if self._closed:
             message = "the runner was closed; its turns go on when one is next opened on its store"
             raise SessionError(message, kind="process")

@@ -1,150 +1,214 @@
-"""One reader's events, spliced from as many broadcasts as it takes.
+"""One reader's events, spliced from as many sources as it takes.
 
-When a turn moves to another process, or can only be read from its journal, a new broadcast tells
-it again from its start. What the reader already has is then left out.
+A source is the live log of a job, or else the journal. Each tells a part of a turn from its start,
+and a watcher changes source whenever the turn changes hands. Two rules keep the reader from missing
+or repeating anything:
+
+- A stored event has a position, so the new source is skipped up to the last position that was told.
+- Deltas have none. A reply that was half told is taken back with `AttemptDiscarded`, and the new
+  source tells it again.
 """
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Awaitable, Callable
 from typing import Self
 
 import trio
 from attrs import evolve
 
+from bareloop.conversation.history import Status
+from bareloop.conversation.messages import StopReason
+from bareloop.errors import LoopError, SessionError
+from bareloop.eventlog import AgentPath, EventLog, Streamed, unwrap
 from bareloop.events import (
+    AgentEvent,
     AttemptDiscarded,
-    Cited,
     Event,
     MessageCompleted,
-    ServerToolFinished,
-    ServerToolStarted,
     TextDelta,
-    ToolCallDelta,
-    ToolCallStarted,
     ToolFinished,
-    ToolStarted,
-    ToolSuspended,
     TurnEnded,
+    TurnStarted,
 )
-from bareloop.runner.broadcast import Broadcast, Piece
-from bareloop.runner.engine import Tune
+from bareloop.runner.engine import Engine, InLine, Tune
+from bareloop.runner.requests import last_event
+from bareloop.runner.stored import StoredTurn, find_stored, outlast_outage
 from bareloop.support import require_trio
-
-_OfReply = Piece | ToolCallStarted | Cited | ServerToolStarted | ServerToolFinished
 
 
 class Watcher:
-    def __init__(self, tune: Tune) -> None:
-        self._tune = tune
-        self._broadcast: Broadcast | None = None
-        self._place = [0, 0]
-        #: The start of the broadcast, until it has caught up with what the journal has told.
-        self._retold: list[Event] | None = None
-        self._stored = Counter[object]()
-        self._ready = deque[Event]()
-        self._ended = False
-        self._shown = Counter[object]()
-        #: What was shown of the reply that is not complete yet.
-        self._open = defaultdict[object, list[str]](list)
+    """A task runs `tell_part` or `tell_whole`, and the reader iterates over this."""
+
+    def __init__(self, engine: Engine, session_id: str, turn_id: str, after: int | None) -> None:
+        self._engine = engine
+        self._session_id = session_id
+        self._turn_id = turn_id
+        self._unread = EventLog()
+        self._taken = deque[Event]()
+        self._error: LoopError | None = None
+        #: The position of the last stored event that was told, and the part that it is from.
+        self._position = -1 if after is None else after
+        self._part_id = None if after is None else turn_id
+        self._round = 0
+        self._has_started = False
+        self._ended: TurnEnded | None = None
+        #: The agents whose reply is half told.
+        self._drafts: set[AgentPath] = set()
+        #: How far the source is to be skipped, and its deltas that may lie beyond that.
+        self._skip_to = -1
+        self._undecided: list[tuple[AgentPath, Event]] | None = None
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        if self._ready or self._ended:
+        if self._taken:
             await trio.lowlevel.checkpoint_if_cancelled()
-        while not self._ready:
-            if self._ended:
-                raise StopAsyncIteration
-            await self._read()
-        self._note(event := self._ready.popleft())
-        return event
-
-    async def _read(self) -> None:
-        if self._broadcast is None:
-            require_trio()
-            self._broadcast, self._place, self._retold = await self._tune(), [0, 0], []
-        if not (events := await self._broadcast.read(self._place)):
-            self._broadcast = None
-        elif self._retold is None:
-            self._ready += events
         else:
-            self._retold += events
-            told = Counter(_identity(e) for e in self._retold if not isinstance(e, _OfReply))
-            if self._broadcast.stored:
-                self._stored = told
-            # What happens is stored first, so the journal may be a moment ahead of a live turn.
-            if told >= self._stored or told[TurnEnded]:
-                self._ready += self._unseen(self._retold)
-                self._retold = None
+            require_trio()
+            self._taken += await self._unread.read()
+        if not self._taken:
+            raise self._error or StopAsyncIteration
+        return self._taken.popleft()
 
-    def _note(self, event: Event) -> None:
-        if type(event) is TextDelta:  # The hot path.
-            self._open[TextDelta].append(event.text)
-            return
-        if isinstance(event, _OfReply):
-            self._open[_strand(event)].append(_text(event))
-            return
-        if isinstance(event, AttemptDiscarded | MessageCompleted):
-            self._open.clear()
-        self._shown[_identity(event)] += 1
-        self._ended = isinstance(event, TurnEnded)
+    # Finding the sources
 
-    def _unseen(self, events: list[Event]) -> Iterator[Event]:
-        if not self._shown:
-            yield from events
-            return
-        shown, is_open = self._shown.copy(), bool(self._open)
-        reply: list[Event] = []
-        for event in [*events, None]:
-            if isinstance(event, _OfReply):
-                reply.append(event)
-            elif event is not None and _is_repeat(event, shown):
-                reply.clear()
-            else:
-                yield from self._rest_of(reply, events[0].turn_id) if is_open else reply
-                yield from filter(None, [event])
-                reply, is_open = [], False
+    async def tell_part(self, tune: Tune) -> None:
+        await self._tell_until_end(lambda: self._follow_part(self._turn_id, tune))
 
-    def _rest_of(self, reply: list[Event], turn_id: str) -> list[Event]:
-        """What is missing of the open reply, or else a fresh start if this is another one."""
-        due = {strand: "".join(texts) for strand, texts in self._open.items()}
-        rest = []
-        for event in reply:
-            text, known = _text(event), due.get(strand := _strand(event), "")
-            if text.startswith(known):
-                due.pop(strand, None)
-                if text != known:
-                    rest.append(evolve(event, text=text[len(known) :]) if known else event)  # type: ignore[call-arg]
-            elif known.startswith(text):
-                due[strand] = known[len(text) :]
-            else:
-                break
-        return [AttemptDiscarded(None, turn_id=turn_id), *reply] if any(due.values()) else rest
+    async def tell_whole(self, stored: StoredTurn, events: list[Event]) -> None:
+        await self._tell_until_end(lambda: self._follow_whole(stored, events))
+
+    async def _tell_until_end(self, follow: Callable[[], Awaitable[TurnEnded]]) -> None:
+        try:
+            ended = await follow()
+            self._take(TurnStarted(turn_id=self._turn_id))
+            self._unread.append(evolve(ended, round=max(ended.round, self._round)))
+        except LoopError as error:
+            self._error = error
+        finally:
+            self._unread.close()
+
+    async def _follow_part(self, part_id: str, tune: Tune) -> TurnEnded:
+        store, stored, self._ended = self._engine.store, None, None
+        while True:
+            if isinstance(found := await tune(), EventLog):
+                stored = None
+                self._change_source(has_told_some=self._part_id == part_id)
+                with found.forward(self._take):
+                    await found.wait_closed()
+                if self._ended is not None:
+                    return self._ended
+                continue
+            if stored is None:
+                stored = await find_stored(self._engine, self._session_id, part_id)
+                self._change_source(has_told_some=True)
+            self._take_stored(await outlast_outage(store, stored.catch_up))
+            if found is not None:
+                return last_event(found, part_id)
+
+    async def _follow_whole(self, stored: StoredTurn, events: list[Event]) -> TurnEnded:
+        engine, session_id, store = self._engine, self._session_id, self._engine.store
+        self._change_source(has_told_some=True)
+        self._take_stored(events)
+        with store.submissions.changes.listen(session_id) as changed:
+            while True:
+                # The line is read first, or a part that ends in between would be missed.
+                line = await outlast_outage(store, lambda: engine.line(session_id))
+                self._take_stored(await outlast_outage(store, stored.catch_up))
+                if part_id := _next_part(line, stored) if stored.began else self._turn_id:
+                    async with engine.listen(session_id, part_id) as tune:
+                        ended = await self._follow_part(part_id, tune)
+                    events = await outlast_outage(store, stored.catch_up)
+                    is_last = ended.stop_reason is not StopReason.SUSPENDED
+                    if not stored.began or (is_last and stored.part_id == part_id):
+                        return ended
+                    self._change_source(has_told_some=True)
+                    self._take_stored(events)
+                elif stored.ending or await self._is_abandoned(stored):
+                    error = SessionError(_ABANDONED, kind="process")
+                    return last_event(stored.as_ending(error), stored.part_id or "")
+                else:
+                    with trio.move_on_after(1):  # A plain loop that dies changes nothing.
+                        await changed()
+
+    async def _is_abandoned(self, stored: StoredTurn) -> bool:
+        store = self._engine.store
+        head = await outlast_outage(store, lambda: store.reader.head(self._session_id))
+        is_still = head.status is not Status.RUNNING and head.position == stored.position
+        return is_still and not _next_part(await self._engine.line(self._session_id), stored)
+
+    # Splicing them
+
+    def _change_source(self, *, has_told_some: bool) -> None:
+        for path in sorted(self._drafts):
+            event: Event = AttemptDiscarded(None, turn_id=self._turn_id, round=self._round)
+            for call_id in reversed(path):
+                event = AgentEvent(call_id, event, turn_id=self._turn_id, round=self._round)
+            self._unread.append(event)
+        self._drafts.clear()
+        self._skip_to = self._position
+        self._undecided = [] if has_told_some and self._position >= 0 else None
+
+    def _take_stored(self, events: list[Event]) -> None:
+        for event in events:
+            self._take(event)
+        self._stop_skipping()
+
+    def _take(self, event: Event) -> None:
+        if type(event) is TextDelta and self._undecided is None:  # The common case, kept short.
+            self._drafts.add(())
+            self._unread.append(event)
+        elif isinstance(event, TurnStarted):
+            if not self._has_started:
+                self._unread.append(event)
+            self._has_started = True
+        elif isinstance(event, TurnEnded):
+            self._stop_skipping()
+            self._ended = event
+        elif event.position is not None:
+            self._take_positioned(event, event.position)
+        elif self._undecided is not None:
+            self._undecided.append((unwrap(event)[0], event))
+        else:
+            self._tell(event)
+
+    def _take_positioned(self, event: Event, position: int) -> None:
+        self._part_id, self._round = event.turn_id, event.round
+        if position <= self._skip_to and self._undecided:
+            path = unwrap(event)[0]  # What came before it from the same agent was told as well.
+            self._undecided = [each for each in self._undecided if each[0] != path]
+        if position >= self._skip_to:
+            self._stop_skipping()
+        if position > self._skip_to:
+            self._position = max(self._position, position)
+            self._tell(event)
+
+    def _stop_skipping(self) -> None:
+        undecided, self._undecided = self._undecided, None
+        for _, event in undecided or ():
+            self._tell(event)
+
+    def _tell(self, event: Event) -> None:
+        path, inner = unwrap(event)
+        if isinstance(inner, Streamed):
+            self._drafts.add(path)
+        elif isinstance(inner, MessageCompleted | AttemptDiscarded):
+            self._drafts.discard(path)
+        elif isinstance(inner, ToolFinished):
+            under = (*path, inner.result.call_id)
+            self._drafts = {each for each in self._drafts if each[: len(under)] != under}
+        self._unread.append(event)
 
 
-def _is_repeat(event: Event, shown: Counter[object]) -> bool:
-    shown[key := _identity(event)] -= 1
-    return shown[key] >= 0 or isinstance(event, AttemptDiscarded)
+_ABANDONED = "the turn is unfinished, and nobody is running it; submit None to go on"
 
 
-def _strand(event: Event) -> object:
-    if isinstance(event, ToolCallDelta | ToolCallStarted | ServerToolStarted | ServerToolFinished):
-        return type(event), event.call_id
-    return event.citation if isinstance(event, Cited) else type(event)
-
-
-def _text(event: Event) -> str:
-    return event.text if isinstance(event, Piece) else "."
-
-
-def _identity(event: Event) -> object:
-    """The same for an event as it happened and as the journal tells it."""
-    match event:
-        case MessageCompleted(message):  # The journal drops blank parts.
-            return hash("".join(message.text.split())), *(call.id for call in message.tool_calls)
-        case ToolStarted(call) | ToolSuspended(call):
-            return type(event), call.id
-        case ToolFinished(result):
-            return type(event), result.call_id
-    return type(event)
+def _next_part(line: list[InLine], stored: StoredTurn) -> str | None:
+    """The request in line that goes on with this turn, if there is one."""
+    for each in line:
+        has_prompt = each.outline.get("prompt") or "rewind_to" in each.outline
+        may_go_on = not (has_prompt or stored.left_behind or each.state == "scheduled")
+        if each.turn_id == stored.part_id or may_go_on:
+            return each.turn_id
+    return None

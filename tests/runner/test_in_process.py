@@ -15,6 +15,7 @@ from bareloop import (
     BareLoop,
     ConfigError,
     LoopError,
+    Plugin,
     SessionError,
     StreamHandler,
     Suspend,
@@ -33,6 +34,11 @@ from tests.runner.chats import chat_maker, milestones, read_until, shown, until,
 STALL = Say("Let me", then=Stall())
 CHARGE = Call("charge", {"wait": True})
 OVERFLOW = Status(400, body={"error": {"code": "context_length_exceeded", "message": "Too long."}})
+
+
+def sql(folder, statement, *values):
+    with contextlib.closing(sqlite3.connect(folder / "agent.db", timeout=60)) as db, db:
+        return db.execute(statement, values).fetchall()
 
 
 @pytest.mark.parametrize("name", ["plain", "compacted"])
@@ -186,16 +192,18 @@ async def test_a_hand_over_as_a_reply_ends_loses_no_call(store):
         assert (await store.read(chat)).messages[2].tool_results[0].text == "paid"
 
 
-async def test_a_turn_that_ended_in_an_api_error_is_not_run_again(cluster, store, open_another):
+async def test_a_turn_that_ended_in_an_api_error_is_not_run_again(
+    cluster, store, open_another, tmp_path
+):
     async with open_another() as runner:
         chat = chat_maker(cluster, runner, "failed")(Status(500))
-        turn = await chat.submit("Hello")
-        order = (await store.submissions.get(chat.name, turn.turn_id)).data
+        async with store.open(chat.name):
+            turn = await chat.submit("Hello")
+            [(request,)] = sql(tmp_path, "SELECT submission FROM bareloop_submissions")
         await watched(turn)
-    assert "Hello" not in str((await store.submissions.get(chat.name, turn.turn_id)).data)
+    assert "Hello" not in str(sql(tmp_path, "SELECT submission, outline FROM bareloop_submissions"))
     # As after a crash between the journal's ending and the runner's.
-    await store.submissions.forget(chat.name, turn.turn_id)
-    await store.submissions.add(chat.name, turn.turn_id, order)
+    sql(tmp_path, "UPDATE bareloop_submissions SET ending = NULL, submission = ?", request)
     async with open_another() as runner:
         with pytest.raises(ApiError):
             await runner.find(chat.name, turn.turn_id).output()
@@ -266,17 +274,27 @@ async def test_an_idle_conversation_holds_nothing(chats, runner, store):
     assert chat.name not in [loop.session_id for loop in loops]
 
 
-async def test_a_damaged_conversation_ends_its_turn_and_harms_no_other(
-    chats, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("bareloop.runner.lines._LONGEST_PAUSE", 0.01)
-    chat = chats()
-    await watched(await chat.submit("One"))
-    with contextlib.closing(sqlite3.connect(tmp_path / "agent.db")) as db, db:
-        db.execute("DELETE FROM bareloop_records WHERE position = 0")
-    with pytest.raises(SessionError, match="damaged"):
-        await (await chat.submit("Two")).output()
-    assert (await (await chats().submit("Hi")).output()).text == "Re: Hi"
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "DELETE FROM bareloop_records WHERE position = 0",
+        "UPDATE bareloop_submissions SET submission = '{', outline = '{' WHERE turn_id = '2'",
+        "UPDATE bareloop_submissions SET submission = '[]', outline = '7' WHERE turn_id = '2'",
+        "UPDATE bareloop_submissions SET submission = '{\"prompt\": 3}' WHERE turn_id = '2'",
+        "UPDATE bareloop_submissions SET notes = '[1]' WHERE turn_id = '2'",
+    ],
+)
+async def test_damage_ends_one_turn_and_harms_no_other(store, open_another, tmp_path, damage):
+    async with open_another() as runner:
+        await watched(await runner.submit("damaged", "One"))
+    async with open_runner(store, None) as clerk:
+        await clerk.submit("damaged", "More", turn_id="2")
+        other = await clerk.submit("sound" if "DELETE" in damage else "damaged", "More")
+    sql(tmp_path, damage)
+    async with open_another() as runner:
+        with pytest.raises(LoopError, match=r"damaged|from_dict"):
+            await runner.find("damaged", "2").output()
+        assert (await runner.find(other.session_id, other.turn_id).output()).text == "Re: More"
 
 
 class Unprintable(Exception):
@@ -288,20 +306,20 @@ class Unprintable(Exception):
     ("error", "words"),
     [
         (ApiError("never", kind="server", retry_after=float("inf")), "never"),
-        (SessionError("another one is open", kind="owned"), "another one"),
-        (Unprintable(), "see the log"),
+        (Unprintable(), "raised Unprintable"),
+        (SystemExit(3), "raised SystemExit"),
     ],
-    ids=["no json", "owned", "unprintable"],
+    ids=["no json", "unprintable", "exit"],
 )
-async def test_no_error_of_one_turn_ends_the_runner_or_is_tried_for_ever(
-    store, monkeypatch, error, words
-):
-    def make_loop(journal):
-        if journal.session_id == "odd":
+async def test_no_error_of_one_turn_ends_the_runner(store, error, words):
+    class Odd(Plugin):
+        async def model(self, request, ask):
             raise error
-        return BareLoop(ScriptedClient("Fine."), journal=journal)
 
-    monkeypatch.setattr("bareloop.runner.lines._LONGEST_PAUSE", 0.001)
+    def make_loop(journal):
+        plugins = [Odd()] * (journal.session_id == "odd")
+        return BareLoop(ScriptedClient("Fine."), journal=journal, plugins=plugins)
+
     async with open_runner(store, make_loop) as runner:
         with pytest.raises(LoopError, match=words):
             await (await runner.submit("odd", "Hello")).output()
@@ -311,7 +329,9 @@ async def test_no_error_of_one_turn_ends_the_runner_or_is_tried_for_ever(
 async def test_bad_arguments(store, make_loop):
     for arguments, options, words in [
         (("a.db", make_loop), {}, "open_store"),
-        ((store, None), {}, "make_loop should be"),
+        ((store, "loop"), {}, "make_loop should be"),
+        ((store, make_loop), {"max_running": 0}, "max_running must be"),
+        ((store, make_loop), {"retry_for": 60}, "retry_for is a timedelta"),
         ((store, make_loop), {"max_waiting": 0}, "max_waiting must be"),
     ]:
         with pytest.raises(ConfigError, match=words):

@@ -37,13 +37,6 @@ def refund(amount, id):
     return Call("refund", {"amount": amount}, id)
 
 
-@pytest.fixture(autouse=True)
-def patient(monkeypatch):
-    """On a busy machine, a turn may take longer to begin or let go than a caller waits for it."""
-    monkeypatch.setattr("bareloop.runner.turns._BEGINS_WITHIN", 60)
-    monkeypatch.setattr("bareloop.runner.waiting._PATIENCE", 60)
-
-
 async def text_of(turn):
     return (await (await turn).output()).text
 
@@ -148,8 +141,9 @@ async def test_errors_end_one_turn_and_the_line_goes_on(chats):
     assert (await watched(refused))[-1].error.kind == "auth"
     asked = sorted(each.messages[-1].text.split()[-1] for each in chat.requests)
     assert asked in (["One", "Three", "Two"], ["One", "Three"])
-    with pytest.raises(LoopError, match="no such tenant"):
+    with pytest.raises(LoopError, match="raised KeyError") as caught:
         await text_of(chats(name="buggy").submit("Hello"))
+    assert "tenant" not in str(caught.value)  # An exception's text may hold anything.
 
 
 async def test_output_type_and_tool_choice(chats, runner):

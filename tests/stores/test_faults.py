@@ -122,7 +122,7 @@ async def test_a_write_that_postgresql_refuses_fails_alone(postgres_url):
             nursery.start_soon(store.submissions.add, "0", "t", {})
             for journal in journals[:3]:
                 nursery.start_soon(journal.append, [said("small")])
-        assert len(await store.list()) == 3 and await store.submissions.count("0") == 1
+        assert len(await store.list()) == 3 and await store.submissions.get("0", "t")
 
 
 async def test_one_locked_row_holds_up_no_other_and_is_released_later(postgres_url):

@@ -10,26 +10,22 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
 
 from bareloop import (
-    AttemptDiscarded,
     ConfigError,
-    MessageCompleted,
     SessionError,
     Store,
-    TextDelta,
-    ToolFinished,
 )
 from bareloop.adapters import open_plain_nursery
-from bareloop.adapters.engines import Cancel, Ending, Job, MakeLoop, Order, encode_ending, terms_of
 from bareloop.integrations.bridge import on_asyncio
 from bareloop.integrations.temporal import payloads
 from bareloop.integrations.temporal.payloads import Beat, Orders
 from bareloop.integrations.temporal.relay import Relay
+from bareloop.runner.job import Briefing, Job, MakeLoop, Notes, Postponed
+from bareloop.runner.requests import Ending, encode_ending
 from bareloop.secrets import get_logger
 
 logger = get_logger("bareloop.temporal")
 
 _BEATS_PER_TIMEOUT = 2.5  # So that one may be lost.
-_BEAT_CHARS = 256 * 1024  # Temporal stores each beat.
 
 
 class Attempt:
@@ -40,18 +36,18 @@ class Attempt:
         assert info.heartbeat_timeout is not None
         self._session_id, self._turn_id = given["session_id"], given["turn_id"]
         self._store = store
+        self._row = self._session_id, payloads.terms_id(self._turn_id)
         self._progress_every = progress_every
         self._number = info.attempt
         self._timeout = info.heartbeat_timeout.total_seconds()
-        tried, retries = info.attempt > 1 or given["retries"] > 0, given["retries"]
-        self._job = Job(store, make_loop, self._turn_id, tried=tried, retries=retries)
+        self._job = Job(store, make_loop, self._turn_id, retry_for=31)
 
     async def run(self) -> Ending:
         """Raises `ApplicationError` to have Temporal try again, on any worker."""
         async with open_plain_nursery() as nursery:
             nursery.start_soon(self._beat)
             with trio.CancelScope(shield=True):
-                relay = Relay(self._store, self._session_id, self._turn_id, self._job.broadcast)
+                relay = Relay(self._store, self._session_id, self._turn_id, self._job.log)
                 ending = await relay.serve_during(self._try)
             nursery.cancel_scope.cancel()
         if ending is None:
@@ -65,46 +61,35 @@ class Attempt:
     async def _try(self) -> Ending | None:
         try:
             async with self._store.open(self._session_id) as journal:
-                return await self._job.run(journal, self._read_orders)
+                outcome = await self._job.run(journal, self._read, self._begin)
+                if not isinstance(outcome, Postponed):
+                    return outcome
+                await self._store.submissions.postpone(*self._row, notes=outcome.notes)
+                if outcome.until or outcome.held:
+                    raise try_again("it was put aside")
+                return None
         except SessionError as error:
             raise try_again(str(error)) from None
         except ConfigError as error:
             return encode_ending(None, error)
 
-    async def _read_orders(self) -> tuple[Order, Cancel | None]:
+    async def _read(self) -> Briefing:
         orders = await _ask_for_orders()
-        if terms := terms_of(orders["submission"]):
-            name = payloads.terms_id(self._turn_id)
-            await self._store.submissions.add(self._session_id, name, terms, ending={})
-        return orders["submission"], orders["cancel"]
+        await self._store.submissions.add(*self._row, {}, ending={})
+        row = await self._store.submissions.get(*self._row)
+        return Briefing(orders["submission"], orders["cancel"], row.notes if row else {}, [])
+
+    async def _begin(self, notes: Notes) -> bool:
+        return await self._store.submissions.begin(*self._row, notes)
 
     async def _beat(self) -> None:
         """From trio, so that a blocked trio thread counts as a dead worker."""
-        job, longest = self._job, self._timeout / _BEATS_PER_TIMEOUT
-        sent = Beat(attempt=self._number, text="", tools=[])
-        due, place, text, is_whole = trio.current_time() + longest, [0, 0], "", False
         try:
             while True:
-                await trio.sleep_until(min(trio.current_time() + self._progress_every, due))
-                events = []
-                with trio.move_on_at(max(due, trio.current_time() + 0.001)):
-                    events = await job.broadcast.read(place)
-                for event in events:
-                    if isinstance(event, TextDelta):
-                        text, is_whole = ("" if is_whole else text) + event.text, False
-                    elif isinstance(event, MessageCompleted):
-                        text, is_whole = event.message.text, True
-                    elif isinstance(event, AttemptDiscarded) or (
-                        isinstance(event, ToolFinished) and not job.tools
-                    ):
-                        text = ""
-                text = text[:_BEAT_CHARS]
-                beat = Beat(attempt=self._number, text=text, tools=[*job.tools.values()])
-                if beat != sent or trio.current_time() >= due:
-                    await _heartbeat(beat)
-                    sent, due = beat, trio.current_time() + longest
+                await trio.sleep(self._timeout / _BEATS_PER_TIMEOUT)
+                await _heartbeat(Beat(attempt=self._number, text="", tools=[]))
         finally:
-            job.hand_over(drop_tools=True)  # Temporal wants it back, or else it has ended already.
+            self._job.hand_over(drop_tools=True)  # Temporal wants it back, or it has ended already.
 
 
 def try_again(why: str, *, at_once: bool = False) -> ApplicationError:

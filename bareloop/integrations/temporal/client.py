@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import bareloop
 from bareloop import ConfigError, Prompt, Runner, Store
 from bareloop.adapters import require_number, require_trio
-from bareloop.adapters.engines import require_label
 from bareloop.integrations.temporal.connection import DEFAULT_TASK_QUEUE, connect, open_sdk_thread
 from bareloop.integrations.temporal.engine import TemporalEngine
 from bareloop.integrations.temporal.progress import Follower, TurnProgress
+from bareloop.runner.requests import require_label
 
 
 @asynccontextmanager

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from datetime import timedelta
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import trio
 from temporalio.client import (
@@ -22,22 +22,19 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from bareloop import ConfigError, SessionError, Store, TurnCancelled
 from bareloop.adapters import open_plain_nursery, require_trio
-from bareloop.adapters.engines import (
-    Cancel,
-    Ending,
-    Order,
-    Terms,
-    Tune,
-    encode_ending,
-    line_is_full,
-    pass_on,
-    prompt_digest,
-    terms_of,
-)
 from bareloop.integrations.temporal import payloads
 from bareloop.integrations.temporal.connection import SdkThread, refusal
 from bareloop.integrations.temporal.payloads import Line, Submission
 from bareloop.integrations.temporal.relay import Listener
+from bareloop.runner.engine import InLine, Tune, line_is_full, pass_on
+from bareloop.runner.requests import (
+    Cancel,
+    Ending,
+    TurnRequest,
+    encode_ending,
+    outline_of,
+    request_digest,
+)
 
 T = TypeVar("T")
 Handle = WorkflowHandle[Any, Any]
@@ -60,27 +57,33 @@ class TemporalEngine:
         self._takeover_after = takeover_after
         self._max_waiting = max_waiting
 
-    async def enqueue(self, order: Order, output_type: object = None) -> str:
+    async def enqueue(self, order: TurnRequest, output_type: object = None) -> tuple[str, bool]:
+        require_trio()
         payloads.require_small(order)
-        submission = Submission(**order, takeover_after=self._takeover_after)
         session_id = order["session_id"]
-        digest = await self._call(session_id, order["turn_id"], self._start, submission)
+        with trio.move_on_after(1), contextlib.suppress(SessionError):
+            order["position"] = await self.store.submissions.position(session_id)
+        submission = Submission(**order, takeover_after=self._takeover_after)
+        kept = await self._call(session_id, order["turn_id"], self._start, submission)
         # So that `store.read` knows the conversation at once. The turn does not depend on this.
         with trio.move_on_after(1), contextlib.suppress(SessionError):
             await self.store.submissions.add(session_id, payloads.MARK, {}, ending={})
-        return digest
+        return kept
 
-    async def standing(self, session_id: str, turn_id: str) -> Literal["unknown", "open", "ended"]:
+    async def status(self, session_id: str, turn_id: str) -> Literal["unknown", "open", "ended"]:
         return await self._call(session_id, turn_id, _standing)
 
-    async def terms(self, session_id: str, turn_id: str) -> Terms:
+    async def request(self, session_id: str, turn_id: str) -> TurnRequest | None:
+        with contextlib.suppress(ConfigError):
+            return await self._call(session_id, turn_id, _outline)
         kept = await self.store.submissions.get(session_id, payloads.terms_id(turn_id))
-        return terms_of(kept.data if kept else {})
+        return cast(TurnRequest | None, kept and kept.data)
 
-    async def line(self, session_id: str, limit: int | None = None) -> list[str]:
-        async def find(_: Handle) -> list[str]:
-            turns = await _still_open(await self._joined(session_id), limit)
-            return [await _turn_id(each) for each in turns]
+    async def line(self, session_id: str) -> list[InLine]:
+        async def find(_: Handle) -> list[InLine]:
+            turns = await _still_open(await self._joined(session_id), None)
+            outlines = [await _outline(each) for each in turns]
+            return [InLine(each["turn_id"], "ready", each) for each in outlines]
 
         return await self._call(session_id, "", find)
 
@@ -138,7 +141,7 @@ class TemporalEngine:
 
     # On asyncio
 
-    async def _start(self, turn: Handle, submission: Submission) -> str:
+    async def _start(self, turn: Handle, submission: Submission) -> tuple[str, bool]:
         session_id, most = submission["session_id"], self._max_waiting
         if (
             most is not None
@@ -154,7 +157,7 @@ class TemporalEngine:
             # A frozen worker may hold a step of either workflow for this long.
             task_timeout=timedelta(seconds=min(self._takeover_after, 10)),
         )
-        digest = prompt_digest(submission)
+        digest, is_new = request_digest(submission), True
         try:
             await start(
                 payloads.TURN,
@@ -167,7 +170,8 @@ class TemporalEngine:
             earlier = await turn.describe()
             kept: str = await earlier.memo_value(payloads.DIGEST)
             if kept != digest or not _is_open(earlier):
-                return kept
+                return kept, False
+            is_new = False
         line = partial(start, payloads.CONVERSATION, id=payloads.conversation_workflow(session_id))
         try:
             await line(Line(turns=[turn.id]))
@@ -176,7 +180,7 @@ class TemporalEngine:
         else:
             with contextlib.suppress(RPCError):  # It is first, so it need not wait to be called.
                 await turn.signal(payloads.GO)
-        return digest
+        return digest, is_new
 
     async def _joined(self, session_id: str) -> list[Handle]:
         """The turns in line, from the signals that it has had. Some of them may have ended."""
@@ -205,11 +209,9 @@ async def _still_open(turns: list[Handle], limit: int | None) -> list[Handle]:
     return found
 
 
-async def _turn_id(turn: Handle) -> str:
-    if not (label := turn.id.rpartition("/")[2]).startswith("#"):
-        return label
+async def _outline(turn: Handle) -> TurnRequest:
     start = await anext(turn.fetch_history_events(page_size=1))
-    return str(_data(start.workflow_execution_started_event_attributes)["turn_id"])
+    return outline_of(_data(start.workflow_execution_started_event_attributes))
 
 
 def _data(event: Any) -> Any:

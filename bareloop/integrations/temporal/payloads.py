@@ -8,8 +8,7 @@ import json
 import re
 from typing import TypedDict
 
-from bareloop import ConfigError
-from bareloop.adapters.engines import Cancel, Order, digest
+from bareloop.runner.requests import Cancel, Refused, TurnRequest, digest
 
 CONVERSATION = "bareloop.conversation.v1"
 JOIN = "join"  # Signal: a turn's workflow id.
@@ -35,7 +34,7 @@ class Line(TypedDict):
     turns: list[str]
 
 
-class Submission(Order):
+class Submission(TurnRequest):
     """The turn workflow's input. Its result, and the activity's, is an `Ending`."""
 
     takeover_after: float
@@ -80,10 +79,11 @@ def terms_id(turn_id: str) -> str:
     return f"temporal-{digest(turn_id)}"
 
 
-def require_small(order: Order) -> None:
+def require_small(order: TurnRequest) -> None:
     size, prompt = len(json.dumps(order)), len(json.dumps(order["prompt"]))
     if prompt > MAX_PROMPT_BYTES or size > MAX_PROMPT_BYTES + _SPARE_BYTES:
-        raise ConfigError(
+        raise Refused(
             f"the prompt or answer takes {size:,} bytes as JSON, and Temporal can carry "
-            f"{MAX_PROMPT_BYTES:,}; give files by URL, and let a tool fetch a long text"
+            f"{MAX_PROMPT_BYTES:,}; give files by URL, and let a tool fetch a long text",
+            "too_large",
         )

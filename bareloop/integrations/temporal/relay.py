@@ -17,7 +17,8 @@ from attrs import evolve
 
 from bareloop import ConfigError, Event, LoopError, SessionError, Store, from_dict, to_dict
 from bareloop.adapters import open_plain_nursery
-from bareloop.adapters.engines import Broadcast, Ending, digest, last_event, replay
+from bareloop.eventlog import EventLog
+from bareloop.runner.requests import Ending, digest, last_event
 
 _ASK_EVERY = 1.0
 _FORGET_AFTER = 5.0
@@ -33,7 +34,7 @@ def _box(session_id: str, turn_id: str) -> str:
 class Relay:
     """The worker's end."""
 
-    def __init__(self, store: Store, session_id: str, turn_id: str, broadcast: Broadcast) -> None:
+    def __init__(self, store: Store, session_id: str, turn_id: str, broadcast: EventLog) -> None:
         self._mail = store.mail
         self._box = _box(session_id, turn_id)
         self._broadcast = broadcast
@@ -62,9 +63,13 @@ class Relay:
         return ending
 
     async def _stream(self, sender: int, request: str) -> None:
-        stream, number, place = os.urandom(8).hex(), 0, [0, 0]
-        with self._watchers[sender, request], contextlib.suppress(SessionError):
-            while (events := await self._broadcast.read(place)) or self._is_whole:
+        stream, number = os.urandom(8).hex(), 0
+        with (
+            self._watchers[sender, request],
+            contextlib.suppress(SessionError),
+            self._broadcast.follow() as cursor,
+        ):
+            while (events := await cursor.read()) or self._is_whole:
                 batch = json.dumps([stream, number, [to_dict(event) for event in events]])
                 await self._mail.send(sender, request.split()[0], batch)
                 if not events:  # An empty batch says that there are no more.
@@ -82,14 +87,14 @@ class Listener:
         self._ids = session_id, turn_id
         self._broken: set[str] = set()
         self._expected: tuple[object, int] | None = None  # A stream, and its next number.
-        self._live: Broadcast | None = None
+        self._live: EventLog | None = None
         self._last: Event | None = None
         self._is_whole = self._has_replayed = False
         self._outcome: Ending | LoopError | None = None
         self._changed = trio.lowlevel.ParkingLot()
         self._asking = trio.CancelScope()
 
-    async def tune(self) -> Broadcast:
+    async def tune(self) -> EventLog | Ending | None:
         # A turn that is between workers has a stored part to show meanwhile.
         with trio.move_on_after(float("inf") if self._has_replayed else _PATIENCE):
             while self._live is None and self._outcome is None:
@@ -98,9 +103,8 @@ class Listener:
             raise outcome
         if outcome is None and self._live is not None:
             return self._live
-        stored = await replay(self._store, *self._ids, outcome)
         self._has_replayed = True
-        return stored
+        return outcome
 
     async def await_ending(self, wait: Callable[[], Awaitable[Ending]]) -> None:
         try:
@@ -109,7 +113,7 @@ class Listener:
             self._outcome = error
         else:
             if self._live and self._last and self._is_whole:
-                self._live.publish(evolve(last_event(ending, self._ids[1]), round=self._last.round))
+                self._live.append(evolve(last_event(ending, self._ids[1]), round=self._last.round))
         self._asking.cancel()
         self._switch(None)
 
@@ -142,17 +146,17 @@ class Listener:
         if self._outcome is not None:
             return
         if number == 0:
-            self._switch(Broadcast())
+            self._switch(EventLog())
         elif self._expected != (stream, number):
             self._broken.add(str(stream))  # It has a gap, or its start was lost.
             return
         assert self._live is not None
         self._expected, self._is_whole = (stream, number + 1), not events
         for event in events:
-            self._live.publish(event)
+            self._live.append(event)
             self._last = event
 
-    def _switch(self, live: Broadcast | None) -> None:
+    def _switch(self, live: EventLog | None) -> None:
         if self._live is not None:
             self._live.close()
         self._live = live

@@ -10,13 +10,14 @@ from temporalio.exceptions import ApplicationError
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from bareloop import ConfigError, Store, open_store
-from bareloop.adapters.engines import Ending, MakeLoop
 from bareloop.integrations.bridge import open_bridge
 from bareloop.integrations.temporal import payloads
 from bareloop.integrations.temporal.attempt import Attempt, logger, try_again
 from bareloop.integrations.temporal.connection import connect
 from bareloop.integrations.temporal.payloads import Job
 from bareloop.integrations.temporal.workflows import ConversationWorkflow, TurnWorkflow
+from bareloop.runner.job import MakeLoop
+from bareloop.runner.requests import Ending
 
 
 @frozen(kw_only=True, repr=False)  # The store's URL may hold a password.

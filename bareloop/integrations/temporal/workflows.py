@@ -21,9 +21,9 @@ from temporalio.exceptions import (
 )
 
 from bareloop import SessionError, SessionErrorKind, TurnCancelled, from_dict, to_dict
-from bareloop.adapters.engines import Cancel, Ending, encode_ending
 from bareloop.integrations.temporal import payloads
 from bareloop.integrations.temporal.payloads import Job, Line, Orders, Submission
+from bareloop.runner.requests import Cancel, Ending, encode_ending
 
 _MAX_TURNS = 1000
 _MAX_EVENTS = 250

@@ -159,9 +159,11 @@ async def read_chat(runner: Runner, session_id: str) -> Chat:
 async def read_queued(store: Store, session_id: str) -> list[Exchange]:
     """The new prompts that the store has in line. Some of them may have begun."""
     return [
-        Exchange(each.turn_id, from_dict(each.data["prompt"]), state="queued")
-        for each in await store.submissions.waiting(session_id)
-        if each.data.get("prompt") and not each.data.keys() & {"rewind_to", "cancel"}
+        Exchange(each.turn_id, from_dict(found.data["prompt"]), state="queued")
+        for each in await store.submissions.line(session_id, 0)
+        if (found := await store.submissions.get(session_id, each.turn_id))
+        and found.data.get("prompt")
+        and not (found.cancel or "rewind_to" in found.data)
     ]
 
 

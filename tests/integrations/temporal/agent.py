@@ -11,6 +11,7 @@ import trio
 from bareloop import (
     BareLoop,
     Message,
+    Plugin,
     Source,
     Suspend,
     TextDelta,
@@ -69,6 +70,11 @@ def stubborn(context: ToolContext) -> str:
     return "done"
 
 
+class Buggy(Plugin):
+    async def model(self, request, ask):
+        raise KeyError("no such tenant")
+
+
 class Forgetful:
     """Leaves neither a prompt nor a turn id."""
 
@@ -92,8 +98,6 @@ async def factory():
                 if name.startswith("timed") and isinstance(event, TextDelta):
                     note(name, time.monotonic())
 
-            if "buggy" in name:
-                raise KeyError("no such tenant")
             if "slow_to_make" in name:
                 note(name, "making")
                 await hold(name)
@@ -105,6 +109,7 @@ async def factory():
                 approve=approve,
                 compactor=Forgetful() if "compacted" in name else None,
                 on_event=on_event,
+                plugins=[Buggy()] if "buggy" in name else [],
             )
 
         yield make_loop

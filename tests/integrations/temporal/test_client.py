@@ -239,7 +239,7 @@ async def test_a_timeout_ends_a_turn(chats):
 
 
 async def test_a_mistake_in_the_factory_reaches_the_client(chats):
-    with pytest.raises(LoopError, match="KeyError: 'no such tenant'"):
+    with pytest.raises(LoopError, match="raised KeyError"):
         await (await chats(name="buggy").submit("Hello")).output()
     with pytest.raises(ConfigError, match="journal=journal"):
         await (await chats(name="no_journal").submit("Hello")).output()

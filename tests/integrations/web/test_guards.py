@@ -195,7 +195,7 @@ async def test_bad_input_is_refused_with_its_cause_and_nothing_is_stored():
         for query in "limit=0", "limit=x", "after=x", f"after={10**30}":
             assert (await site.browser.get(f"api/chat?{query}")).status_code == 400
         assert (
-            await site.runner.store.list() == await site.runner.store.submissions.sessions() == []
+            await site.runner.store.list() == await site.runner.store.submissions.ready(0) == []
         )
 
 
