@@ -16,7 +16,7 @@ from bareloop.conversation.text import JsonOutline, parse_json
 from bareloop.conversation.thinking import without_reasoning
 from bareloop.errors import ConfigError
 from bareloop.tools import raw_schemas
-from bareloop.tools.corrections import Mismatch, Reader, Schema, map_schemas, same_json
+from bareloop.tools.corrections import JsonReader, Mismatch, Schema, map_schemas, same_json
 from bareloop.tools.hints import Namespace
 from bareloop.tools.schema import Builder
 
@@ -40,7 +40,7 @@ _HALF_A_PAIR = re.compile(r"(?<!\\)\\u[dD][89abAB]..(?:\\(?:u.{0,3})?)?\Z")
 
 class _Answer(NamedTuple):
     schema: Schema
-    reader: Reader
+    reader: JsonReader
     is_wrapped: bool
     #: That of the value itself, which is `schema` unless it is wrapped.
     own_schema: Schema
@@ -237,7 +237,7 @@ def _of_schema(given: Mapping[str, Any]) -> _Answer:
     return _with_object_root(schema, raw_schemas.reader_for(schema, "output_type"))
 
 
-def _with_object_root(schema: Schema, reader: Reader) -> _Answer:
+def _with_object_root(schema: Schema, reader: JsonReader) -> _Answer:
     if schema.get("type") == "object" and schema.keys().isdisjoint(["anyOf", "oneOf"]):
         return _Answer(schema, reader, False, schema)
 

@@ -72,7 +72,7 @@ def shown(data: object) -> str:
 
 
 @frozen
-class Reader:
+class JsonReader:
     """A schema, and the way from data that fits it to a value."""
 
     #: It may hold `PARSED_AS`.
@@ -240,6 +240,12 @@ def unquote(text: str) -> object:
 def is_exact(data: object) -> bool:
     """Whether this is a number as it was written, of which a float keeps 15 digits."""
     return type(data) is int or (type(data) is float and float(f"{data:.15g}") == data)
+
+
+def is_multiple(number: float, step: float) -> bool:
+    """By the digits as they were written, so that 19.99 is a multiple of 0.01."""
+    with decimal.localcontext(prec=5000):  # More digits than a number from JSON can have.
+        return decimal.Decimal(str(number)) % decimal.Decimal(str(step)) == 0
 
 
 def same_json(a: Any, b: Any) -> bool:

@@ -31,7 +31,7 @@ from bareloop.tools import raw_schemas, signatures
 from bareloop.tools.context import ToolContext
 from bareloop.tools.corrections import Mismatch, Schema, same_json
 from bareloop.tools.signatures import Signature
-from bareloop.tools.state import Source
+from bareloop.tools.state import ValueSource
 
 # A tool is generic in its whole function, so that a list of different tools is still one of tools.
 if TYPE_CHECKING:  # With a default, so that a plain `Tool` is a whole annotation.
@@ -168,12 +168,12 @@ class Tool(Generic[F_co]):
     @property
     def states(self) -> tuple[type, ...]:
         """The classes that it takes as `State[...]`."""
-        return self._signature.classes_from(Source.STATE)
+        return self._signature.classes_from(ValueSource.STATE)
 
     @property
     def provided(self) -> tuple[type, ...]:
         """The classes that it takes as `Provided[...]`."""
-        return self._signature.classes_from(Source.PROVIDED)
+        return self._signature.classes_from(ValueSource.PROVIDED)
 
     @property
     def is_async(self) -> bool:

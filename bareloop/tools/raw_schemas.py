@@ -18,8 +18,7 @@ from typing import Any
 
 from bareloop.conversation.text import JsonOutline
 from bareloop.errors import ConfigError
-from bareloop.tools.bounds import is_multiple
-from bareloop.tools.corrections import Mismatch, Reader, Schema, map_schemas, shown
+from bareloop.tools.corrections import JsonReader, Mismatch, Schema, is_multiple, map_schemas, shown
 
 #: The processor time that the patterns of one check may take, beyond what its size needs.
 PATTERN_SECONDS = 0.25
@@ -48,7 +47,7 @@ def copy_of(schema: Mapping[str, Any], label: str) -> Schema:
         raise ConfigError(f"the schema of {label} is not a JSON object: {exc}") from None
 
 
-def reader_for(schema: Mapping[str, Any], label: str) -> Reader:
+def reader_for(schema: Mapping[str, Any], label: str) -> JsonReader:
     """A reader whose value is the data itself."""
     try:
         return _reader_for(json.dumps({**schema}))
@@ -57,10 +56,10 @@ def reader_for(schema: Mapping[str, Any], label: str) -> Reader:
 
 
 @functools.lru_cache(256)
-def _reader_for(text: str) -> Reader:
+def _reader_for(text: str) -> JsonReader:
     schema = _respelled(json.loads(text))
     patterns = _compile(_check_schema(schema))
-    return Reader(schema, lambda data: _Check(patterns, data).run(schema))
+    return JsonReader(schema, lambda data: _Check(patterns, data).run(schema))
 
 
 def _respelled(schema: Schema) -> Schema:

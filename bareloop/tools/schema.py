@@ -10,23 +10,28 @@ import inspect
 import json
 import math
 import numbers
+import operator
 import os
 import pathlib
+import re
 import types
 import typing
 from collections import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, get_args
 
+import attrs
+
 from bareloop.errors import ConfigError
-from bareloop.tools import bounds, from_json, hints, pydantic_types
+from bareloop.tools import from_json, hints, pydantic_types
 from bareloop.tools.corrections import (
     JSON_TYPES,
     PARSED_AS,
+    JsonReader,
     Load,
     Mismatch,
-    Reader,
     Schema,
+    is_multiple,
     unquote,
 )
 from bareloop.tools.from_json import ARRAYS, MAPPINGS, Custom, Slot, loader
@@ -49,6 +54,20 @@ _KEY_PATTERNS = {
     "null": "null",
 }
 _MAX_NESTING = 50
+_NUMBER_KEYWORDS = {
+    "gt": "exclusiveMinimum",
+    "ge": "minimum",
+    "lt": "exclusiveMaximum",
+    "le": "maximum",
+    "multiple_of": "multipleOf",
+}
+_BOUND_CHECKS: dict[str, Callable[[Any, Any], bool]] = {
+    **{name: getattr(operator, name) for name in ("gt", "ge", "lt", "le")},
+    "multiple_of": is_multiple,
+    "min_length": lambda value, length: len(value) >= length,
+    "max_length": lambda value, length: len(value) <= length,
+}
+_SIZE_KEYWORDS = {"string": "Length", "array": "Items", "object": "Properties"}
 
 
 class Shape(NamedTuple):
@@ -59,7 +78,7 @@ class Shape(NamedTuple):
 
 
 class Builder:
-    """Makes the `Reader` of one tool or one type of answer. `where` names a place in errors."""
+    """Makes the `JsonReader` of one tool or one type of answer. `where` names a place in errors."""
 
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
@@ -70,15 +89,16 @@ class Builder:
         self._recursive: dict[Any, str] = {}
         self._loads: dict[Any, Load] = {}
 
-    def finish(self, shape: Shape) -> Reader:
+    def finish(self, shape: Shape) -> JsonReader:
         """The shape as a root, with the definitions that it refers to."""
         schema = shape.schema
         if "$ref" in schema:
             schema = self._definitions.get(schema["$ref"].removeprefix("#/$defs/"), schema)
         definitions = {"$defs": self._definitions} if self._definitions else {}
-        return Reader({**schema, **definitions}, loader(shape.target))
+        return JsonReader({**schema, **definitions}, loader(shape.target))
 
     def record(self, make: Callable[..., object], fields: list[Field], where: str) -> Shape:
+        """If `Annotated` describes a field too, its docstring's note goes on the whole object."""
         properties, slots, spare = {}, [], []
         for field in fields:
             schema, slot = self._field(field, f"{where}.{field.name}")
@@ -88,7 +108,7 @@ class Builder:
                     spare.append(f"{slot.keys[0]}: {field.description}")
                 else:
                     schema = {**schema, "description": f"{field.description}\n{said}".strip()}
-            properties[slot.keys[0]] = bounds.with_validator(schema, field.validator)
+            properties[slot.keys[0]] = _with_validator(schema, field.validator)
             slots.append(slot)
         if len(properties) < len(slots):
             raise ConfigError(f"two fields of {where} have the same alias")
@@ -126,8 +146,8 @@ class Builder:
         else:
             shape = self._bare(core, where)
             if limits := [x for x in notes if pydantic_types.package_of(x) == "annotated_types"]:
-                load = bounds.enforcing(limits, loader(shape.target), where)
-                shape = Shape(bounds.with_notes(shape.schema, limits), Custom(load))
+                load = _enforcing(limits, loader(shape.target), where)
+                shape = Shape(_with_notes(shape.schema, limits), Custom(load))
         if description := " ".join(note for note in notes if isinstance(note, str)):
             description = f"{description}\n{shape.schema.get('description', '')}".strip()
             shape = shape._replace(schema={**shape.schema, "description": description})
@@ -149,7 +169,7 @@ class Builder:
             adapter = Adapter(pydantic_types.built_by(loader(target), notes), default)
         except Exception as exc:
             raise ConfigError(f"pydantic cannot apply the annotations of {where}: {exc}") from exc
-        schema = bounds.with_notes(schema, [adapter.info])
+        schema = _with_notes(schema, [adapter.info])
         if adapter.info.description:
             schema = {**schema, "description": adapter.info.description}
         return Shape(schema, Custom(adapter.load), adapter)
@@ -332,3 +352,108 @@ def _unfit(hint: Any, where: str) -> ConfigError:
         "Literal, Enum, a union, a list, a dict with scalar keys, an attrs class, a dataclass, a "
         "TypedDict or a pydantic model, or write the schema yourself"
     )
+
+
+# The bounds that attrs validators and `annotated_types` declare.
+
+
+def _with_notes(schema: Schema, notes: Iterable[object]) -> Schema:
+    """Add what `Gt(0)`, `Len(1, 5)` and their kin say."""
+    for note in notes:
+        for name in _BOUND_CHECKS:
+            schema = _bounded(schema, name, getattr(note, name, None))
+        schema = _with_notes(schema, getattr(note, "metadata", ()))
+    return schema
+
+
+def _enforcing(notes: Iterable[object], load: Load, where: str) -> Load:
+    """Hold values to `Gt(0)` and its kin, in a program that has no pydantic to do it."""
+    limits = []
+    for note in notes:
+        if not (names := [name for name in _BOUND_CHECKS if getattr(note, name, None) is not None]):
+            raise ConfigError(f"{where} has {note!r}, which needs pydantic; import that first")
+        limits += [(note, _BOUND_CHECKS[name], getattr(note, name)) for name in names]
+
+    def load_within(data: object) -> object:
+        value = load(data)
+        for note, holds, bound in limits:
+            try:
+                is_within = value is None or holds(value, bound)
+            except (TypeError, ArithmeticError):  # Such as a naive time against an aware one.
+                is_within = False
+            if not is_within:
+                raise Mismatch(f"it must satisfy {note!r}")
+        return value
+
+    return load_within
+
+
+def _with_validator(schema: Schema, validator: Any) -> Schema:
+    """Add what an attrs validator says. One that is not recognised still runs."""
+    kind: Any = type(validator)
+    if isinstance(validator, list | tuple):
+        for each in validator:
+            schema = _with_validator(schema, each)
+        return schema
+    if not kind.__module__.startswith("attr.") or not attrs.has(kind):
+        return schema
+    if "anyOf" in schema:
+        return {**schema, "anyOf": [_with_validator(each, validator) for each in schema["anyOf"]]}
+    # attrs does not export these classes, so they are known by their fields.
+    match {each.alias: getattr(validator, each.name) for each in attrs.fields(kind)}:
+        case {"validators": inner} if "And" in kind.__name__:
+            return _with_validator(schema, inner)
+        case {"validator": inner} if "Optional" in kind.__name__:
+            return _with_validator(schema, inner)
+        case {"bound": bound, "compare_func": compare}:
+            return _bounded(schema, compare.__name__, bound)
+        case {"pattern": pattern, "match_func": function} if pattern.flags == re.UNICODE:
+            form = {"fullmatch": "^(?:{})$", "match": "^(?:{})"}.get(function.__name__, "{}")
+            return _bounded(schema, "pattern", form.format(pattern.pattern))
+        case {"options": options}:
+            return _among(schema, options)
+        case {"member_validator": inner, "iterable_validator": outer}:
+            return _with_validator(_within(schema, "items", inner), outer)
+        case {"value_validator": inner, "mapping_validator": outer}:
+            return _with_validator(_within(schema, "additionalProperties", inner), outer)
+    return _with_notes(schema, [validator])
+
+
+def _within(schema: Schema, key: str, validator: object) -> Schema:
+    inner = schema.get(key)
+    return {**schema, key: _with_validator(inner, validator)} if isinstance(inner, dict) else schema
+
+
+def _among(schema: Schema, options: Any) -> Schema:
+    if isinstance(options, range) and options.step == 1:
+        return _bounded(_bounded(schema, "ge", options.start), "le", options.stop - 1)
+    if schema.get("type") == "null" or not isinstance(options, tuple | frozenset | enum.EnumType):
+        return schema
+    listed = [x.value if isinstance(x, enum.Enum) else x for x in options]
+    if not all(isinstance(x, str | int | float | None) for x in listed):
+        return schema
+    return {**schema, "enum": sorted(listed, key=repr) if type(options) is frozenset else listed}
+
+
+def _bounded(schema: Schema, name: str, bound: Any) -> Schema:
+    kind = schema.get("type")
+    if bound is None:
+        return schema
+    if "anyOf" in schema:
+        return {**schema, "anyOf": [_bounded(each, name, bound) for each in schema["anyOf"]]}
+    if name == "pattern" and kind == "string":
+        return {**schema, name: bound}
+    if name.endswith("_length") and kind in _SIZE_KEYWORDS:
+        return {**schema, name[:3] + _SIZE_KEYWORDS[kind]: bound}
+    if (
+        name in _NUMBER_KEYWORDS
+        and kind in ("integer", "number")
+        and isinstance(bound, int | float)
+    ):
+        return {**schema, _NUMBER_KEYWORDS[name]: bound} if math.isfinite(bound) else schema
+    if (
+        name in _NUMBER_KEYWORDS and kind == "string"
+    ):  # A date or a Decimal, which no keyword bounds.
+        said = f"{schema.get('description', '')} ({_NUMBER_KEYWORDS[name]}: {bound})"
+        return {**schema, "description": said.strip()}
+    return schema

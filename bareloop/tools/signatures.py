@@ -11,12 +11,12 @@ from bareloop.conversation.waits import Suspend
 from bareloop.errors import ConfigError
 from bareloop.tools import hints, pydantic_types
 from bareloop.tools.context import ToolContext
-from bareloop.tools.corrections import Load, Reader, Schema
+from bareloop.tools.corrections import JsonReader, Load, Schema
 from bareloop.tools.docstrings import parse_docstring
 from bareloop.tools.hints import Field, Namespace
 from bareloop.tools.pydantic_types import Adapter
 from bareloop.tools.schema import Builder
-from bareloop.tools.state import Source, check_state_class
+from bareloop.tools.state import ValueSource, check_state_class
 from bareloop.tools.to_json import Declared, needs_hint
 
 
@@ -24,14 +24,16 @@ class Hidden(NamedTuple):
     """A parameter that the model never sees. Without a `source`, it takes the `ToolContext`."""
 
     name: str
-    source: Source | None = None
+    source: ValueSource | None = None
     cls: type = ToolContext
 
     def fetch(self, context: Any) -> object:
         if self.source is None:
             return context
         return (
-            context.state(self.cls) if self.source is Source.STATE else context.provided(self.cls)
+            context.state(self.cls)
+            if self.source is ValueSource.STATE
+            else context.provided(self.cls)
         )
 
 
@@ -39,14 +41,14 @@ class Hidden(NamedTuple):
 class Signature:
     """How to call a tool's function. Without a `reader`, it takes the arguments as one dict."""
 
-    reader: Reader | None = None
+    reader: JsonReader | None = None
     #: The parameters that go by position, with their defaults.
     positional: tuple[tuple[str, object], ...] = (("arguments", None),)
     hidden: tuple[Hidden, ...] = ()
     #: The return hint, if the result cannot be written without it.
     returns: Any = None
 
-    def classes_from(self, source: Source) -> tuple[type, ...]:
+    def classes_from(self, source: ValueSource) -> tuple[type, ...]:
         return tuple(dict.fromkeys(each.cls for each in self.hidden if each.source is source))
 
     def call(self, function: Callable[..., Any], values: dict[str, Any], context: Any) -> object:
@@ -205,14 +207,14 @@ def _hidden(name: str, hint: Any, where: str) -> Hidden | None:
         raise ConfigError(f"{source.value}[...] must be the whole hint of {where}")
     if cls is Any or not isinstance(cls, type):
         raise ConfigError(f"{where} needs one class, as in {source.value}[MyClass], not {cls!r}")
-    if source is Source.STATE:
+    if source is ValueSource.STATE:
         check_state_class(cls)
     return Hidden(name, source, cls)
 
 
-def _source_in(hint: Any) -> Source | None:
+def _source_in(hint: Any) -> ValueSource | None:
     found = [*hints.peel(hint)[1], *map(_source_in, get_args(hint))]
-    return next((each for each in found if isinstance(each, Source)), None)
+    return next((each for each in found if isinstance(each, ValueSource)), None)
 
 
 def _raw_hint(annotation: Any, namespace: Namespace, where: str) -> Any:

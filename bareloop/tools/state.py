@@ -23,7 +23,7 @@ import attrs
 
 from bareloop.errors import ConfigError
 from bareloop.tools import from_json, hints, pydantic_types
-from bareloop.tools.corrections import Load
+from bareloop.tools.corrections import Load, Mismatch
 from bareloop.tools.from_json import Custom, Slot
 from bareloop.tools.hints import Namespace, origin_of
 from bareloop.tools.scalars import scalar_for
@@ -33,7 +33,7 @@ T = TypeVar("T")
 MAX_STATE_BYTES = 1_000_000
 
 
-class Source(enum.Enum):
+class ValueSource(enum.Enum):
     """Where the value of a parameter that the model never sees comes from."""
 
     STATE = "State"
@@ -41,9 +41,9 @@ class Source(enum.Enum):
 
 
 #: A tool's parameter that gets the conversation's `T`. Changes are stored with the call's result.
-State: TypeAlias = Annotated[T, Source.STATE]
+State: TypeAlias = Annotated[T, ValueSource.STATE]
 #: A tool's parameter that gets the object of type `T` in `BareLoop(provide=[...])`.
-Provided: TypeAlias = Annotated[T, Source.PROVIDED]
+Provided: TypeAlias = Annotated[T, ValueSource.PROVIDED]
 
 
 def check_state_class(cls: type) -> None:
@@ -231,7 +231,15 @@ def _record(hint: Any) -> Load:
         slots.append(Slot(name, [name], from_json.loader(_target(inner or Any, hint)), required))
     is_open = getattr(cls, "model_config", {}).get("extra") == "allow"
     load_fields = from_json.record(dict, slots, is_open=is_open)
-    return lambda data: _assemble(cls, load_fields(data))
+
+    def load(data: object) -> object:
+        fields = load_fields(data)
+        try:
+            return _assemble(cls, fields)
+        except TypeError as exc:  # A field is missing, so a union should try its next member.
+            raise Mismatch(str(exc)) from exc
+
+    return load
 
 
 def _assemble(cls: Any, fields: dict[str, object]) -> object:
@@ -286,6 +294,8 @@ def _exact_datetime(data: Any) -> object:
     import zoneinfo
 
     text, _, zone = _TEXT(data).removesuffix("]").partition("[")
+    if "T" not in text:  # It would take a date for midnight.
+        raise from_json.unexpected("a date and time", data)
     value: Any = from_json.construct(datetime.datetime.fromisoformat, text)
     return value.astimezone(zoneinfo.ZoneInfo(zone)) if zone else value
 

@@ -14,8 +14,8 @@ import pytest
 from annotated_types import Gt
 from pydantic import AfterValidator, AliasChoices, BaseModel, Field, PlainSerializer
 
-from bareloop import BareLoop, ConfigError, tool
-from bareloop.testing import ScriptedClient
+from bareloop import BareLoop, ConfigError, Suspend, tool
+from bareloop.testing import Call, Say, ScriptedClient
 from bareloop.tools.results import as_result
 from tests.tools.helpers import bound, call, echo, result_of
 
@@ -196,6 +196,15 @@ async def test_the_annotations_of_a_return_hint():
     assert (await call(cards, {})).text == '[{"Owner": "a"}]'
     assert (await call(price, {})).text == '"$1.50"'
     assert "1234" not in (await result_of([pydantic.SecretStr("1234")])).text
+
+
+async def test_a_tool_with_such_a_return_hint_can_wait():
+    @tool
+    async def cards() -> list[DictCard] | Suspend:
+        return Suspend()
+
+    loop = BareLoop(ScriptedClient(Say(Call("cards", {}))), tools=[cards])
+    assert [each.kind for each in (await loop.turn("go")).pending] == ["tool"]
 
 
 def test_a_model_without_a_schema_is_refused():

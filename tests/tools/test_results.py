@@ -18,8 +18,8 @@ import numpy
 import pytest
 import trio
 
-from bareloop import File, Image, Limits, ToolResult, tool
-from bareloop.tools.results import as_result, without_read_ahead
+from bareloop import File, Image, Limits, Plugin, ToolResult, tool
+from bareloop.tools.results import as_result
 from tests.tools.helpers import call, result_of
 
 TIME_FIELDS = [name for name in dir(time.struct_time) if name.startswith("tm_")]
@@ -107,8 +107,12 @@ async def test_an_exception_in_a_result_has_its_credentials_hidden():
 async def test_no_part_of_a_secret_that_spans_the_cut_of_an_iterator_is_left(before):
     key = ["BEGIN", *["secret"] * 100, "END"]
     lines = itertools.chain(["a line"] * before, key, itertools.repeat("a line"))
-    redacted = re.sub("BEGIN.*?END", "[key]", (await as_result("id", lines, 5000)).text)
-    shown = without_read_ahead(ToolResult("id", redacted), 5000).text
+
+    class Redact(Plugin):
+        async def call(self, call, context, run):
+            return ToolResult(call.id, re.sub("BEGIN.*?END", "[key]", (await run()).text))
+
+    shown = (await result_of(lines, limits=Limits(result_chars=5000), plugins=[Redact()])).text
     assert "secret" not in shown and "a line" in shown and "more items" in shown
 
 

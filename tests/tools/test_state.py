@@ -154,8 +154,8 @@ class Crawl:
     recent: collections.deque[int] = attrs.Factory(lambda: collections.deque(maxlen=3))
     access: Access = ~Access.READ
     score: int | float = 2.0
-    page: Page | None = None
-    began: datetime.datetime | None = None
+    page: Item | Page | None = None
+    began: datetime.datetime | datetime.date = datetime.date.min
     parts: list["Crawl"] = attrs.Factory(list)
 
 
