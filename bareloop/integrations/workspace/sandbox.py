@@ -10,6 +10,8 @@ The command sees the machine's files through these layers, of which the deeper p
 
 A mount covers a path only while the folders above it keep their names, so those are mounted too:
 a mount point cannot be renamed. A protected path that does not exist is held by an empty folder.
+While another command runs, nothing new is mounted from the workspace, since that command could
+swap it for a link between our look and the mount. What it has mounted itself, it cannot move.
 
 All that a command starts lives in a process namespace, which ends with its first process. That
 process stays in the group that `open_child` ends, so the command gets SIGTERM first, as any does.
@@ -86,13 +88,20 @@ class Sandbox:
         elsewhere = [x for x in (git, git.parent.parent) if not x.is_relative_to(project)]
         self._surveyed = [project, *filter(is_git_folder, elsewhere)]
         self._shown = {*self._surveyed, *_tool_folders(home)}
+        self._preparing = trio.Lock()
+        self._running = 0
+        #: What the survey found when no command was running.
+        self._settled: set[Path] = set()
 
     @asynccontextmanager
     async def start(
         self, words: list[str], env: Mapping[str, str], log: Capture
     ) -> AsyncIterator[Child]:
         with ExitStack() as cleanup:
-            mounts = await trio.to_thread.run_sync(self._mounts, cleanup)
+            async with self._preparing:
+                mounts = await trio.to_thread.run_sync(self._mounts, cleanup)
+                self._running += 1
+            cleanup.callback(self._count_ended)
             lifeline, our_end = os.pipe()
             cleanup.callback(os.close, lifeline)
             cleanup.callback(os.close, our_end)
@@ -100,6 +109,9 @@ class Sandbox:
             command = ["/bin/sh", "-c", _WATCHDOG, "sandbox", *bubblewrap, "--", *words]
             async with open_child(command, env=env, log=log, cwd="/", stdin=lifeline) as child:
                 yield child
+
+    def _count_ended(self) -> None:
+        self._running -= 1
 
     def _mounts(self, cleanup: ExitStack) -> list[str]:
         """bubblewrap's options for the layers, each as the option that goes before its path."""
@@ -117,13 +129,17 @@ class Sandbox:
             layers[self._home / ".cache"] = ["--tmpfs"]
         layers[folder] = ["--bind", str(folder)]
 
+        is_alone = not self._running
         frozen, covered = self._survey()
+        if is_alone:
+            self._settled = frozen | covered
+        frozen &= self._settled
         for path in sorted({folder / ".git", *self._root.protected}):
             if folder.is_relative_to(path):
                 frozen.add(folder)
             elif path.is_relative_to(folder):
                 frozen.add(_hold(path, cleanup))
-        for path in frozen | covered:
+        for path in frozen | (covered & self._settled):
             for parent in path.parents:
                 if folder in parent.parents and frozen.isdisjoint(parent.parents):
                     layers[parent] = ["--bind", str(parent)]
@@ -132,7 +148,7 @@ class Sandbox:
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="bareloop-")))
         for path in sorted(covered):
             if not is_hidden(path):
-                layers[path] = _cover(path, scratch)
+                layers[path] = _cover(path, scratch if path in self._settled else None)
         if (settings := self._home / ".gitconfig").is_file() and is_hidden(settings):
             layers[settings] = _cover(settings, scratch)
         if index := self._index_that_ignores(covered, scratch):
@@ -194,7 +210,8 @@ class Sandbox:
                 ):
                     covered.append(entry.path)
         frozen = {path for path in _existing(*frozen) if path.is_relative_to(root.path)}
-        return frozen, _existing(*covered)
+        # These two are made anew, and a shell's history is often a link to /dev/null.
+        return frozen, {x for x in _existing(*covered) if x.parts[1:2] not in (("dev",), ("proc",))}
 
 
 def _working_bubblewrap() -> str:
@@ -244,10 +261,11 @@ def _sockets() -> list[str]:
     return []
 
 
-def _cover(path: Path, scratch: Path) -> list[str]:
+def _cover(path: Path, scratch: Path | None) -> list[str]:
+    """Without a `scratch` folder, the path is never read."""
     if path.is_dir():
         return ["--tmpfs"]
-    if path.name in ("config", ".gitconfig") and path.is_file() and controls_git(path):
+    if scratch and path.name in ("config", ".gitconfig") and path.is_file() and controls_git(path):
         # Git does not work without its settings, so it gets a copy without their credentials.
         with suppress(OSError), tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy:
             copy.write(os.fsencode(hide_credentials(os.fsdecode(path.read_bytes()))))

@@ -8,7 +8,6 @@ import pytest
 import trio
 
 from bareloop import ConfigError, TurnCancelled
-from bareloop.adapters import processes
 from bareloop.clients.presets import PRESETS
 from bareloop.integrations.workspace import READ_ONLY_TOOLS, workspace_tools
 from bareloop.testing import Call
@@ -116,9 +115,8 @@ async def test_the_group_is_gone_when_the_turn_ends(tmp_path, how):
     assert (await loop.turn("Again.")).text == "Done."
 
 
-async def test_term_comes_before_kill(tmp_path, monkeypatch):
-    monkeypatch.setattr(processes, "TERM_GRACE", 60)
-    command = "trap ': > cleaned; exit' TERM; : > ready; while :; do sleep 0.05; done"
+async def test_term_comes_before_kill(tmp_path):
+    command = "trap ': > cleaned; exit' TERM; : > ready; sleep 300 & wait"
     loop = loop_for(workspace_tools(tmp_path), Call("run_command", {"command": command}))
     async with loop.turn_stream("Go."):
         await until((tmp_path / "ready").exists)

@@ -73,6 +73,16 @@ async def test_it_sees_no_secret_or_store(root, at_home):
     assert "example.com" in (await run(workspace, f"git -C {root} remote -v")).text
 
 
+async def test_a_secret_that_is_saved_beside_a_background_command(root):
+    (root / ".bash_history").symlink_to(os.devnull)
+    async with Workspace(root, sandbox=True).open() as workspace:
+        await call(workspace.tools, "run_command", command="sleep 300", background=True)
+        fill(root, {"app/.env": "dummy-hush"})
+        assert (await run(workspace, "cat app/.env 2>/dev/null; echo $?")).text == "1\n"
+        assert (await run(workspace, "echo > /dev/null && ! touch .git/a")).outcome == "ok"
+    assert sorted(os.listdir(root)) == [".bash_history", "app"]
+
+
 async def test_git_works_in_a_worktree_and_beside_a_tracked_secret(root):
     fill(root, {"app/a": "old\n", "app/test.pem": "dummy-hush\n"})
     fill(root.parent, {".gitconfig": "[user]\nname = a\nemail = a@example.com\n"})
