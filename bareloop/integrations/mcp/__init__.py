@@ -129,6 +129,8 @@ async def open_mcp(
             async with open_plain_nursery() as starting:
                 for server in servers:
                     starting.start_soon(start, server)
+            # A schema takes milliseconds to check the first time, so a thread does that first.
+            await trio.to_thread.run_sync(translate.make_tools, servers, call_timeout, defer)
             read_tools()
             for server in servers:
                 server.on_change = read_tools

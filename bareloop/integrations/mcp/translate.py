@@ -1,6 +1,7 @@
 """MCP's tools as bareloop's."""
 
 import hashlib
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ from bareloop.integrations.mcp.server import CallResult, McpServer
 MAX_NAME = 64
 MAX_INSTRUCTIONS = 20_000
 _POLL_SECONDS = 0.25
+_JSON_TYPES = ("string", "number", "integer", "boolean", "array", "object")
 
 
 def make_tools(servers: Sequence[McpServer], timeout: float | None, defer: bool) -> list[Tool]:
@@ -85,17 +87,37 @@ def _tool(
             return ToolResult("", str(exc), Outcome.ERROR)
 
     only_reads = bool(listed.annotations and listed.annotations.read_only_hint)
-    return Tool.from_schema(
-        name,
-        listed.description or "",
-        listed.input_schema,
-        call,
-        timeout=timeout,
-        defer=defer,
-        alone=not only_reads,
-        effect="read" if only_reads else "write",
-        on_crash="retry" if only_reads else "interrupt",
-    )
+
+    def with_schema(schema: dict[str, Any]) -> Tool:
+        return Tool.from_schema(
+            name,
+            listed.description or "",
+            schema,
+            call,
+            timeout=timeout,
+            defer=defer,
+            alone=not only_reads,
+            effect="read" if only_reads else "write",
+            on_crash="retry" if only_reads else "interrupt",
+        )
+
+    try:
+        return with_schema(listed.input_schema)
+    except ConfigError:
+        return with_schema(_as_advice(listed.input_schema))
+
+
+def _as_advice(schema: dict[str, Any]) -> dict[str, Any]:
+    """A valid schema that only describes an invalid one. The server still checks the arguments."""
+    if not isinstance(schema["properties"], dict):
+        return schema
+    properties: dict[str, Any] = {}
+    for name, given in schema["properties"].items():
+        properties[name] = {"description": f"As in {json.dumps(given, ensure_ascii=False)}"}
+        if isinstance(given, dict) and given.get("type") in _JSON_TYPES:
+            properties[name]["type"] = given["type"]
+    required = [name for name in properties if name in schema.get("required", ())]
+    return {"type": "object", "properties": properties, "required": required}
 
 
 async def _call(

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from bareloop import Image, SessionError
-from bareloop.integrations.mcp import links, open_mcp
+from bareloop.integrations.mcp import open_mcp
 from tests.integrations.mcp.helpers import cancel_a_call, odd
 from tests.integrations.workspace.helpers import PNG, assert_gone, call, pids_in, runs, until
 
@@ -16,8 +16,7 @@ async def use(config, **options):
         pass
 
 
-async def test_a_clean_exit_takes_the_servers_children_along(tmp_path, monkeypatch):
-    monkeypatch.setattr(links, "EOF_GRACE", 60)
+async def test_a_clean_exit_takes_the_servers_children_along(tmp_path):
     async with open_mcp({"odd": odd(tmp_path)}) as tools:
         assert len(tools) == 6  # One on each page.
     assert (tmp_path / "eof").exists()

@@ -66,6 +66,15 @@ async def test_an_off_spec_schema_does_not_stop_its_server(tmp_path, schema):
     assert len(tools) + len(tools.problems) == 2
 
 
+async def test_a_tool_whose_schema_cannot_be_checked_is_left_to_its_server(tmp_path):
+    odd_one = {"type": "string", "required": True}
+    schema = {"properties": {"a": odd_one, "b": {"type": "any"}}, "required": ["a"]}
+    async with open_mcp(serving(tmp_path, listed("old", inputSchema=schema))) as tools:
+        assert json.dumps(odd_one) in tools[0].spec.parameters["properties"]["a"]["description"]
+        assert (await call(tools, "s__old", a="x", b=[1])).text == "old"
+        assert (await call(tools, "s__old")).outcome == "error"
+
+
 async def test_structured_content_is_sent_unless_the_text_is_that_data(tmp_path):
     async with open_mcp({"s": odd(tmp_path)}) as tools:
         for texts, data, repeated in [
