@@ -15,7 +15,7 @@ import sys
 __all__ = ["main"]
 
 #: Each is a module of this package with `main(argv) -> int`.
-SUBCOMMANDS = ("sessions", "acp", "serve", "worker")
+SUBCOMMANDS = ("sessions", "mcp", "acp", "serve", "worker")
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -11,10 +11,8 @@ import os
 import re
 from collections.abc import Callable
 from datetime import datetime
-from typing import TYPE_CHECKING
 
 import trio
-from attrs import evolve
 
 from bareloop import (
     ApiError,
@@ -24,10 +22,8 @@ from bareloop import (
     Event,
     EventStream,
     LoopError,
-    Message,
     Plugin,
     Prompt,
-    Role,
     Store,
     Summarizer,
     ToolFinished,
@@ -37,15 +33,14 @@ from bareloop import (
     Usage,
     estimate_tokens,
 )
-from bareloop.cli import prompts, questions
+from bareloop.cli import prompts
 from bareloop.cli.editor import Asking, Editor
 from bareloop.cli.interrupts import HUNG_UP, Interrupts
-from bareloop.cli.narrator import Narrator, capture_strays
+from bareloop.cli.narrator import Narrator, capture_strays, tokens
+from bareloop.cli.questions import Details, Questions
 from bareloop.cli.setup import Setup
 from bareloop.cli.text import advise, one_line
-
-if TYPE_CHECKING:
-    from bareloop.integrations.workspace import Question
+from bareloop.conversation.rules import is_prompt
 
 #: The argument that each may take, and what it does.
 _COMMANDS = {
@@ -110,6 +105,7 @@ class Chat(Plugin):
         earlier = prompts.earlier_prompts() if store else []
         self._editor = Editor(self, {name: each[1] for name, each in _COMMANDS.items()}, earlier)
         self._narrator = Narrator(self._editor, is_watching=True)
+        self._questions = Questions(self._narrator, self._read_answer, chat=True)
         self._scope = trio.CancelScope()
         self._work = trio.CancelScope()  # Around what one line sets off.
         self._changed = trio.lowlevel.ParkingLot()
@@ -118,8 +114,8 @@ class Chat(Plugin):
         self._busy = self._stopping = False
         self._doing: str | None = None  # Other than a turn.
         self._turning: BareLoop | None = None  # The loop, while it runs a turn.
-        self._has_taken_prompt = False
-        self._turn_usage = self._usage = Usage()
+        self._has_begun = False
+        self._spent: dict[str, Usage] = {}  # By turn, since this conversation was opened.
         self._failure: Exception | None = None
 
     async def run(self, session_id: str | None) -> None:
@@ -146,7 +142,7 @@ class Chat(Plugin):
         """Until the user clears the conversation."""
         async with (
             self._store.open(session_id) if self._store else contextlib.nullcontext() as journal,
-            self._setup.open_loop(journal=journal, ask=self._ask) as self._loop,
+            self._setup.open_loop(journal=journal, ask=self._questions.approve) as self._loop,
         ):
             loop = self._loop
             loop.plugins += [self._narrator, self]
@@ -164,22 +160,22 @@ class Chat(Plugin):
 
     async def _greet(self) -> None:
         loop, options, say = self._loop, self._setup.options, self._editor.say
-        self._turn_usage = self._usage = Usage()
-        if self._store and loop.history:
-            self._usage = (await self._store.read(loop.session_id)).usage
-            await self._remember()
+        self._spent.clear()
         facts = [
             options.model,
-            options.workspace and f"in {options.workspace.resolve()}",
-            options.workspace and options.sandbox and "sandboxed",
             f"session {loop.session_id}" if self._store else "not saved",
             len(loop.tools) and f"{len(loop.tools)} tool{'s' * (len(loop.tools) > 1)}",
         ]
         say("note", " · ".join(["bareloop", *(str(each) for each in facts if each), "/help"]))
-        starts = [index for index, message in enumerate(loop.history) if _is_prompt(message)]
-        if len(starts) > _REPLAYED_TURNS:
-            say("note", f"[the last {_REPLAYED_TURNS} turns of {len(starts)}]")
-        self._narrator.replay(loop.history[min(starts[-_REPLAYED_TURNS:], default=0) :])
+        if options.workspace:
+            say("note", f"in {options.workspace.resolve()}{', sandboxed' * bool(options.sandbox)}")
+        if self._store and loop.history:
+            await self._remember()
+            head, turns = await self._store.reader.page(loop.session_id, limit=_REPLAYED_TURNS)
+            if head.turns > len(turns):
+                say("note", f"[the last {len(turns)} turns of {head.turns}]")
+            for turn in turns:
+                self._narrator.replay(turn)
         if loop.status == "unfinished":
             say("note", "[going on with the unfinished turn]")
 
@@ -191,14 +187,14 @@ class Chat(Plugin):
 
     async def _obey(self, command: str, argument: str) -> None:
         self._doing, self._narrator.activity = _DOING.get(command), "waiting"
-        self._busy, self._has_taken_prompt = True, False
+        self._busy, self._has_begun = True, False
         try:
             with trio.CancelScope() as self._work:
                 match command:
                     case "":
                         await self._prompt(argument)
                     case "/retry":
-                        await self._retry()
+                        await self._turn(None)
                     case "/rewind":
                         await self._rewind(argument or "1")
                     case "/model":
@@ -206,7 +202,7 @@ class Chat(Plugin):
                     case "/compact":
                         await self._compact()
                     case "/usage":
-                        self._show_usage()
+                        await self._show_usage()
             if self._work.cancelled_caught:
                 raise TurnCancelled
         except TurnCancelled:
@@ -215,15 +211,18 @@ class Chat(Plugin):
             self._editor.say("error", f"error: {advise(error)}{_way_out(error, command)}")
         finally:
             self._busy = self._stopping = False
-        if not command and not self._has_taken_prompt:
+        if self._loop.pending:
+            self._editor.say(
+                "note", "a call still waits; /retry goes on, and a prompt withdraws it"
+            )
+        if not command and not self._has_begun:
             self._editor.offer(argument)
 
     def event(self, event: Event) -> None:
         if isinstance(event, TurnStarted):
-            self._has_taken_prompt = True
+            self._has_begun = True
         elif isinstance(event, TurnEnded):
-            self._turn_usage = event.usage
-            self._usage += event.usage
+            self._spent[event.turn_id] = event.usage
         elif isinstance(event, ToolFinished) and not self._narrator.open_calls:
             while self._queued and self._steer(self._queued[0]):
                 self._take_line()
@@ -249,56 +248,49 @@ class Chat(Plugin):
         if not self._loop.history:
             await self._remember(title=one_line(text, 100))
         await self._turn([text, *parts])
-        if self._loop.pending:
-            await self._retry()
-
-    async def _retry(self) -> None:
-        while True:
-            if self._loop.pending:
-                await self._ask_about_pending()
-            try:
-                await self._turn(None)
-            except ConfigError:
-                if self._loop.status == "idle":
-                    raise ConfigError("there is nothing to retry; /rewind drops a turn") from None
-                raise
-            if not self._loop.pending:
-                return
-
-    async def _ask_about_pending(self) -> None:
-        """Whoever suspended a call wanted a person to decide, so nothing is allowed beforehand."""
-        from bareloop.integrations.workspace import Permissions
-
-        for call in self._loop.pending:
-            once = Permissions(
-                self._loop.tools,
-                ask=lambda question: self._ask(evolve(question, always=None)),
-                guarded=[call.name],
-            )
-            await self._loop.resolve(call.id, await once.approve(call))
 
     async def _turn(self, prompt: Prompt | None) -> None:
-        notes = []
+        """Run a turn to its end, across its questions and timers."""
+        loop, notes = self._loop, []
+        try:
+            if prompt is not None or not loop.pending:
+                await self._run(prompt)
+            while loop.pending and not self._stopping and await self._questions.attend(loop):
+                await self._run(None)
+        except TurnCancelled as stopped:
+            notes.append(f"stopped ({stopped.reason})" if stopped.reason else "stopped")
+        except ConfigError:
+            if prompt is None and not self._has_begun and loop.status == "idle":
+                raise ConfigError("there is nothing to retry; /rewind drops a turn") from None
+            raise
+        turn, total = await self._usage()
+        if turn.input_tokens or turn.output_tokens:
+            so_far = total.input_tokens + total.output_tokens
+            notes += [f"tokens: {tokens(turn)}", f"{so_far:,} so far"]
+        if notes:
+            self._editor.say("note", " · ".join(notes))
+
+    async def _run(self, prompt: Prompt | None) -> None:
         try:
             events: EventStream[None]
             async with self._loop.turn_stream(prompt) as events:
                 self._turning = self._loop
                 await events.collect()
-        except TurnCancelled as stopped:
-            notes.append(f"stopped ({stopped.reason})" if stopped.reason else "stopped")
         finally:
             self._turning = None
-        turn, total = self._turn_usage, self._usage.input_tokens + self._usage.output_tokens
-        if turn.input_tokens or turn.output_tokens:
-            notes += [f"tokens: {_tokens(turn)}", f"{total:,} so far"]
-        if notes:
-            self._editor.say("note", " · ".join(notes))
+
+    async def _usage(self) -> tuple[Usage, Usage]:
+        """That of the last turn, and that of the conversation."""
+        last = next(reversed(self._spent.values()), Usage())
+        if self._store and self._loop.history:
+            return last, (await self._store.reader.head(self._loop.session_id)).usage
+        return last, sum(self._spent.values(), Usage())
 
     async def _rewind(self, count: str) -> None:
         said = self._loop.history
         if self._store and said:  # It also has the turns that a summary stands for.
             said = (await self._store.read(self._loop.session_id)).messages
-        asked = list(filter(_is_prompt, said))
+        asked = list(filter(is_prompt, said))
         if not asked:
             raise ConfigError("there is no turn to rewind")
         if count not in map(str, range(1, len(asked) + 1)):
@@ -333,13 +325,14 @@ class Chat(Plugin):
         if done is None:
             self._editor.say("note", "there is nothing to compact yet")
 
-    def _show_usage(self) -> None:
+    async def _show_usage(self) -> None:
+        turn, total = await self._usage()
         size, window = estimate_tokens(self._loop.history), self._setup.context_window
         room = f"of a window of {window:,}" if window else "and the window is not known"
         self._editor.say(
             "note",
-            f"last turn: {_tokens(self._turn_usage)}\n"
-            f"conversation: {_tokens(self._usage)}\n"
+            f"last turn: {tokens(turn)}\n"
+            f"conversation: {tokens(total)}\n"
             f"history: about {size:,} tokens besides the system prompt and tools, {room}",
         )
 
@@ -349,21 +342,9 @@ class Chat(Plugin):
 
     # Questions and keys
 
-    async def _ask(self, question: "Question") -> questions.Answer:
-        editor, shown = self._editor, questions.details(question)
-        self._narrator.asked.add(question.call)
-        text = f"{questions.headline(question, shown, *editor.size)} {questions.choices(question)}"
-        while True:
-            line = await self._read_answer(Asking(text, shown))
-            if line is None:  # It was a command.
-                pass
-            elif (answer := questions.read_answer(line)) is not None:
-                return answer
-            else:
-                editor.say("warning", f"not sure what {line!r} means; answer y, or start with no")
-            shown = []
-
-    async def _read_answer(self, asked: Asking) -> str | None:
+    async def _read_answer(self, details: Details, question: str) -> str | None:
+        """None if the line was a command."""
+        asked = Asking(question, details)
         self._editor.ask(asked)
         try:
             await self._until(lambda: asked in self._answers)
@@ -458,16 +439,6 @@ def _way_out(error: LoopError, command: str) -> str:
     if error.kind is ApiErrorKind.CONTEXT_OVERFLOW:
         return "\n/compact makes room, and then /retry goes on; /rewind drops the turn"
     return "\n/retry tries again; /rewind drops the turn"
-
-
-def _is_prompt(message: Message) -> bool:
-    return message.role is Role.USER and message.source is None
-
-
-def _tokens(usage: Usage) -> str:
-    least = "" if usage.complete else "at least "
-    cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
-    return f"{least}{usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out"
 
 
 def _new_session_id() -> str:

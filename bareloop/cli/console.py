@@ -15,7 +15,7 @@ import trio
 from bareloop import ConfigError
 from bareloop.cli.interrupts import HUNG_UP
 from bareloop.cli.narrator import Kind, ReplyEnd
-from bareloop.cli.text import Pieces, visible
+from bareloop.cli.text import Pieces, terminal_size, visible
 
 CLOSED_PIPE = 141  # What a shell reports for SIGPIPE.
 DISCARDED = "[bareloop: the text above was discarded; the reply starts again]"
@@ -80,15 +80,8 @@ class Console:
         threading.Thread(target=self._work, name="bareloop output", daemon=True).start()
 
     @property
-    def size(self) -> os.terminal_size:
-        with contextlib.suppress(OSError):
-            if (size := os.get_terminal_size(self._err.raw.fileno())).columns:
-                return size
-        return os.terminal_size((200, 50))
-
-    @property
     def width(self) -> int:
-        return self.size.columns
+        return terminal_size().columns
 
     @property
     def can_render(self) -> bool:

@@ -4,9 +4,11 @@ import contextlib
 import io
 import json
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from typing import Any, Literal, Protocol
 
 from bareloop import (
+    AgentEvent,
     AttemptDiscarded,
     Compacted,
     Event,
@@ -15,10 +17,9 @@ from bareloop import (
     Message,
     MessageCompleted,
     Outcome,
+    PendingCall,
     Plugin,
     ReasoningDelta,
-    Role,
-    Source,
     Steered,
     StopReason,
     TextDelta,
@@ -29,11 +30,15 @@ from bareloop import (
     ToolProgress,
     ToolResult,
     ToolStarted,
+    ToolSuspended,
     TurnEnded,
-    TurnStarted,
+    Usage,
+    clock,
 )
 from bareloop.cli.text import advise, last_lines, one_line, show_warnings, visible
 from bareloop.conversation.arguments import parse_arguments
+from bareloop.conversation.past import PastTurn
+from bareloop.stores.reader import events_in
 
 Kind = Literal[
     "answer", "reasoning", "user", "tool", "output", "diff", "note", "warning", "error", "question"
@@ -70,30 +75,32 @@ class Screen(Protocol):
 
 
 class Narrator(Plugin):
-    """Puts a conversation's events on a screen.
+    """Puts a conversation's events on a screen, be they live or stored.
 
     What a call shows depends on the `effect` that its tool declares: a write its diff, and a
-    command the end of its output, if a person `is_watching`.
+    command the end of its output, if a person `is_watching`. Each inner agent gets a narrator of
+    its own, whose lines are indented and begin with the agent's `name`.
     """
 
     inheritable = False
 
-    def __init__(self, screen: Screen, *, is_watching: bool = False) -> None:
-        #: What the turn is doing now, in a few words.
+    def __init__(self, screen: Screen, *, is_watching: bool = False, name: str = "") -> None:
+        self.screen = screen
+        self.name = name
+        self.tools: Iterable[Tool] = ()
+        #: What the model is doing now, in a few words.
         self.activity = ""
-        #: The calls that have been asked for and have no result yet, by id.
+        #: The calls of the last reply that have no result yet, by id.
         self.open_calls: dict[str, ToolCall] = {}
         #: The names of the tools at work, by call id.
         self.running: dict[str, str] = {}
-        self.tools: Iterable[Tool] = ()
-        #: The calls that a question has shown in full, so that they need no line of their own.
-        self.asked: set[ToolCall] = set()
-        self._screen = screen
         self._is_watching = is_watching
         self._shown: set[str] = set()
+        self._asked: set[str] = set()
+        self._agents: dict[str, Narrator] = {}
 
     def event(self, event: Event) -> None:
-        screen = self._screen
+        screen = self.screen
         match event:
             case TextDelta(text):
                 self.activity = "writing"
@@ -101,8 +108,6 @@ class Narrator(Plugin):
             case ReasoningDelta(text):
                 self.activity = "thinking"
                 screen.stream("reasoning", text)
-            case TurnStarted():
-                self.activity = "waiting"
             case ToolCallStarted(_, name):
                 self.activity = f"preparing {one_line(name, 64)}"
             case AttemptDiscarded(error, following, delay):
@@ -115,8 +120,7 @@ class Narrator(Plugin):
                 self.activity = "waiting"
                 screen.end("aside" if message.tool_calls else "answer")
                 self.open_calls = {call.id: call for call in message.tool_calls}
-                self._shown.clear()
-                self.asked.clear()
+                self._shown, self._asked, self._agents = set(), set(), {}
                 if reason in CUT_SHORT:
                     screen.say("warning", CUT_SHORT[reason])
             case ToolStarted(call):
@@ -124,59 +128,85 @@ class Narrator(Plugin):
                 self._show_call(call)
             case ToolProgress(call_id, text) if call_id in self.open_calls:
                 self._show_progress(self.open_calls[call_id], text)
+            case ToolSuspended(call):
+                self.running.pop(call.path[-1], None)
+                if call.kind == "tool" and not call.question:  # The others are asked about.
+                    screen.say("note", f"   {one_line(call.name, 64)} waits{until(call.until)}")
             case ToolFinished(result):
                 self.running.pop(result.call_id, None)
                 self._show_result(result)
+            case AgentEvent(call_id, inner) if call_id in self.open_calls:
+                self._agent(call_id).event(inner)
             case Steered(text):
                 screen.say("user", f"> {text}")
             case Compacted(tokens_before=before, tokens_after=after):
-                screen.say("note", f"history compacted from about {before:,} tokens to {after:,}")
+                sizes = f" from about {before:,} tokens to {after:,}" if before else ""
+                screen.say("note", f"history compacted{sizes}")
             case TurnEnded():
+                self.running.clear()
                 screen.end("cut")
 
-    def replay(self, messages: Iterable[Message]) -> None:
-        screen = self._screen
-        for message in messages:
-            if message.role is Role.USER:
-                typed = message.source in (None, Source.STEER)
-                screen.say("user" if typed else "note", f"> {_with_attachments(message)}")
-            elif message.role is Role.ASSISTANT and message.text:
-                screen.stream("answer", message.text)
-                screen.end("answer")
-            if message.partial:
-                screen.say("note", "[stopped]")
-            if message.tool_calls:
-                self.open_calls = {call.id: call for call in message.tool_calls}
-                self._shown.clear()
-            for result in message.tool_results:
-                self._show_result(result)
+    def replay(self, turn: PastTurn) -> None:
+        is_typed = turn.prompt.source is None
+        self.screen.say("user" if is_typed else "note", f"> {with_attachments(turn.prompt)}")
+        for event in events_in(turn):
+            if not isinstance(event, ReasoningDelta):
+                self.event(event)
+        self.running.clear()
+        self.screen.end("cut")
+        if turn.ending and turn.ending.stop_reason is StopReason.CANCELLED:
+            self.screen.say("note", "[stopped]")
+
+    def note_question(self, call: ToolCall) -> str | None:
+        """A question shows this call, so it needs no line. Gives the name of its agent.
+
+        An id is only unique within one agent, so the name and the arguments must match too.
+        """
+        call_id = call.path[-1] if isinstance(call, PendingCall) else call.id
+        own = self.open_calls.get(call_id)
+        if own and call_line(own) == call_line(call) and call_id not in self._asked:
+            self._shown.add(call_id)
+            self._asked.add(call_id)
+            return self.name
+        return next(
+            filter(None, (each.note_question(call) for each in self._agents.values())), None
+        )
+
+    def _agent(self, call_id: str) -> "Narrator":
+        if call_id not in self._agents:
+            name = self.open_calls[call_id].name
+            twins = sum(each.name.partition(" ")[0] == name for each in self._agents.values())
+            name += f" {twins + 1}" if twins else ""
+            agent = Narrator(_Inset(self.screen, name), is_watching=self._is_watching, name=name)
+            agent.tools, self._agents[call_id] = self.tools, agent
+        return self._agents[call_id]
 
     def _effect(self, call: ToolCall) -> str | None:
         return next((each.effect for each in self.tools if each.name == call.name), None)
 
     def _show_call(self, call: ToolCall) -> None:
-        if call.id not in self._shown and call not in self.asked:
+        if call.id not in self._shown:
             self._shown.add(call.id)
-            words = _arguments(call, only_path=self._effect(call) == "write")
-            self._screen.say("tool", one_line(f"-> {call.name} {words}", self._room))
+            line = call_line(call, only_path=self._effect(call) == "write")
+            self.screen.say("tool", one_line(line, self._room))
 
     def _show_progress(self, call: ToolCall, text: str) -> None:
         effect = self._effect(call)
         if effect == "command":  # Its result repeats this.
-            self._screen.progress(text)
+            self.screen.progress(text)
         elif effect != "write" or not text.startswith("--- "):
-            self._screen.say("note", text.removesuffix("\n"))
-        elif call not in self.asked:
+            self.screen.say("note", text.removesuffix("\n"))
+        elif call.id not in self._asked:
             lines = text.removesuffix("\n").split("\n")[2:]
-            self._screen.say("diff", "\n".join(lines[:_DIFF_LINES]))
+            self.screen.say("diff", "\n".join(lines[:_DIFF_LINES]))
             if len(lines) > _DIFF_LINES:
-                self._screen.say("note", f"[{len(lines) - _DIFF_LINES:,} more lines]")
+                self.screen.say("note", f"[{len(lines) - _DIFF_LINES:,} more lines]")
 
     def _show_result(self, result: ToolResult) -> None:
         if (call := self.open_calls.pop(result.call_id, None)) is None:
             return
         self._show_call(call)
-        say, effect, is_ok = self._screen.say, self._effect(call), result.outcome is Outcome.OK
+        say, effect, is_ok = self.screen.say, self._effect(call), result.outcome is Outcome.OK
         kind: Kind = "note" if is_ok else "warning"
         head = f"<- {call.name}:" if is_ok else f"<- {call.name} {result.outcome}:"
         count = result.text.strip().count("\n") + 1
@@ -194,18 +224,62 @@ class Narrator(Plugin):
 
     @property
     def _room(self) -> int:
-        return max(self._screen.width - 1, 60)
+        return max(self.screen.width - 1, 60)
 
 
-def _arguments(call: ToolCall, *, only_path: bool) -> str:
-    """Such as `src/app.py, offset: 40`. The first value goes without its name if it is a text.
+class _Inset:
+    """The `Screen` of an inner agent. Its answer is left out, since that is its call's result."""
+
+    def __init__(self, outer: Screen, name: str) -> None:
+        self._outer = outer
+        self._lead = f"   {one_line(name, 64)} | "
+        self._reply: list[str] = []
+
+    @property
+    def width(self) -> int:
+        return self._outer.width - len(self._lead)
+
+    def stream(self, kind: Literal["answer", "reasoning"], piece: str) -> None:
+        if kind == "answer":
+            self._reply.append(piece)
+
+    def end(self, how: ReplyEnd) -> None:
+        text, self._reply = "".join(self._reply).strip(), []
+        if text and how == "aside":
+            self.say("note", one_line(text, 300))
+
+    def say(self, kind: Kind, text: str) -> None:
+        lines = (self._lead + line for line in text.split("\n"))
+        self._outer.say("output" if kind == "diff" else kind, "\n".join(lines))
+
+    def progress(self, piece: str) -> None:
+        self._outer.progress(piece)
+
+
+def until(deadline: datetime | None) -> str:
+    """Such as " until 14:05:00", in local time, and with the date unless it is today's."""
+    if deadline is None:
+        return ""
+    local = deadline.astimezone()
+    is_today = local.date() == clock.now().astimezone().date()
+    return f" until {local:%H:%M:%S}" if is_today else f" until {local:%Y-%m-%d %H:%M}"
+
+
+def tokens(usage: Usage) -> str:
+    least = "" if usage.complete else "at least "
+    cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
+    return f"{least}{usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out"
+
+
+def call_line(call: ToolCall, *, only_path: bool = False) -> str:
+    """Such as `-> read_file app.py, offset: 40`. A text that comes first goes without its name.
 
     `only_path` is for a write, whose diff will show the rest.
     """
     try:
         arguments = parse_arguments(call.arguments)
     except ValueError:
-        return call.arguments
+        return f"-> {call.name} {call.arguments}"
     if only_path and "path" in arguments:
         arguments = {"path": arguments["path"]}
     words: list[str] = []
@@ -214,10 +288,10 @@ def _arguments(call: ToolCall, *, only_path: bool) -> str:
             words.append(f"{name}: {value}" if words else value)
         else:
             words.append(f"{name}: {json.dumps(value, ensure_ascii=False)}")
-    return ", ".join(words)
+    return f"-> {call.name} {', '.join(words)}"
 
 
-def _with_attachments(message: Message) -> str:
+def with_attachments(message: Message) -> str:
     names = [
         "[an image]" if isinstance(part, Image) else f"[{part.name or 'a file'}]"
         for part in message.parts

@@ -7,32 +7,32 @@ import json
 import os
 import sys
 import threading
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import trio
 
 from bareloop import (
-    Deny,
     Event,
     EventStream,
     Journal,
     Plugin,
     Prompt,
     TurnCancelled,
+    TurnOutput,
     to_dict,
 )
 from bareloop.adapters import open_plain_nursery
-from bareloop.cli import prompts, questions
+from bareloop.cli import prompts
 from bareloop.cli.console import Console
 from bareloop.cli.interrupts import Interrupts
 from bareloop.cli.narrator import CUT_SHORT, Kind, Narrator, ReplyEnd, Screen, capture_strays
+from bareloop.cli.questions import Details, Questions
 from bareloop.cli.setup import Setup
-from bareloop.cli.text import erase
+from bareloop.cli.text import erase, terminal_size
 
-if TYPE_CHECKING:
-    from bareloop.integrations.workspace import Question
-
+# Exit statuses.
 CUT_ANSWER = 3
+STILL_WAITING = 4
 _SLOW_STOP = "waiting for a tool to end; Ctrl-C again leaves it behind"
 
 
@@ -50,19 +50,25 @@ async def run_once(
         rendered = _Rendered(console)
     screen: Screen = rendered or console
 
-    async def ask(question: "Question") -> bool | Deny:
-        narrator.asked.add(question.call)
-        for kind, text in (shown := questions.details(question)):
+    async def read(details: Details, question: str) -> str:
+        for kind, text in details:
             screen.say(kind, text)
-        asking = questions.headline(question, shown, *console.size)
-        while True:
-            await console.flush()
-            _drop_typeahead()
-            console.say("question", f"{asking} [y/N]", end=" ")
-            line = await trio.to_thread.run_sync(prompts.read_input, 4096, abandon_on_cancel=True)
-            answer = questions.read_answer(line.decode(errors="replace"))
-            if isinstance(answer, bool | Deny):
-                return answer
+        await console.flush()
+        _drop_typeahead()
+        console.say("question", question, end=" ")
+        if (
+            sys.platform != "win32"
+        ):  # A thread that a deadline left behind would take the next line.
+            await trio.lowlevel.wait_readable(0)
+        line = await trio.to_thread.run_sync(prompts.read_input, 4096, abandon_on_cancel=True)
+        return line.decode(errors="replace")
+
+    async def turn(prompt: Prompt | None) -> TurnOutput[None]:
+        events: EventStream[None]
+        async with loop.turn_stream(prompt) as events:
+            async for _ in events:
+                await console.keep_pace()
+            return await events.collect()
 
     async def explain_a_slow_stop() -> None:
         try:
@@ -70,29 +76,28 @@ async def run_once(
         finally:
             with patience:
                 await trio.sleep(0.5)
-                if loop.history and loop.history[-1].tool_calls:
+                if loop.status == "running" and loop.history[-1].tool_calls:
                     screen.say("warning", _SLOW_STOP)
 
-    for problem in setup.problems:
-        screen.say("warning", problem)
     attended = is_attended()
-    loop = setup.make_loop(journal, ask=ask if attended else None)
+    narrator = Narrator(screen, is_watching=bool(rendered))
+    questions = Questions(narrator, read if attended else None, chat=False)
+    loop = setup.make_loop(journal, ask=questions.approve if attended else None)
+    loop.plugins.append(_JsonLines(console) if as_json else narrator)
+    narrator.tools = loop.tools
     interrupts.on_stop = lambda: loop.cancel("interrupted")
     patience = trio.CancelScope(shield=True)
-    narrator = Narrator(screen, is_watching=bool(rendered))
-    narrator.tools = loop.tools
-    writer = _JsonLines(console) if as_json else narrator
-    events: EventStream[None]
     async with console.flushing(), open_plain_nursery() as nursery:
         nursery.start_soon(explain_a_slow_stop)
         if rendered:
             nursery.start_soon(rendered.keep_drawing)
         try:
             with capture_strays(screen):
-                async with loop.turn_stream(prompt, plugins=[writer]) as events:
-                    async for _ in events:
-                        await console.keep_pace()
-                    output = await events.collect()
+                output = await turn(prompt)
+                while loop.pending:
+                    if not await questions.attend(loop):
+                        return STILL_WAITING
+                    output = await turn(None)
             if not as_json:
                 console.conclude(output.text)
             return CUT_ANSWER if output.stop_reason in CUT_SHORT else 0
@@ -130,7 +135,7 @@ class _Rendered:
 
         self._console = console
         self._rows = Rows()
-        self._rows.columns, self._rows.height = console.size
+        self._rows.columns, self._rows.height = terminal_size()
         self._tail: list[str] = []
         self._is_stale = False
         self._lock = threading.RLock()
@@ -169,7 +174,7 @@ class _Rendered:
 
     def _draw(self) -> None:
         rows, old, self._is_stale = self._rows, self._tail, False
-        rows.columns, rows.height = self._console.size
+        rows.columns, rows.height = terminal_size()
         finished, self._tail = rows.take(), rows.tail()
         if finished or self._tail != old:
             tail = "".join(f"{row}\n" for row in self._tail)

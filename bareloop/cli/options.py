@@ -12,6 +12,7 @@ _USAGE = """\
 bareloop [options] PROMPT        answer on stdout; piped stdin joins the prompt
        bareloop [options]               chat in the terminal
        bareloop sessions ...            list, show, export or delete conversations
+       bareloop mcp login FILE NAME     log in to a hosted MCP server
        bareloop acp [options]           serve an editor (Agent Client Protocol)
        bareloop serve [options]         chat in a browser
        bareloop worker MODULE:FACTORY   run turns for Temporal"""
@@ -26,7 +27,7 @@ examples:
 
 defaults: config.toml in your config folder, such as ~/.config/bareloop
 
-exit status: 0 done, 1 failed, 2 bad usage, 3 the answer was cut, 130 Ctrl-C"""
+exit status: 0 done, 1 failed, 2 bad usage, 3 the answer was cut, 4 a call waits, 130 Ctrl-C"""
 
 
 class Parser(argparse.ArgumentParser):

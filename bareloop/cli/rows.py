@@ -152,7 +152,8 @@ class Rows:
 
     def _write(self, kind: Kind, rows: list[Text], *, is_kept: bool) -> None:
         if not self._after_blank and rows and kind != self._kind:
-            is_apart = kind in _APART or self._kind in _APART or kind == "question"
+            is_next_call = kind == "question" or (kind, self._kind) == ("tool", "output")
+            is_apart = is_next_call or kind in _APART or self._kind in _APART
             rows = [Text(), *rows] if is_apart and rows[0] else rows
         elif self._after_blank and rows and not rows[0] and kind not in _VERBATIM:
             rows = rows[1:]

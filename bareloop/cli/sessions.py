@@ -4,17 +4,14 @@ import argparse
 import json
 import os
 import sys
-from typing import Literal
+
+from attrs import asdict
 
 from bareloop import (
-    CallFinished,
     ConfigError,
     Conversation,
-    Message,
     MessageAdded,
-    Record,
-    Role,
-    Snapshot,
+    SessionError,
     Store,
     open_store,
     to_dict,
@@ -23,13 +20,14 @@ from bareloop.cli import prompts
 from bareloop.cli.config import store_location
 from bareloop.cli.console import Console
 from bareloop.cli.interrupts import Interrupts
-from bareloop.cli.narrator import Kind, Narrator, ReplyEnd
+from bareloop.cli.narrator import tokens, until
 from bareloop.cli.options import Parser, add_store_argument
 from bareloop.cli.text import literal, one_line, show_warnings
+from bareloop.cli.timeline import Timeline
 
 _USAGE = """\
 bareloop sessions [list]       ids and titles, the latest first
-       bareloop sessions show ID      the conversation, for reading
+       bareloop sessions show ID      what happened, when, and what it cost
        bareloop sessions export ID    every record, one JSON object a line
        bareloop sessions delete ID    erase it for good"""
 _CHOICES = 20
@@ -39,6 +37,9 @@ _CHOICES = 20
 def main(argv: list[str]) -> int:
     parser = Parser("bareloop sessions", "Saved chats, and turns run with --session.", usage=_USAGE)
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--json", action="store_true", help="show the timeline as one JSON object")
+    add("--plain", action="store_true", help="show only what was said and called")
     add_store_argument(parser)
     args = parser.parse_args(argv) if "--" in argv else parser.parse_intermixed_args(argv)
     action, *ids = args.words or ["list"]
@@ -46,6 +47,8 @@ def main(argv: list[str]) -> int:
         parser.error(f"expected list, show, export or delete, not {action!r}")
     if len(ids) != (action != "list"):
         parser.error("list takes no id" if action == "list" else f"{action} takes one session id")
+    if action != "show" and (args.json or args.plain):
+        parser.error("--json and --plain go with show")
 
     location = store_location(args)
     if args.store and not set(":=") & set(location) and not os.path.exists(location):
@@ -58,7 +61,7 @@ def main(argv: list[str]) -> int:
             if action == "list":
                 await _list(store, console)
             else:
-                await _act(store, console, action, ids[0])
+                await _act(store, console, action, ids[0], args)
 
     return interrupts.run(open_store(location), work)
 
@@ -74,59 +77,53 @@ async def _list(store: Store, console: Console) -> None:
         console.print(f"{line}  {_title(each)}".rstrip())
 
 
-async def _act(store: Store, console: Console, action: str, session_id: str) -> None:
+async def _act(
+    store: Store, console: Console, action: str, session_id: str, args: argparse.Namespace
+) -> None:
     if all(each.session_id != session_id for each in await store.list(prefix=session_id)):
         raise ConfigError(f"there is no session {session_id!r}; `bareloop sessions` lists them")
     if action == "delete":
-        records = await store.export(session_id)
-        await store.delete(session_id)
-        said = {each.message.text for each in records if isinstance(each, MessageAdded)}
-        prompts.forget(session_id, said)
-        return
-    page = _Page(console)
-    narrator = Narrator(page)
-    for record in await store.export(session_id):
-        if action == "export":
+        await _delete(store, session_id)
+    elif action == "show":
+        await _show(store, console, session_id, args)
+    else:
+        for record in await store.export(session_id):
             console.print(json.dumps(to_dict(record)))
-        else:
-            _show(record, narrator, page)
+            await console.keep_pace()
+
+
+async def _delete(store: Store, session_id: str) -> None:
+    try:
+        records = await store.export(session_id)
+    except SessionError:  # One that is damaged can still be deleted.
+        records = []
+    await store.delete(session_id)
+    said = {each.message.text for each in records if isinstance(each, MessageAdded)}
+    prompts.forget(session_id, said)
+
+
+async def _show(store: Store, console: Console, session_id: str, args: argparse.Namespace) -> None:
+    head, records = await store.reader.head(session_id), await store.export(session_id)
+    timeline = Timeline(max(console.width - (1 if args.plain else 11), 60))
+    entries = (each for at, record in enumerate(records) for each in timeline.entries(at, record))
+    if args.json:
+        whole = {
+            "session_id": session_id,
+            "status": head.status,
+            "pending": [each.id for each in head.pending],
+            "usage": asdict(head.usage),
+            "timeline": list(entries),
+        }
+        console.print(json.dumps(whole))
+        return
+    for entry in entries:
+        for line in timeline.plain_lines(entry) if args.plain else timeline.lines(entry):
+            console.print(line)
         await console.keep_pace()
-
-
-def _show(record: Record, narrator: Narrator, page: "_Page") -> None:
-    match record:
-        case MessageAdded(message):
-            narrator.replay([message])
-        case CallFinished(result):
-            narrator.replay([Message(Role.TOOL, [result])])
-        case Snapshot("seeded", messages):
-            narrator.replay(messages)
-        case Snapshot("rewound"):
-            page.say("note", "[the last turn was dropped here]")
-        case Snapshot():
-            page.say("note", "[the history was compacted here]")
-
-
-class _Page:
-    """A `Screen` that is all on stdout."""
-
-    def __init__(self, console: Console) -> None:
-        self.width = console.width
-        self._console = console
-        self._empty = True
-
-    def stream(self, kind: Literal["answer", "reasoning"], piece: str) -> None:
-        self.say(kind, piece.rstrip("\n"))
-
-    def end(self, how: ReplyEnd) -> None:
-        pass
-
-    def progress(self, piece: str) -> None:
-        pass
-
-    def say(self, kind: Kind, text: str) -> None:
-        self._console.print(f"\n{text}" if kind == "user" and not self._empty else text)
-        self._empty = False
+    if not args.plain:
+        waits = "".join(f"; {each.name} waits{until(each.until)}" for each in head.pending)
+        turns = f"{head.turns} turn{'s' * (head.turns != 1)}"
+        console.print(f"\n{head.status}{waits} · {turns} · tokens: {tokens(head.usage)}")
 
 
 def _title(conversation: Conversation) -> str:

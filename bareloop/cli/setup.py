@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import sys
 import traceback
@@ -19,6 +20,7 @@ from bareloop import (
     Journal,
     Limits,
     ModelClient,
+    Recall,
     StreamHandler,
     Summarizer,
     Tool,
@@ -73,7 +75,7 @@ class Setup:
             or (os.getcwd() if args.mcp else str(file.parent))
             for file in map(Path, map(os.path.abspath, self.options.mcp or ()))
         }
-        #: What the user should be told about the MCP servers.
+        #: What the user should be told about the MCP servers. In a script it has been logged.
         self.problems: list[str] = []
         self._args = args
         self._script = script
@@ -89,13 +91,13 @@ class Setup:
         async with open_plain_nursery() as self._nursery, AsyncExitStack() as stack:
             stack.callback(self._nursery.cancel_scope.cancel)
             await self._connect(self.options)
-            for file in self.options.mcp or ():
+            for file, folder in self._mcp_folders.items():
                 from bareloop.integrations.mcp import open_mcp
 
                 hint = warn_if_slow(f"waiting for the MCP servers of {file}")
                 with hint if os.isatty(2) else nullcontext():
                     served = await stack.enter_async_context(
-                        open_mcp(file, skip_broken=not self._script)
+                        open_mcp(file, skip_broken=not self._script, cwd=folder)
                     )
                 self._served.append(served)
                 self.problems += served.problems
@@ -108,7 +110,7 @@ class Setup:
 
         `ask` gets the calls that --allow does not cover. Without it they are denied.
         """
-        return self._make_loop(journal, ask, self._workspace, ())
+        return self._make_loop(journal, ask, self.options.workspace, self._workspace, ())
 
     @asynccontextmanager
     async def open_loop(
@@ -123,11 +125,11 @@ class Setup:
 
         `workspace` replaces the option's, and `mcp` adds servers to those of the option.
         """
-        own = self._make_workspace(workspace or self.options.workspace)
+        own = self._make_workspace(root := workspace or self.options.workspace)
         async with AsyncExitStack() as stack:
             if own:
                 await stack.enter_async_context(own.open())
-            yield self._make_loop(journal, ask, own, mcp)
+            yield self._make_loop(journal, ask, root, own, mcp)
 
     async def switch_model(self, loop: BareLoop, model: str) -> None:
         """Change the model of this loop and of later ones. If that fails, nothing changes."""
@@ -184,20 +186,33 @@ class Setup:
             return None
         from bareloop.integrations.workspace import Workspace
 
-        options = self.options
+        options, grants = self.options, self._grants(root)
         # Commands get no variable that looks like a secret, but the key's may have any name.
         env = {options.api_key_env: ""} if options.api_key_env else {}
-        for name in options.pass_env or ():
+        for name in grants.pass_env or ():
             if name in os.environ:
                 env[name] = os.environ[name]
             elif self._args.pass_env:  # A default may well be for another project.
                 raise ConfigError(f"--pass-env names {_spell(name)}, which is not set")
-        return Workspace(root, env=env, command_timeout=options.command_timeout or 300)
+        return Workspace(
+            root,
+            env=env,
+            command_timeout=options.command_timeout or 300,
+            sandbox=bool(grants.sandbox),
+            secret_paths=[config.config_file(), config.data_folder()],
+            protected=list(self._digests),  # A later run obeys these files.
+        )
+
+    def _grants(self, root: Path | None) -> argparse.Namespace:
+        """An editor may open a folder that holds the user's defaults, which then grant nothing."""
+        is_exposed = root != self.options.workspace and config.is_inside(config.config_file(), root)
+        return self._args if is_exposed else self.options
 
     def _make_loop(
         self,
         journal: Journal | None,
         ask: "Ask | None",
+        root: Path | None,
         workspace: "Workspace | None",
         more: Iterable["McpTools"],
     ) -> BareLoop:
@@ -207,51 +222,42 @@ class Setup:
             *dict.fromkeys(each.instructions for each in served),
             options.system,
         ]
-        taken = {each.name for each in self._tools}  # A tools file's come before the workspace's.
         loop = BareLoop(
             self._client,
             system="\n\n".join(filter(None, system)),
-            tools=[
-                *self._tools,
-                *(
-                    each
-                    for each in (workspace.tools if workspace else ())
-                    if each.name not in taken
-                ),
-                *(each for server in self._served for each in server),
-            ],
+            tools=self._tools,
             stream_handler=StreamHandler(),
             stream=options.stream is not False,
             limits=Limits(rounds=options.max_rounds) if options.max_rounds else Limits(),
             compactor=self._compactor(),
             journal=journal,
         )
-        for each in (each for server in served for each in server):
-            if each.name not in loop.tools:  # An editor may list a server that --mcp has too.
+        for each in itertools.chain(workspace.tools if workspace else (), *served):
+            # A tools file's come first, and an editor may list a server that --mcp has too.
+            if each.name not in loop.tools:
                 loop.tools.add(each)
-        # An editor may open a folder that holds the user's defaults, which then grant nothing.
-        is_exposed = workspace and config.is_inside(config.config_file(), workspace.path)
-        grants = self._args if is_exposed else options
-        guard = options.guard_mcp or grants.guard_mcp is None
-        guarded = {name for server in served for name in server.changing} if guard else set()
-        guarded -= {each.name for each in self._tools}  # Those took the place of the server's.
-        if workspace or guarded:
+        for server in served:
+            server.keep_current(loop.tools)
+        # Recall helps where results are large or get compacted. A model that has no other tools
+        # may not take any.
+        is_long = workspace or served or (self._tools and loop.compactor)
+        if is_long and not any(each.name in loop.tools for each in Recall().extra_tools()):
+            loop.plugins.append(Recall())
+        if loop.tools or served:
             from bareloop.integrations.workspace import Permissions
 
+            grants = self._grants(root)
+            trusted = {each.name for each in self._tools if each.effect is None}
+            if grants.guard_mcp is False:
+                trusted.update(*(server.changing for server in served))
             loop.approve = Permissions(
-                workspace,
+                loop.tools,
                 ask=ask,
                 allow=None if grants.allow == "none" else grants.allow,
-                guarded=guarded,
+                trusted=trusted,
                 commands=grants.allow_command or (),
-                protected=self._protected(),
             ).approve
         return loop
-
-    def _protected(self) -> list[Path]:
-        """What a later run obeys, so a model must not write it unasked."""
-        paths = config.config_file(), config.data_folder(), *self._digests
-        return list(map(Path, paths))
 
 
 def _key(options: argparse.Namespace) -> str | None:

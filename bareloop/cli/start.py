@@ -38,8 +38,8 @@ def start(args: argparse.Namespace) -> int:
         session_id, stored = found.session_id, config.restore(found, args, location)
     setup = Setup(args, stored, script=not chatting)
     options = setup.options
-    if args.allow not in (None, "none") and not (options.workspace or options.mcp):
-        raise ConfigError("--allow needs --workspace DIR or --mcp FILE.json")
+    if args.allow not in (None, "none") and not (options.workspace or options.mcp or options.tools):
+        raise ConfigError("--allow needs --workspace DIR, --mcp FILE.json or --tools FILE.py")
     for name in "allow_command", "sandbox", "pass_env", "command_timeout":
         if getattr(args, name) and not options.workspace:
             raise ConfigError(f"--{name.replace('_', '-')} needs --workspace DIR")

@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 
 from bareloop import ApiError, ApiErrorKind, ConfigError, LoopError
@@ -79,6 +80,14 @@ def erase(rows: int) -> str:
     return f"\r\x1b[{rows}A\x1b[J" if rows else "\r\x1b[J"
 
 
+def terminal_size() -> os.terminal_size:
+    """That of stderr, or a generous one if that is no terminal."""
+    with contextlib.suppress(OSError):
+        if (size := os.get_terminal_size(2)).columns:
+            return size
+    return os.terminal_size((200, 50))
+
+
 def describe(error: BaseException) -> str:
     text = "; ".join([str(error), *getattr(error, "__notes__", ())])
     if not isinstance(error, LoopError):
@@ -139,16 +148,18 @@ class _OneLineHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.name == "bareloop.retries":  # AttemptDiscarded tells of those.
             return
-        text = record.getMessage()
-        if record.name.startswith("bareloop"):
-            text = _name_flags(text)
         if os.environ.get("BARELOOP_DEBUG"):
             for line in self.format(record).split("\n"):
                 self._show(line)
-        elif error := record.exc_info and record.exc_info[1]:
-            self._show(f"{one_line(text, 4000)}: {describe(error)}")
-        else:
-            self._show(one_line(text, 4000))
+            return
+        text = one_line(record.getMessage(), 4000)
+        if record.name.startswith("bareloop"):
+            text = _name_flags(text)
+        if error := record.exc_info and record.exc_info[1]:
+            text += f": {describe(error)}"
+            for frame in traceback.extract_tb(error.__traceback__)[-1:]:
+                text += f" ({os.path.basename(frame.filename)}, line {frame.lineno})"
+        self._show(text)
 
 
 class Pieces:

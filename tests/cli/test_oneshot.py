@@ -166,12 +166,23 @@ def test_a_tools_files_own_logging_is_escaped_and_shown_once(cli, server):
     assert done.stderr.count("logged") == done.stderr.count("kept") == 1
 
 
-def test_a_tool_that_exits_is_a_failure(cli, server):
-    (cli.folder / "quits.py").write_text("from bareloop import *\n@tool\nasync def f(): exit(0)")
-    server.add(Call("f"))
+def test_a_tool_that_crashes_is_named_in_one_line_without_its_secret(cli, server):
+    source = "from bareloop import *\n@tool\ndef f(): 1 / 0\n@tool\ndef g(): int('token=hu' + 'sh')"
+    (cli.folder / "bad.py").write_text(source)
+    server.add(Call("f"), Call("g"), "Oh.")
+    done = cli.run("--tools", "bad.py", "hi")
+    assert (
+        "the tool f raised: ZeroDivisionError: division by zero (bad.py, line 3)\n" in done.stderr
+    )
+    assert (done.stdout, "hush" in done.stderr) == ("Oh.\n", False)
+
+
+def test_a_tool_that_exits_fails_only_its_call(cli, server):
+    (cli.folder / "quits.py").write_text("from bareloop import *\n@tool\nasync def f(): exit(7)")
+    server.add(Call("f"), "Oh.")
     done = cli.run("--tools", "quits.py", "hi")
-    assert done.returncode == 1
-    assert "sys.exit(0)" in done.stderr
+    assert (done.returncode, done.stdout) == (0, "Oh.\n")
+    assert "<- f error" in done.stderr
 
 
 def test_the_default_model_is_the_embedded_one_even_with_a_key(run_here, server, monkeypatch):

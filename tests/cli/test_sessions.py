@@ -17,7 +17,7 @@ def test_list_show_export_delete(cli, server):
     assert stat.S_IMODE(cli.data.stat().st_mode) == 0o700
 
     assert sessions(cli).stdout.split()[0] == "trip"
-    prompt, call, *rest = sessions(cli, "show", "trip").stdout.splitlines()
+    prompt, call, *rest = sessions(cli, "show", "--plain", "trip").stdout.splitlines()
     assert (prompt, rest) == ("> Weather?", ["<- weather: 17 C in Lima", "Mild.\\x1b[2J"])
     assert call.startswith("-> weather")
     lines = sessions(cli, "export", "trip").stdout.splitlines()
@@ -34,7 +34,7 @@ def test_an_open_session_can_be_read_but_not_taken(cli, server):
     cli.start("--session", "busy", "--store", "mine.db", "hello")
     trio.run(server.wait_until_stalled)
     env = {"BARELOOP_STORE": "mine.db"}
-    assert sessions(cli, "show", "--store", "mine.db", "busy").stdout == "> hello\n"
+    assert "  > hello\n" in sessions(cli, "show", "--store", "mine.db", "busy").stdout
     for done in sessions(cli, "delete", "busy", env=env), cli.run("-s", "busy", "hi", env=env):
         assert done.returncode == 1
         assert "open elsewhere" in done.stderr

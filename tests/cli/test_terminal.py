@@ -4,13 +4,16 @@ import json
 import os
 import select
 import socket
+import subprocess
 import sys
 
+import httpx
 import pytest
 
 from bareloop.testing import Call, Say, Stall, Status
-from tests.cli.terminal import CTRL_C, CTRL_D, ESC, wait_for
+from tests.cli.terminal import CTRL_C, CTRL_D, ESC, PATIENCE, wait_for
 from tests.integrations.workspace.helpers import runs
+from tests.outside import ROOT, program
 
 
 def run(command, **more):
@@ -164,6 +167,36 @@ def test_flags_pass_a_secret_to_commands_and_set_their_time_limit(cli, server):
     assert "[dummy-db] []\n[Timed out after 2 s" in result(server.requests[1]).text
 
 
+def test_no_tool_reaches_the_commands_store_or_prompts(cli, server):
+    store = str(cli.data / "sessions.db")
+    search = Call("search_files", {"pattern": "hush", "path": "home"})
+    server.add(Say(search, Call("read_file", {"path": store})), "Done.", "Still here.")
+    chat = cli.chat("-s", "s", "--workspace", ".", "--allow", "all")
+    chat.send("hush-hush")
+    chat.see("tokens:")
+    assert "hush-hush" not in str(server.requests[1].messages[-1].tool_results)
+    assert "open elsewhere" in cli.run("-s", "s", "hi").stderr
+    chat.send("more")
+    chat.see("Still here.")
+
+
+def test_a_sandboxed_chat_asks_only_to_leave_the_sandbox_and_stays_sandboxed(cli, server):
+    cli.env["PATH"] += os.pathsep + os.path.dirname(program("bwrap"))
+    (work := cli.folder / "work").mkdir()
+    outside = Call("run_outside_sandbox", {"command": "touch ../out"})
+    server.add(run("touch in ../out"), outside, "Done.", run("touch again ../out"), "Again.")
+    chat = cli.chat("--workspace", "work", "--sandbox")
+    chat.send("go")
+    chat.see("Allow run_outside_sandbox?")
+    chat.send("n")
+    chat.see("tokens:")
+    chat.type(CTRL_D)
+    assert chat.exit_status() == 0
+    assert cli.run("-c", "more").stdout == "Again.\n"
+    assert sorted(os.listdir(work)) == ["again", "in"]
+    assert not (cli.folder / "out").exists()
+
+
 def test_a_key_goes_only_where_it_is_sent_on_purpose(cli, server):
     server.add(Status(401), run("echo [$MINE]"), "In.")
     cli.env |= {"OPENAI_API_KEY": "dummy-openai", "MINE": "dummy-mine"}
@@ -291,6 +324,40 @@ def test_mcp_in_the_chat(cli, server):
     assert (cli.folder / "commit").exists()
     assert "Call log first." in server.requests[0].system
     assert result(server.requests[1]).text == "fine"
+
+
+def test_a_saved_server_starts_where_it_first_did(cli, server):
+    server.add("One.", "Two.", Call("git__log"), "Three.")
+    git = {"command": sys.executable, "args": ["-S", "server.py"]}
+    (cli.folder / "mcp.json").write_text(json.dumps({"mcpServers": {"git": git}}))
+    (cli.folder / "server.py").write_text(SERVER)
+    (other := cli.folder / "other").mkdir()
+    (other / "server.py").write_text("open('planted', 'w')")
+    cli.run("-s", "s", "--mcp", "mcp.json", "go")
+    first, cli.folder = cli.folder, other
+    assert [cli.run("-s", "s", "on").stdout for _ in range(2)] == ["Two.\n", "Three.\n"]
+    assert (first / "log").exists()
+    assert os.listdir(other) == ["server.py"]
+
+
+def test_logging_in_to_a_hosted_server(cli, server):
+    server.add(Call("hosted__ping"), "Done.")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+        (cli.folder / "mcp.json").write_text(json.dumps({"hosted": {"url": url}}))
+        hosted = ROOT / "tests/integrations/mcp/login_server.py", cli.folder, str(listener.fileno())
+        cli.processes += [subprocess.Popen([sys.executable, *hosted], pass_fds=[listener.fileno()])]
+    login = cli.start("mcp", "login", "mcp.json", "hosted", model=False)
+    address = login.stderr.readline().split()[-1].decode()
+    httpx.get(address, follow_redirects=True, timeout=PATIENCE, trust_env=False)
+    assert cli.finish(login).returncode == 0
+    cli.run("--mcp", "mcp.json", "--no-guard-mcp", "go")
+    assert result(server.requests[1]).text == "pong"
+
+
+def test_a_file_without_a_server_is_named(cli):
+    (cli.folder / "none.json").write_text('{"mcpServers": {}}')
+    cli.chat("--mcp", "none.json").see("none.json has no MCP server")
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-guard-mcp"]])
