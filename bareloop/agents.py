@@ -169,6 +169,9 @@ class _Delegation(Plugin):
         plugins: list[Plugin] = [self]
         if self._inherit is not False:
             plugins += outer.hooks.for_inner_agent(guards_only=not self._inherit)
+        plugins += filter(
+            None, [p.for_agent(inner, context.call.name) for p in outer.hooks.plugins]
+        )
         if context.tool is None or context.tool.on_cancel != "shield":
             outer.turn.control.inner.add(control)
             await outer.turn.proceed()

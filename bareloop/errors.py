@@ -131,3 +131,7 @@ class ConfigError(LoopError):
 
 class ProgramError(ConfigError):
     """A mistake that no model could mend, so the turn raises it even if it comes from a tool."""
+
+
+class CutOff(RuntimeError):
+    """A tool or a hook was stopped from outside its turn, as when its asyncio task is cancelled."""

@@ -62,7 +62,9 @@ def stamped(event: E, turn_id: str, round: int, position: int | None = None) -> 
 
 @frozen
 class TurnStarted(Event):
-    """The first event of every turn."""
+    """The first event of every turn. If it goes on after a wait, `usage` is what it had spent."""
+
+    usage: Usage = field(default=Usage(), kw_only=True, repr=False, eq=False)
 
 
 @frozen

@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from bareloop.conversation.messages import ToolCall, ToolResult
 from bareloop.errors import ConfigError
@@ -14,6 +14,9 @@ from bareloop.output import TurnOutput
 from bareloop.protocols import Ask, Reply, Request
 from bareloop.tools.context import Approve, Decision, ToolContext
 from bareloop.tools.definition import Tool
+
+if TYPE_CHECKING:
+    from bareloop.loop.core import BareLoop
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -68,6 +71,10 @@ class Plugin:
 
     def event(self, event: Event) -> None:
         """Sees every event, and must not block. An exception is logged."""
+
+    def for_agent(self, agent: "BareLoop", name: str) -> "Plugin | None":
+        """Another plugin, for one turn of the inner agent of the tool `name`. Tracing uses it."""
+        return None
 
     def wrap(self, function: F) -> F:
         """Gives what the turn calls in place of a `Tool`, `approve` or an async hook.

@@ -34,11 +34,13 @@ from bareloop import (
     ToolFinished,
     ToolResult,
     ToolStarted,
+    ToolSuspended,
     TurnEnded,
     TurnStarted,
     Usage,
 )
 from bareloop.adapters import require_extra
+from bareloop.secrets import hide_credentials
 
 require_extra("otel", "opentelemetry", "opentelemetry.trace")
 
@@ -51,6 +53,12 @@ _PROVIDERS = {
     "openai-chat": "openai",
     "openai-responses": "openai",
     "azure": "azure.ai.openai",
+    "azure-responses": "azure.ai.openai",
+    "foundry": "azure.ai.inference",
+    "bedrock": "aws.bedrock",
+    "bedrock-mantle": "aws.bedrock",
+    "vertex": "gcp.vertex_ai",
+    "vertex-anthropic": "gcp.vertex_ai",
     "gemini": "gcp.gemini",
     "mistral": "mistral_ai",
     "xai": "x_ai",
@@ -94,7 +102,9 @@ class _Current:
 
 
 class _Tracing(Plugin):
-    inheritable = False  # It follows one loop.
+    """Makes the spans of one loop's turns and calls, and wraps its client for those of attempts."""
+
+    inheritable = is_guard = False
 
     def __init__(
         self, loop: BareLoop, tracer: trace.Tracer, name: str | None, content: bool
@@ -104,11 +114,17 @@ class _Tracing(Plugin):
         self.name = name
         self.content = content
         self._turn: _Current | None = None
+        self._spent_before = Usage()
         self._calls: dict[str, ToolCall] = {}
         self._running: dict[str, _Current] = {}
 
     async def model(self, request: Request, ask: Ask) -> Reply:
         return await ask(request, _TracedClient(ask.client, self))
+
+    def for_agent(self, agent: BareLoop, name: str) -> Plugin | None:
+        if any(isinstance(each, _Tracing) for each in agent.plugins):
+            return None
+        return _Tracing(agent, self.tracer, name, self.content)
 
     def event(self, event: Event) -> None:
         if isinstance(event, TurnStarted):
@@ -119,20 +135,25 @@ class _Tracing(Plugin):
             self._running[event.call.id] = self._begin_call(event.call)
         elif isinstance(event, ToolFinished):
             self._end_call(event.result)
+        elif isinstance(event, ToolSuspended) and event.call.path[-1] in self._running:
+            waiting = self._running.pop(event.call.path[-1])
+            waiting.span.set_attribute("bareloop.tool.outcome", "suspended")
+            waiting.end()
         elif isinstance(event, TurnEnded) and self._turn:
             self._end_turn(self._turn, event)
 
     def _begin_turn(self, event: TurnStarted) -> None:
         if history := self.loop.history:  # The turn may go on with calls that were suspended.
             self._calls = {call.id: call for call in history[-1].tool_calls}
+        self._spent_before = event.usage
         attributes = {"gen_ai.agent.name": self.name, "bareloop.turn.id": event.turn_id}
         self._turn = self.begin("invoke_agent", self.name, _model(self.loop.client) | attributes)
 
     def _end_turn(self, turn: _Current, event: TurnEnded) -> None:
-        while self._running:  # A journal that fails keeps a call's last event from coming.
+        while self._running:  # An agent that waits, or a call whose journal failed.
             self._running.popitem()[1].end()
         self._turn, self._calls = None, {}
-        turn.span.set_attributes(_usage(event.usage))
+        turn.span.set_attributes(_usage(event.usage - self._spent_before))
         turn.span.set_attribute("gen_ai.response.finish_reasons", [event.stop_reason.value])
         if event.stop_reason is StopReason.CANCELLED:
             turn.span.set_attribute("bareloop.cancelled", True)
@@ -184,7 +205,9 @@ class _Tracing(Plugin):
     def fail(self, span: trace.Span, error_type: str, text: str | None) -> None:
         span.set_attribute("error.type", error_type)
         # An error's text may quote the conversation.
-        span.set_status(trace.StatusCode.ERROR, text if self.content else None)
+        span.set_status(
+            trace.StatusCode.ERROR, hide_credentials(text) if text and self.content else None
+        )
 
 
 class _TracedClient:
@@ -242,6 +265,8 @@ class _TracedClient:
             raise
         reason = reply.stop_reason.value
         span.set_attributes(_usage(reply.usage) | {"gen_ai.response.finish_reasons": [reason]})
+        if reply.message.model:
+            span.set_attribute("gen_ai.response.model", reply.message.model)
         if self.tracing.content:
             finish = {"finish_reason": _FINISH_REASONS.get(reason, reason)}
             _set_json(span, "gen_ai.output.messages", [_message(reply.message) | finish])
@@ -263,7 +288,8 @@ def _usage(usage: Usage) -> dict[str, Any]:
         "gen_ai.usage.input_tokens": usage.input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
-        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
+        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
     }
 
 

@@ -158,7 +158,7 @@ class Turn:
     async def _drive(self, scope: trio.CancelScope, play: Play, settle: Settle) -> None:
         control = self.control
         try:
-            self.publish(TurnStarted())
+            self.publish(TurnStarted(usage=self.usage))
             with scope:
                 control.end(await play())
             if not control.stopping:

@@ -14,7 +14,7 @@ from bareloop.conversation.messages import Outcome, ToolCall, ToolResult, Usage
 from bareloop.conversation.rules import unfinished
 from bareloop.conversation.text import valid_unicode
 from bareloop.conversation.waits import Suspend
-from bareloop.errors import ProgramError
+from bareloop.errors import CutOff, ProgramError, SessionError
 from bareloop.events import ToolProgress
 from bareloop.secrets import get_logger, hide_credentials
 from bareloop.support import open_plain_nursery
@@ -174,6 +174,9 @@ class Execution:
                 self.returned = await as_result(self._id, value, self._max_chars)
         except _NotStarted:
             pass
+        except CutOff as error:  # It has no result, so its call is interrupted.
+            if self.context.rounds.turn.control.leaves_unfinished:
+                self.context.fail(SessionError(str(error), kind="process"))
         except Exception as error:
             self.context.error = error
             self._fail(hide_credentials(_describe(error)))
@@ -227,7 +230,8 @@ def _mistake_behind(error: Exception, name: str) -> ProgramError | None:
         return None
     mistake = ProgramError(
         f"the tool {name} is written for another event loop than it ran on ({error}); run asyncio "
-        "tools through bareloop.integrations.bridge, and mark trio ones there with on_trio"
+        "tools through bareloop.integrations.bridge, where on_asyncio marks an inner agent's "
+        "and on_trio marks those for trio"
     )
     mistake.__cause__ = error
     return mistake

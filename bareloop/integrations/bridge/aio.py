@@ -3,14 +3,21 @@
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
-from typing import Any, ParamSpec, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, Unpack, cast
 
-from bareloop import Event, Prompt, Session, TurnOutput
+from bareloop import Compacted, Event, Prompt, Session, TurnOutput
 from bareloop.integrations.bridge.callers import AsyncioCaller, Caller
-from bareloop.integrations.bridge.thread import Hold, Job, TrioThread
-from bareloop.integrations.bridge.turns import EventsBase, SessionBase, TurnJob
+from bareloop.integrations.bridge.thread import HeldContext, TrioJob, TrioThread
+from bareloop.integrations.bridge.turns import (
+    CompactKeywords,
+    EventsBase,
+    ResolveKeywords,
+    SessionBase,
+    TurnJob,
+    TurnKeywords,
+)
+from bareloop.output import OutputType, T
 
-T = TypeVar("T")
 P = ParamSpec("P")
 
 
@@ -32,11 +39,11 @@ class Bridge:
     def __init__(self, caller: Caller, thread: TrioThread) -> None:
         self._caller = caller
         self._thread = thread
-        self._entered: list[Hold] = []
+        self._entered: list[HeldContext] = []
 
     async def run(self, function: Callable[P, Awaitable[T]], /, *args: P.args, **kw: P.kwargs) -> T:
         """Await a trio function. A cancel reaches it, and is raised here once it has ended."""
-        job = Job(self._thread, functools.partial(function, *args, **kw))
+        job = TrioJob(self._thread, functools.partial(function, *args, **kw))
         await self._caller.start(job)
         return cast(T, job.result())
 
@@ -69,8 +76,8 @@ class Bridge:
         """The same session, for asyncio. Its async tools, `approve` and hooks run there too."""
         return AsyncSession(session, self.run, self._thread, self._caller, set())
 
-    async def _hold(self, manager: AbstractAsyncContextManager[Any]) -> Hold:
-        hold = Hold(self._thread, manager)
+    async def _hold(self, manager: AbstractAsyncContextManager[Any]) -> HeldContext:
+        hold = HeldContext(self._thread, manager)
         await self._caller.start(hold, lambda: hold.entered)
         if not hold.entered:
             hold.result()
@@ -92,7 +99,7 @@ class Bridge:
             raise errors[0]
 
 
-class AsyncEvents(EventsBase):
+class AsyncEvents(EventsBase[T]):
     """An `EventStream` for asyncio."""
 
     def __aiter__(self) -> Self:
@@ -103,7 +110,7 @@ class AsyncEvents(EventsBase):
             raise StopAsyncIteration
         return event
 
-    async def collect(self) -> TurnOutput[Any]:
+    async def collect(self) -> TurnOutput[T]:
         """Read to the end, and return the output."""
         async for _ in self:
             pass
@@ -128,20 +135,30 @@ class AsyncSession(SessionBase):
         vars(self).update(_thread=thread, _caller=caller)
 
     async def turn(
-        self, prompt: Prompt | None, *, timeout: float | None = None, **options: Any
-    ) -> TurnOutput[Any]:
+        self,
+        prompt: Prompt | None,
+        *,
+        output_type: OutputType[T] = None,
+        timeout: float | None = None,
+        **options: Unpack[TurnKeywords],
+    ) -> TurnOutput[T]:
         """Run a turn to its end."""
-        with self._job(prompt, {"timeout": timeout, **options}, streamed=False) as job:
+        with self._job(prompt, output_type, {"timeout": timeout, **options}, streamed=False) as job:
             await self._caller.start(job)
-            return cast(TurnOutput[Any], job.result())
+            return cast(TurnOutput[T], job.result())
 
     @asynccontextmanager
     async def turn_stream(
-        self, prompt: Prompt | None, *, timeout: float | None = None, **options: Any
-    ) -> AsyncIterator[AsyncEvents]:
+        self,
+        prompt: Prompt | None,
+        *,
+        output_type: OutputType[T] = None,
+        timeout: float | None = None,
+        **options: Unpack[TurnKeywords],
+    ) -> AsyncIterator[AsyncEvents[T]]:
         """Run a turn whose events the block reads. Leaving it cancels."""
         caller = self._caller
-        with self._job(prompt, {"timeout": timeout, **options}, streamed=True) as job:
+        with self._job(prompt, output_type, {"timeout": timeout, **options}, streamed=True) as job:
             await caller.start(job, job.has_started)
             if job.events is None:
                 job.result()
@@ -165,10 +182,26 @@ class AsyncSession(SessionBase):
         await self._run(self._session.interrupt)
 
     @contextmanager
-    def _job(self, prompt: Prompt | None, options: Any, *, streamed: bool) -> Iterator[TurnJob]:
+    def _job(
+        self, prompt: Prompt | None, output_type: object, options: dict[str, Any], *, streamed: bool
+    ) -> Iterator[TurnJob]:
+        if output_type is not None:  # Not every session takes one.
+            options["output_type"] = output_type
         job = TurnJob(self._thread, self._session, prompt, options, streamed=streamed)
         self._turns.add(job)
         try:
             yield job
         finally:
             self._turns.discard(job)
+
+    if TYPE_CHECKING:
+
+        async def resolve(
+            self, call_id: str, answer: object, **options: Unpack[ResolveKeywords]
+        ) -> bool: ...
+
+        async def rewind(self, to: str | None = None, *, with_next_write: bool = False) -> None: ...
+
+        async def compact(
+            self, *, timeout: float | None = None, **options: Unpack[CompactKeywords]
+        ) -> Compacted | None: ...

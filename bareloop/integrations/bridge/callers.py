@@ -17,33 +17,33 @@ import trio
 
 from bareloop import ConfigError
 from bareloop.adapters import caller_plugins
-from bareloop.integrations.bridge.hops import call_soon, caller_loop
-from bareloop.integrations.bridge.thread import Job
-from bareloop.integrations.bridge.tools import Placement
-
-__all__ = ["AsyncioCaller", "Caller", "SyncCaller", "caller_loop"]
+from bareloop.integrations.bridge.asyncio_calls import call_soon, caller_loop
+from bareloop.integrations.bridge.placement import Placement
+from bareloop.integrations.bridge.thread import TrioJob
 
 # On Windows, Ctrl-C is only noticed between waits.
 _SIGNAL_CHECK = 0.2
 
 
 class Caller(ABC):
+    """The side of the bridge that starts jobs and waits for them."""
+
     @abstractmethod
     def event_loop(self) -> asyncio.AbstractEventLoop | None:
         """Raises `ConfigError` where this kind of caller cannot wait."""
 
     @abstractmethod
-    async def wait(self, job: Job, ready: Callable[[], object] = bool) -> None:
+    async def wait(self, job: TrioJob, ready: Callable[[], object] = bool) -> None:
         """Wait until the job is ready or done. An interruption leaves it running."""
 
     @abstractmethod
-    async def outwait(self, job: Job) -> None:
+    async def wait_until_stopped(self, job: TrioJob) -> None:
         """Wait for a job that was told to stop, while an exception is on its way out."""
 
     @abstractmethod
     async def let_others_run(self) -> None: ...
 
-    async def start(self, job: Job, ready: Callable[[], object] = bool) -> None:
+    async def start(self, job: TrioJob, ready: Callable[[], object] = bool) -> None:
         """Start a job, and wait until it is ready or done. An interruption cancels it."""
         context = contextvars.copy_context()
         context.run(caller_loop.set, loop := self.event_loop())
@@ -55,7 +55,7 @@ class Caller(ABC):
             await self.abort(job, interruption)
             raise
 
-    async def join(self, job: Job) -> None:
+    async def join(self, job: TrioJob) -> None:
         """Wait until the job is done. An interruption cancels it."""
         try:
             await self.wait(job)
@@ -63,9 +63,9 @@ class Caller(ABC):
             await self.abort(job, interruption)
             raise
 
-    async def abort(self, job: Job, reason: BaseException) -> None:
+    async def abort(self, job: TrioJob, reason: BaseException) -> None:
         job.cancel()
-        await self.outwait(job)
+        await self.wait_until_stopped(job)
         if job.error is not None and job.error is not reason:
             reason.add_note(f"At the same time: {job.error!r}")
 
@@ -79,14 +79,14 @@ class AsyncioCaller(Caller):
             )
         return loop
 
-    async def wait(self, job: Job, ready: Callable[[], object] = bool) -> None:
+    async def wait(self, job: TrioJob, ready: Callable[[], object] = bool) -> None:
         loop, rung = self.event_loop(), asyncio.Event()
         with _listening(job, functools.partial(call_soon, loop, rung.set)):
             while not (job.done or ready()):
                 await rung.wait()
                 rung.clear()
 
-    async def outwait(self, job: Job) -> None:
+    async def wait_until_stopped(self, job: TrioJob) -> None:
         if _running_loop() is None:  # The task was dropped with its loop, and is being collected.
             return
         # anyio, and so Starlette, repeats a cancel on every pass of the loop unless shielded.
@@ -108,11 +108,11 @@ class SyncCaller(Caller):
                 "or on asyncio use open_bridge()"
             )
 
-    async def wait(self, job: Job, ready: Callable[[], object] = bool) -> None:
+    async def wait(self, job: TrioJob, ready: Callable[[], object] = bool) -> None:
         self.event_loop()
         self._block(job, ready)
 
-    async def outwait(self, job: Job) -> None:
+    async def wait_until_stopped(self, job: TrioJob) -> None:
         # A second Ctrl-C passes through, as the way out from a tool that is stuck.
         if not job.thread.is_current and not sys.is_finalizing():
             self._block(job, bool)
@@ -121,7 +121,7 @@ class SyncCaller(Caller):
         pass
 
     @staticmethod
-    def _block(job: Job, ready: Callable[[], object]) -> None:
+    def _block(job: TrioJob, ready: Callable[[], object]) -> None:
         rung = queue.SimpleQueue[None]()  # Unlike an Event, it survives Ctrl-C at any instant.
         with _listening(job, lambda: rung.put(None)):
             while not (job.done or ready()) and job.thread.is_alive:
@@ -137,7 +137,7 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
 
 
 @contextlib.contextmanager
-def _listening(job: Job, listener: Callable[[], object]) -> Iterator[None]:
+def _listening(job: TrioJob, listener: Callable[[], object]) -> Iterator[None]:
     job.listeners.add(listener)
     try:
         yield

@@ -2,15 +2,22 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
-from typing import Any, Generic, ParamSpec, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, Unpack, cast
 
-from bareloop import Event, Prompt, Session, TurnOutput
+from bareloop import Compacted, Event, Prompt, Session, TurnOutput
 from bareloop.integrations.bridge.aio import AsyncSession, Bridge
 from bareloop.integrations.bridge.callers import SyncCaller
 from bareloop.integrations.bridge.thread import TrioThread
-from bareloop.integrations.bridge.turns import EventsBase, SessionBase, TurnJob
+from bareloop.integrations.bridge.turns import (
+    CompactKeywords,
+    EventsBase,
+    ResolveKeywords,
+    SessionBase,
+    TurnJob,
+    TurnKeywords,
+)
+from bareloop.output import OutputType, T
 
-T = TypeVar("T")
 P = ParamSpec("P")
 
 
@@ -55,7 +62,7 @@ class SyncBridge:
         _now(self._bridge.aclose())
 
 
-class SyncEvents(EventsBase):
+class SyncEvents(EventsBase[T]):
     """An `EventStream` for sync code."""
 
     def __iter__(self) -> Self:
@@ -66,7 +73,7 @@ class SyncEvents(EventsBase):
             raise StopIteration
         return event
 
-    def collect(self) -> TurnOutput[Any]:
+    def collect(self) -> TurnOutput[T]:
         """Read to the end, and return the output."""
         for _ in self:
             pass
@@ -85,22 +92,46 @@ class SyncSession(SessionBase):
         vars(self).update(_async=inner)
 
     def turn(
-        self, prompt: Prompt | None, *, timeout: float | None = None, **options: Any
-    ) -> TurnOutput[Any]:
+        self,
+        prompt: Prompt | None,
+        *,
+        output_type: OutputType[T] = None,
+        timeout: float | None = None,
+        **options: Unpack[TurnKeywords],
+    ) -> TurnOutput[T]:
         """Run a turn to its end."""
-        return _now(self._async.turn(prompt, timeout=timeout, **options))
+        return _now(self._async.turn(prompt, output_type=output_type, timeout=timeout, **options))
 
     @contextmanager
     def turn_stream(
-        self, prompt: Prompt | None, *, timeout: float | None = None, **options: Any
-    ) -> Iterator[SyncEvents]:
+        self,
+        prompt: Prompt | None,
+        *,
+        output_type: OutputType[T] = None,
+        timeout: float | None = None,
+        **options: Unpack[TurnKeywords],
+    ) -> Iterator[SyncEvents[T]]:
         """Run a turn whose events the block reads. Leaving it cancels."""
-        with _Blocking(self._async.turn_stream(prompt, timeout=timeout, **options)) as events:
+        with _Blocking(
+            self._async.turn_stream(prompt, output_type=output_type, timeout=timeout, **options)
+        ) as events:
             yield SyncEvents(events.job, events.caller)
 
     def interrupt(self) -> None:
         """Cancel the running turn, if any, and wait until the history is settled."""
         _now(self._async.interrupt())
+
+    if TYPE_CHECKING:
+
+        def resolve(
+            self, call_id: str, answer: object, **options: Unpack[ResolveKeywords]
+        ) -> bool: ...
+
+        def rewind(self, to: str | None = None, *, with_next_write: bool = False) -> None: ...
+
+        def compact(
+            self, *, timeout: float | None = None, **options: Unpack[CompactKeywords]
+        ) -> Compacted | None: ...
 
 
 class _Blocking(Generic[T]):

@@ -1,7 +1,8 @@
 """The trio thread, and the jobs that other threads give it.
 
-A job is one trio task. Its fields are written on the trio thread, which then rings; other threads
-only read them, and act through `TrioThread.soon`. Every job that was started becomes `done`.
+A job is one trio task. Its fields are written on the trio thread, which then calls the job's
+`notify`. Other threads only read them, and act through `TrioThread.soon`. Every job that was
+started becomes `done`.
 """
 
 import atexit
@@ -24,7 +25,7 @@ EXIT_WAIT = 10.0
 _LONGEST_DELAY = 0.002
 
 
-class Job:
+class TrioJob:
     """Runs a trio function."""
 
     def __init__(self, thread: "TrioThread", function: Callable[[], Awaitable[Any]]) -> None:
@@ -51,7 +52,7 @@ class Job:
             raise self.error
         return self.value
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         for listener in self.listeners.copy():
             listener()
 
@@ -72,10 +73,10 @@ class Job:
     def finish(self) -> None:
         self.done = True
         self.ended.set()
-        self.ring()
+        self.notify()
 
 
-class Hold(Job):
+class HeldContext(TrioJob):
     """Stays inside a trio context manager, which must be entered and left by one task."""
 
     def __init__(
@@ -114,7 +115,7 @@ class Hold(Job):
         async with self._manager as self.resource:
             self.entered = True
             self.thread.holds[self] = None
-            self.ring()
+            self.notify()
             try:
                 await self._released.wait()
             finally:
@@ -125,17 +126,17 @@ class Hold(Job):
         return self._block_error is not None
 
 
-class Bell(trio.abc.Instrument):
-    """Rings jobs when trio is about to sleep, or after 2 ms if it stays busy.
+class Waker(trio.abc.Instrument):
+    """Notifies jobs when trio is about to sleep, or after 2 ms if it stays busy.
 
-    Waking another thread is dear, the more so while this one still wants the interpreter.
+    Waking another thread for every event would cost more than the event, since both need the GIL.
     """
 
     def __init__(self) -> None:
-        self._due: set[Job] = set()
+        self._due: set[TrioJob] = set()
         self._deadline = 0.0
 
-    def ring_soon(self, job: Job) -> None:
+    def notify_soon(self, job: TrioJob) -> None:
         if not self._due:
             self._deadline = time.monotonic() + _LONGEST_DELAY
         self._due.add(job)
@@ -143,19 +144,21 @@ class Bell(trio.abc.Instrument):
     def before_io_wait(self, timeout: float) -> None:
         if self._due and (timeout or time.monotonic() >= self._deadline):
             while self._due:
-                self._due.pop().ring()
+                self._due.pop().notify()
 
 
 class TrioThread:
+    """Runs jobs until it is closed. It then stops them, and leaves its contexts in reverse."""
+
     def __init__(self) -> None:
         self.closing = False
-        self.bell = Bell()
+        self.waker = Waker()
         #: The context managers that are open, in the order of their entry.
-        self.holds: dict[Hold, None] = {}
+        self.holds: dict[HeldContext, None] = {}
         #: Done when the thread has nothing left to do but return.
-        self.life = Job(self, trio.sleep_forever)
+        self.life = TrioJob(self, trio.sleep_forever)
         self.life.started = True
-        self._jobs: set[Job] = set()
+        self._jobs: set[TrioJob] = set()
         self._close = trio.Event()
         started = concurrent.futures.Future[None]()
         # A daemon, because Python joins other threads before it runs the exit hook.
@@ -181,7 +184,7 @@ class TrioThread:
             return False
         return True
 
-    def start(self, job: Job, context: contextvars.Context) -> None:
+    def start(self, job: TrioJob, context: contextvars.Context) -> None:
         if not self.closing and not self.is_alive:
             job.error = ConfigError("a bridge does not survive fork(); open one in each process")
             job.done = True
@@ -202,11 +205,11 @@ class TrioThread:
         if self.is_alive:
             logger.warning("exiting with a bridge that did not close in %g s", EXIT_WAIT)
 
-    def _refuse(self, job: Job) -> None:
+    def _refuse(self, job: TrioJob) -> None:
         job.error = ConfigError("the bridge is closed; use it inside its block, or open another")
         job.finish()
 
-    def _spawn(self, job: Job) -> None:
+    def _spawn(self, job: TrioJob) -> None:
         if self.closing:
             self._refuse(job)
         else:
@@ -214,13 +217,13 @@ class TrioThread:
             self._jobs.add(job)
             self._nursery.start_soon(self._run, job)
 
-    async def _run(self, job: Job) -> None:
+    async def _run(self, job: TrioJob) -> None:
         await job.run()
         self._jobs.remove(job)
 
     def _main(self, started: concurrent.futures.Future[None]) -> None:
         try:
-            trio.run(self._serve, started, instruments=[self.bell])
+            trio.run(self._serve, started, instruments=[self.waker])
         except BaseException as error:
             self.life.error = error
             if not started.done():
@@ -240,7 +243,7 @@ class TrioThread:
                 await self._shut_down([next(reversed(self.holds))])
 
     @staticmethod
-    async def _shut_down(jobs: list[Job]) -> None:
+    async def _shut_down(jobs: list[TrioJob]) -> None:
         for job in jobs:
             job.shut_down()
         for job in jobs:

@@ -4,26 +4,70 @@ import contextlib
 import inspect
 import math
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Generic, TypedDict
 
 import trio
 
-from bareloop import BareLoop, ConfigError, Event, EventStream, Session, TurnOutput
+from bareloop import (
+    ApiClient,
+    Approve,
+    BareLoop,
+    Compactor,
+    ConfigError,
+    Event,
+    EventStream,
+    Journal,
+    Limits,
+    Message,
+    PendingCall,
+    Plugin,
+    RoundHandler,
+    Session,
+    Status,
+    Tool,
+    ToolSpec,
+    TurnControl,
+    TurnOutput,
+)
 from bareloop.adapters import caller_plugins
 from bareloop.integrations.bridge.callers import Caller
-from bareloop.integrations.bridge.thread import Job, TrioThread
+from bareloop.integrations.bridge.thread import TrioJob, TrioThread
+from bareloop.output import T
+from bareloop.tools.toolset import ToolSet
 
 BUFFERED_EVENTS = 256
 
 
-def _placed(session: Session, options: dict[str, Any]) -> dict[str, Any]:
+class CompactKeywords(TypedDict, total=False):
+    turn_id: str | None
+    plugins: Iterable[Plugin]
+    client: ApiClient | None
+    control: TurnControl | None
+
+
+class TurnKeywords(CompactKeywords, total=False):
+    """Those of `BareLoop.turn`, which other sessions may lack."""
+
+    tool_choice: str | Tool | None
+    metadata: Mapping[str, Any] | None
+    tools: Iterable[ToolSpec]
+
+
+class ResolveKeywords(TypedDict, total=False):
+    by: str | None
+    given_at: datetime | None
+    plugins: Iterable[Plugin]
+
+
+def with_placement(session: Session, options: dict[str, Any]) -> dict[str, Any]:
     if isinstance(session, BareLoop) and (plugins := caller_plugins.get()):
         return options | {"plugins": [*plugins, *options.get("plugins", ())]}
     return options
 
 
-class TurnJob(Job):
+class TurnJob(TrioJob):
     """Runs a turn. If it is `streamed`, its events go to a buffer that another thread reads."""
 
     def __init__(
@@ -44,10 +88,10 @@ class TurnJob(Job):
     # On the trio thread
 
     async def _play(self, session: Session, prompt: Any, options: Any) -> TurnOutput[Any]:
-        async with session.turn_stream(prompt, **_placed(session, options)) as events:
+        async with session.turn_stream(prompt, **with_placement(session, options)) as events:
             self.events = events
             self._catch_up()
-            self.ring()
+            self.notify()
             if not self._streamed:
                 return await events.collect()
             with self._reading:
@@ -59,7 +103,7 @@ class TurnJob(Job):
         async for event in events:
             unread.append(event)
             if len(unread) == 1:
-                self.thread.bell.ring_soon(self)
+                self.thread.waker.notify_soon(self)
             while len(unread) >= self._capacity:
                 await self._room.park()
 
@@ -114,7 +158,9 @@ class TurnJob(Job):
         return event
 
 
-class EventsBase:
+class EventsBase(Generic[T]):
+    """What the asyncio and the sync reader of a turn have in common."""
+
     def __init__(self, job: TurnJob, caller: Caller) -> None:
         assert job.events is not None
         self.job = job
@@ -122,7 +168,7 @@ class EventsBase:
         self._events = job.events
 
     @property
-    def output(self) -> TurnOutput[Any]:
+    def output(self) -> TurnOutput[T]:
         """What the turn produced, once it has ended in any way."""
         return self._events.output
 
@@ -158,20 +204,48 @@ class SessionBase:
             )
         vars(self).update(_session=session, _run=run, _turns=turns)
 
-    def __getattr__(self, name: str) -> Any:
+    def _forward(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         value = getattr(self._session, name)
         if name in ("compact", "resolve"):
             return lambda *args, **given: self._run(
-                lambda: value(*args, **_placed(self._session, given))
+                lambda: value(*args, **with_placement(self._session, given))
             )
         if inspect.iscoroutinefunction(getattr(type(self._session), name, None)):
             return lambda *args, **kwargs: self._run(lambda: value(*args, **kwargs))
         return value
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def _assign(self, name: str, value: Any) -> None:
         setattr(self._session, name, value)
+
+    # A type checker is shown what a `BareLoop` has instead, so that it notices a misspelt name.
+    if not TYPE_CHECKING:
+        __getattr__, __setattr__ = _forward, _assign
+    else:
+        client: ApiClient
+        system: str | None
+        stream: bool
+        stream_handler: RoundHandler | None
+        limits: Limits
+        approve: Approve | None
+        compactor: Compactor | None
+        on_event: Callable[[Event], object] | None
+        plugins: list[Plugin]
+        provide: list[object]
+        journal: Journal | None
+        tools: ToolSet
+        history: tuple[Message, ...]
+        status: Status
+        pending: tuple[PendingCall, ...]
+
+        def state(self, cls: type[T], /) -> T:
+            """A copy of the conversation's `State` of this class."""
+            raise NotImplementedError
+
+        def steer(self, text: str) -> bool:
+            """Add a user message after this round."""
+            raise NotImplementedError
 
     @property
     def session_id(self) -> str | None:

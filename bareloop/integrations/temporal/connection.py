@@ -13,7 +13,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from bareloop import ConfigError, SessionError, SessionErrorKind
 from bareloop.adapters import open_plain_nursery
 from bareloop.integrations.bridge import on_asyncio
-from bareloop.integrations.bridge.callers import caller_loop
+from bareloop.integrations.bridge.asyncio_calls import caller_loop
 
 T = TypeVar("T")
 P = ParamSpec("P")

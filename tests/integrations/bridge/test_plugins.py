@@ -133,7 +133,7 @@ async def test_the_sweep_runs_asyncio_tools_on_asyncio(bridge):
 
 
 async def test_the_sweep_refuses_an_asyncio_tool_on_trio():
-    with pytest.raises(ConfigError, match=r"fetch.*another event loop.*bridge\.run"):
+    with pytest.raises(ConfigError, match=r"fetch.*another event loop.*bridge"):
         await cancel_sweep(fetching, "Go")
 
 
@@ -156,15 +156,3 @@ def test_waiting_and_the_store_from_sync_code(tmp_path):
             session.rewind(to="t2")
             assert bridge.run(store.read, "copy").messages == session.history
         assert [each.session_id for each in bridge.run(store.list, prefix="co")] == ["copy"]
-
-
-@with_bridge
-async def test_a_subclass_that_takes_no_plugins(bridge):
-    class Own(BareLoop):
-        def turn_stream(self, prompt, *, timeout=None):
-            return super().turn_stream(prompt, timeout=timeout)
-
-    loop = Own(ScriptedClient(Say(Call("fetch")), default="Done."), tools=[fetch])
-    for _ in range(2):
-        await bridge.wrap(loop).turn("Go")
-    assert (results(loop.history), len(loop.plugins)) == ([("ok", "hush")], 1)

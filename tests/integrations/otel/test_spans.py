@@ -22,7 +22,9 @@ from bareloop import (
     LimitExceeded,
     SessionError,
     StreamHandler,
+    Suspend,
     TextDelta,
+    ToolContext,
     ToolFinished,
     TurnCancelled,
     Usage,
@@ -133,7 +135,9 @@ async def test_names_and_values_are_those_of_the_conventions(traces):
         if name.isupper()
     }
     for span in traces.named(""):
-        assert {key for key in span.attributes if not key.startswith("bareloop.")} <= known
+        # The conventions have renamed this one, and their Python package has yet to follow.
+        ours = {key.replace("cache_write", "cache_creation") for key in span.attributes}
+        assert {key for key in ours if not key.startswith("bareloop.")} <= known
         operations = {each.value for each in gen_ai.GenAiOperationNameValues}
         assert span.attributes[gen_ai.GEN_AI_OPERATION_NAME] in operations
         assert span.attributes[gen_ai.GEN_AI_CONVERSATION_ID] == loop.session_id
@@ -300,3 +304,26 @@ def test_the_trace_crosses_the_bridge_both_ways(traces):
 
     asyncio.run(main())
     assert "request > invoke_agent > execute_tool lookup > query" in traces.paths()
+
+
+async def test_an_inner_agent_is_traced_under_its_call_and_a_wait_counts_no_token_twice(traces):
+    def nap(context: ToolContext):
+        return "Awake." if context.wake else Suspend()
+
+    usage = Usage(10, 3, reasoning_tokens=2)
+    inner = ScriptedClient(Say(Call("nap"), usage=usage), Say("Rested.", usage=usage))
+    inner.provider = "bedrock"
+    helper = agent_tool(lambda: BareLoop(inner, tools=[nap]), name="helper", description="")
+    steps = Say(Call("helper", {"prompt": "Rest"}), usage=usage), Say("Done.", usage=usage)
+    loop = traces.loop(*steps, name="boss", tools=[helper])
+    await loop.resolve((await loop.turn("Go")).pending[0].id, True)
+    await loop.turn(None)
+    inside = "invoke_agent boss > execute_tool helper > invoke_agent helper > "
+    assert traces.paths().count(inside + "execute_tool nap") == 2
+    assert traces.paths().count(inside + "chat") == 2
+    naps, turns = traces.named("execute_tool nap"), traces.named("invoke_agent boss")
+    assert [span.attributes["bareloop.tool.outcome"] for span in naps] == ["suspended", "ok"]
+    assert [span.attributes["gen_ai.usage.reasoning.output_tokens"] for span in turns] == [4, 4]
+    assert (
+        traces.named("invoke_agent helper")[0].attributes["gen_ai.provider.name"] == "aws.bedrock"
+    )

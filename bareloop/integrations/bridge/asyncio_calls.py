@@ -10,6 +10,7 @@ import trio
 
 from bareloop import Request, ToolContext
 from bareloop.adapters import open_plain_nursery
+from bareloop.errors import CutOff
 
 #: The event loop of the asyncio task that started the current job.
 caller_loop = contextvars.ContextVar[asyncio.AbstractEventLoop | None]("caller_loop", default=None)
@@ -24,6 +25,7 @@ def call_soon(loop: asyncio.AbstractEventLoop, function: Callable[[], object]) -
 
 
 async def on_caller_loop(function: Callable[..., Awaitable[Any]], /, *args: Any, **kw: Any) -> Any:
+    """Await a function as a task of the caller's event loop. A cancel stops that, and waits."""
     loop = caller_loop.get()
     if loop is None or not trio.lowlevel.in_trio_task():
         return await function(*args, **kw)
@@ -48,7 +50,11 @@ async def on_caller_loop(function: Callable[..., Awaitable[Any]], /, *args: Any,
         match args:
             case (*first, Request() | ToolContext() as subject, inner) if callable(inner):
                 async with open_plain_nursery() as nursery:
-                    args = (*first, subject, _WayBack(inner, nursery))  # A hook's `ask` or `run`.
+                    args = (
+                        *first,
+                        subject,
+                        _TrioCallback(inner, nursery),
+                    )  # A hook's `ask` or `run`.
                     call_soon(loop, begin)
                     await wait()
                     nursery.cancel_scope.cancel()
@@ -64,11 +70,11 @@ async def on_caller_loop(function: Callable[..., Awaitable[Any]], /, *args: Any,
             raise
         # It finished all the same, and the history must say so.
     if not ended.is_set() or task.cancelled():
-        raise RuntimeError("the asyncio task was cancelled, or its event loop was closed")
+        raise CutOff("the asyncio task was cancelled, or its event loop was closed")
     return task.result()
 
 
-class _WayBack:
+class _TrioCallback:
     """A trio function for asyncio. It runs under the turn, and either side can cancel it."""
 
     def __init__(self, function: Callable[..., Awaitable[Any]], nursery: trio.Nursery) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 from attrs import evolve, field, frozen
 
 from bareloop import Plugin, Tool
-from bareloop.integrations.bridge.hops import on_caller_loop
+from bareloop.integrations.bridge.asyncio_calls import on_caller_loop
 
 F = TypeVar("F", bound=Callable[..., Any])
 
