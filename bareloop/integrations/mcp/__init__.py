@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import trio
+from attrs import evolve
 
 from bareloop import ConfigError, SessionError, Tool
 from bareloop.integrations.mcp.config import ServerConfig, load_servers
@@ -39,6 +40,7 @@ class McpTools(list[Tool]):
         self.instructions = ""
         self.problems: list[str] = []
         self._changing: set[str] = set()
+        self._is_deferred = False
         self._followers = weakref.WeakSet[ToolSet]()
 
     @property
@@ -50,13 +52,18 @@ class McpTools(list[Tool]):
         """Make a loop's `tools` follow the servers' changes, as `BareLoop(tools=this)` does."""
         self._followers.add(tools)
 
+    def defer(self) -> None:
+        """Do as `open_mcp(defer=True)` does, once you have seen how many tools there are."""
+        self._is_deferred = True
+        self._update(list(self))
+
     def _update(self, tools: list[Tool]) -> None:
         """A tool that a follower had left out, or has its own in place of, stays so."""
         old = {each.name: each for each in self}
         new = {}
         for each in tools:
-            before = old.get(each.name)
-            is_same = before and (before.spec, before.effect) == (each.spec, each.effect)
+            each = evolve(each, defer=self._is_deferred)
+            is_same = each.name in old and _as_offered(old[each.name]) == _as_offered(each)
             new[each.name] = old[each.name] if is_same else each
         for follower in self._followers:
             for name in old | new:
@@ -68,6 +75,10 @@ class McpTools(list[Tool]):
                         follower.add(new[name])
         self[:] = new.values()
         self._changing |= {each.name for each in self if each.effect != "read"}
+
+
+def _as_offered(tool: Tool) -> object:
+    return tool.spec, tool.effect, tool.defer
 
 
 @asynccontextmanager
@@ -96,6 +107,8 @@ async def open_mcp(
     require_number("call_timeout", call_timeout, least=0.001, optional=True)
     entries = await _load(config, cwd, variables)
     tools = McpTools()
+    if defer:
+        tools.defer()
     left_out = []
     if not entries and not isinstance(config, Mapping):
         left_out.append(f"{os.fspath(config)} has no MCP server that is switched on.")
@@ -113,7 +126,7 @@ async def open_mcp(
     from bareloop.integrations.mcp.server import McpServer
 
     def read_tools() -> None:
-        tools._update(translate.make_tools(servers, call_timeout, defer))  # noqa: SLF001
+        tools._update(translate.make_tools(servers, call_timeout))  # noqa: SLF001
         tools.problems[:] = left_out + [x for each in servers for x in translate.problems(each)]
 
     async def start(server: McpServer) -> None:
@@ -130,7 +143,7 @@ async def open_mcp(
                 for server in servers:
                     starting.start_soon(start, server)
             # A schema takes milliseconds to check the first time, so a thread does that first.
-            await trio.to_thread.run_sync(translate.make_tools, servers, call_timeout, defer)
+            await trio.to_thread.run_sync(translate.make_tools, servers, call_timeout)
             read_tools()
             for server in servers:
                 server.on_change = read_tools

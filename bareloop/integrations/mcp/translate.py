@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.25
 _JSON_TYPES = ("string", "number", "integer", "boolean", "array", "object")
 
 
-def make_tools(servers: Sequence[McpServer], timeout: float | None, defer: bool) -> list[Tool]:
+def make_tools(servers: Sequence[McpServer], timeout: float | None) -> list[Tool]:
     listed = [
         (server, tool)
         for server in servers
@@ -33,7 +33,7 @@ def make_tools(servers: Sequence[McpServer], timeout: float | None, defer: bool)
     tools = []
     for name, (server, tool) in zip(names, listed, strict=True):
         try:
-            tools.append(_tool(name, server, tool, timeout, defer))
+            tools.append(_tool(name, server, tool, timeout))
         except ConfigError as exc:
             server.listing.unusable[tool.name] = shorten(str(exc), 2000)
     return tools
@@ -75,9 +75,7 @@ def _names(pairs: Sequence[tuple[str, str]]) -> Iterator[str]:
         yield name
 
 
-def _tool(
-    name: str, server: McpServer, listed: types.Tool, timeout: float | None, defer: bool
-) -> Tool:
+def _tool(name: str, server: McpServer, listed: types.Tool, timeout: float | None) -> Tool:
     async def call(
         arguments: dict[str, Any], context: ToolContext | None = None
     ) -> ToolResult | Suspend:
@@ -95,7 +93,6 @@ def _tool(
             schema,
             call,
             timeout=timeout,
-            defer=defer,
             alone=not only_reads,
             effect="read" if only_reads else "write",
             on_crash="retry" if only_reads else "interrupt",

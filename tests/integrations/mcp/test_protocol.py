@@ -46,6 +46,10 @@ async def test_deferred_tools_and_those_for_an_app(tmp_path):
     )
     async with open_mcp(config, defer=True) as tools:
         assert [(tool.name, tool.defer) for tool in tools] == [("s__both", True)]
+    async with open_mcp(config) as tools:
+        loop = loop_for(tools)
+        tools.defer()
+        assert [tool.defer for tool in loop.tools] == [True]
 
 
 @pytest.mark.parametrize(
