@@ -113,7 +113,7 @@ if TYPE_CHECKING:
     from bareloop.clients.failover import Failover
     from bareloop.compaction.compactors import SlidingWindow, Summarizer
     from bareloop.recall import Recall
-    from bareloop.runner.core import Runner
+    from bareloop.runner.core import QueuedTurn, Runner
     from bareloop.runner.local import open_runner
     from bareloop.runner.turns import SubmittedTurn
     from bareloop.serial import from_dict, to_dict
@@ -128,6 +128,7 @@ else:
         "SlidingWindow": "compaction.compactors",
         "Summarizer": "compaction.compactors",
         "Recall": "recall",
+        "QueuedTurn": "runner.core",
         "Runner": "runner.core",
         "open_runner": "runner.local",
         "SubmittedTurn": "runner.turns",
@@ -200,6 +201,7 @@ __all__ = [
     "Progress",
     "Prompt",
     "Provided",
+    "QueuedTurn",
     "Reasoning",
     "ReasoningDelta",
     "Recall",

@@ -17,11 +17,11 @@ from attrs import define, evolve
 
 from bareloop.conversation.history import History
 from bareloop.conversation.messages import Role, StopReason, ToolResult
-from bareloop.conversation.records import Snapshot
+from bareloop.conversation.records import Snapshot, TurnClosed
 from bareloop.conversation.rules import unfinished, user_message
 from bareloop.conversation.thinking import without_reasoning
 from bareloop.conversation.waits import Suspend
-from bareloop.errors import ConfigError, LoopError, SessionError, TurnCancelled
+from bareloop.errors import ApiError, ConfigError, LoopError, SessionError, TurnCancelled
 from bareloop.events import AgentEvent, Event, TurnEnded
 from bareloop.loop.core import AgentControl, BareLoop
 from bareloop.loop.feed import notify
@@ -142,8 +142,17 @@ class _Delegation(Plugin):
         except Exception as error:
             if self._is_for_the_caller(error):
                 context.fail(error)
+            elif isinstance(error, ApiError) and self._can_outlast(error):
+                self._outer.stalled[context.call.id] = error
+                return Suspend()
             await self._outer.turn.proceed()
             raise
+
+    def _can_outlast(self, error: BaseException | None) -> bool:
+        tool, control = self._context.tool, self._outer.turn.control
+        may_retry = self._embedded and tool is not None and tool.on_crash == "retry"
+        is_outage = isinstance(error, ApiError) and error.retryable
+        return may_retry and is_outage and control.outlasts_outages
 
     def _is_for_the_caller(self, error: Exception) -> bool:
         """Whether an error ends the outer turn too. Any other is the model's to deal with."""
@@ -160,8 +169,10 @@ class _Delegation(Plugin):
         agent = context.agent if context.is_reentry else None
         if agent is not None and agent.turn.turn_id is None:
             agent = None  # The crash came before its prompt was stored.
-        if agent is not None and (answer := _stored_answer(agent)) is not None:
-            return answer
+        ending = agent.ending if agent and not agent.queued else None
+        is_over = ending and ending.stop_reason is not StopReason.SUSPENDED
+        if agent and ending and is_over and not self._can_outlast(ending.error):
+            return _stored_answer(agent, ending)
 
         control = AgentControl(
             context, agent.turn.turn_id if agent else None, embedded=self._embedded
@@ -204,11 +215,8 @@ class _Delegation(Plugin):
         return _answer(events.output.text, events.output.stop_reason)
 
 
-def _stored_answer(agent: History) -> str | None:
+def _stored_answer(agent: History, ending: TurnClosed) -> str:
     """The answer of an agent that ended just before a crash. If it failed, that is raised."""
-    ending = agent.ending
-    if ending is None or ending.stop_reason is StopReason.SUSPENDED or agent.queued:
-        return None
     if ending.error is not None or ending.stop_reason is StopReason.CANCELLED:
         raise ending.error or TurnCancelled()
     replies = (each for each in reversed(agent.messages) if each.role is Role.ASSISTANT)

@@ -56,29 +56,37 @@ def with_edit_noted(entry: OpenCall, result: ToolResult) -> ToolResult:
 
 def with_work_of(agent: "History", result: ToolResult, *, may_quote: bool) -> ToolResult:
     """Add what an agent that gave no answer had said and done, so that it is not done twice."""
-    lines = list(_work(agent, may_quote))
+    lines, may_have_acted = [], False
+    for step in _steps_of(agent, may_quote):
+        if isinstance(step, tuple):
+            lines.append(_call_line(*step, may_quote))
+            may_have_acted |= step[1].outcome not in (Outcome.DENIED, Outcome.NOT_STARTED)
+        elif may_quote:
+            lines.append(f"- It said: {excerpt(step, _QUOTED_PER_LINE * 4)}")
     if not lines:
         return result
     text = "\n".join([result.text, "Before that, the agent had done this:", *lines])
-    return ToolResult(result.call_id, text, Outcome.INTERRUPTED)
+    return ToolResult(
+        result.call_id, text, Outcome.INTERRUPTED if may_have_acted else result.outcome
+    )
 
 
-def _work(agent: "History", may_quote: bool) -> Iterator[str]:
+def _steps_of(agent: "History", may_quote: bool) -> Iterator[str | tuple[ToolCall, ToolResult]]:
+    """The texts and the calls of its last turn."""
     messages = agent.messages
     prompts = (at for at, each in enumerate(messages) if is_prompt(each))
     for at in range(max(prompts, default=0), len(messages)):
         message = messages[at]
         is_its_own = message.role is Role.ASSISTANT or message.source is Source.SUMMARY
-        if may_quote and is_its_own and (said := without_reasoning(message.text).strip()):
-            yield f"- It said: {excerpt(said, _QUOTED_PER_LINE * 4)}"
-        for call, result in zip(messages[at - 1].tool_calls, message.tool_results, strict=False):
-            yield _call_line(call, result, may_quote)
+        if is_its_own and (said := without_reasoning(message.text).strip()):
+            yield said
+        yield from zip(messages[at - 1].tool_calls, message.tool_results, strict=False)
     for call_id, entry in agent.calls.items():
         if isinstance(entry.last, CallFinished):
-            result = entry.last.result
-        else:
-            result = result_of_withdrawn(entry, agent.agents.get(call_id), may_quote=may_quote)
-        yield _call_line(entry.call, result, may_quote)
+            yield entry.call, entry.last.result
+        else:  # The agent may have `call` hooks of its own, which have not seen this.
+            inner = agent.agents.get(call_id)
+            yield entry.call, result_of_withdrawn(entry, inner, may_quote=may_quote and bool(inner))
 
 
 def _call_line(call: ToolCall, result: ToolResult, may_quote: bool) -> str:

@@ -97,7 +97,7 @@ async def run_calls(rounds: "Rounds") -> None:
     batches = [list(ids) for _, ids in itertools.groupby(filter(is_open, history.calls), batch_of)]
     for batch in batches:
         while any(map(is_open, batch)):
-            if ready := list(filter(history.is_ready, batch)):
+            if ready := [id for id in batch if history.is_ready(id) and id not in rounds.stalled]:
                 await _Batch(rounds).run(ready)
             elif is_any_due():
                 await rounds.writer.decide(lambda: overdue(history))

@@ -60,6 +60,9 @@ class TurnControl:
         self._hands_over = hands_over
         #: Whether the turn itself ends the waits whose time has run out.
         self.acts_on_deadlines = True
+        #: Whether its caller goes on with it after a retryable `ApiError`. If so, an inner agent
+        #: that meets one has not failed: its call stays open, and the turn raises that error.
+        self.outlasts_outages = False
         #: The turns of inner agents, which must start nothing more once this one is stopping.
         self.inner: set[TurnControl] = set()
         #: Whether the state is `STOPPING` or later. Every delta asks, so it is kept ready.

@@ -3,6 +3,7 @@
 This file checks what the caller gives, and opens a turn. `rounds.py` has what the turn then does.
 """
 
+import copy
 import functools
 import inspect
 import os
@@ -62,6 +63,8 @@ class AgentControl(TurnControl):
         self.acts_on_deadlines = self._outer.acts_on_deadlines
         self.caller = caller
         self.embedded = embedded
+        self.acts_on_deadlines = self._outer.acts_on_deadlines
+        self.outlasts_outages = embedded and self._outer.outlasts_outages
 
     @property
     def _is_handed_over(self) -> bool:
@@ -480,7 +483,8 @@ class BareLoop:
         hooks.fail = turn.fail
         turn.round, turn.usage = account.rounds, account.usage
         turn.deadline -= account.elapsed
-        turn.output_type, turn.metadata = options.type_of_answer, options.stored.metadata
+        turn.output_type = options.type_of_answer
+        turn.metadata = copy.deepcopy(options.stored.metadata)
         outer = control.caller.rounds if isinstance(control, AgentControl) else None
         window = self._window if self._window.history is writer.history else Window(writer.history)
         return Rounds(self, writer, window, turn, hooks, options, tool_choice, outer)

@@ -64,6 +64,8 @@ class Rounds:
         self.limits = loop.limits
         self.provide: Sequence[object] = (*loop.provide, *(outer.provide if outer else ()))
         self.draft = Draft(turn)
+        #: The calls whose agents met an outage and are to go on later, with their errors.
+        self.stalled: dict[str, ApiError] = {}
         self.window = window
         self.options = options
         self._schema = None if turn.output_type is None else answer_schema(turn.output_type)
@@ -98,6 +100,8 @@ class Rounds:
             writer.record_steering()
             if history.calls:
                 await run_calls(self)
+                if self.stalled:
+                    raise next(iter(self.stalled.values()))
                 if history.calls:
                     return StopReason.SUSPENDED
             elif history.queued and (history.turn.between_rounds or history.ending):
@@ -153,7 +157,8 @@ class Rounds:
                 writer.record(MessageAdded(stored))
         writer.record_steering()
         is_over = not turn.control.leaves_unfinished
-        if is_over and reason is not StopReason.SUSPENDED:
+        waits = reason is StopReason.SUSPENDED or turn.control.ending.error in self.stalled.values()
+        if is_over and not waits:
             changes = writer.record(*history.closing(may_quote=not self.hooks.calls))
         else:
             changes = writer.record(*history.repairs())

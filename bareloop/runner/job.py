@@ -120,6 +120,7 @@ class Job(Plugin):
         plugins: Sequence[Plugin] = (),
     ) -> None:
         self.control = _JobControl(turn_id)
+        self.control.outlasts_outages = retry_for > 0
         #: The part's events, stored ones first. The engine adds the last, with `announce`.
         self.log = EventLog()
         #: What to leave for the next job.

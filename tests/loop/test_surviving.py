@@ -29,11 +29,12 @@ from bareloop import (
     Wake,
     agent_tool,
     from_dict,
+    open_runner,
     open_store,
     to_dict,
     tool,
 )
-from bareloop.testing import Call, Say, ScriptedClient, Stall
+from bareloop.testing import Call, Say, ScriptedClient, Stall, Status
 from tests.loop.helpers import (
     JsonJournal,
     crashed,
@@ -582,3 +583,17 @@ async def test_a_long_tree_resumes_from_a_checkpoint_of_its_live_state():
     tree.journal = JsonJournal(tree.journal.lines[last:])
     await make().resolve(call.id, True)
     assert ((await make().turn(None)).usage, tree.paid) == (Usage(126 * 9, 126), [5])
+
+
+async def test_on_a_runner_an_inner_agents_outage_puts_the_tree_aside_and_fails_nothing(tmp_path):
+    tree = Tree()
+    tree.grandchild = ScriptedClient(PAY, Status(503), "Paid.")
+    async with (
+        open_store(tmp_path / "chats.db") as store,
+        open_runner(
+            store, lambda journal: tree.loop(journal=journal, approve=None), retry_for=HOUR
+        ) as runner,
+    ):
+        output = await (await runner.submit("chat", "Go")).output()
+    assert output.text == "Got: Got: Paid. | Quick."
+    assert (tree.paid, tree.requests) == ([5], [2, 2, 3, 1])
