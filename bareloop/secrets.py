@@ -39,7 +39,7 @@ _PATTERNS = [
 def hide_credentials(text: str) -> str:
     """The text with the passwords, keys and tokens that can be recognized left out."""
     for pattern in _PATTERNS:
-        text = pattern.sub(rf"\g<keep>{_HIDDEN}", text)
+        text = pattern.sub(lambda match: match["keep"] + _HIDDEN, text)
     return text
 
 
