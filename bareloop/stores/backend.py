@@ -237,7 +237,7 @@ class Backend(Protocol):
         """
 
     async def copy(self, copy: Copy) -> bool:
-        """Fill an empty conversation, in one commit. False if the source or the claim is gone."""
+        """Fill an empty conversation, all or nothing. False if the source or the claim is gone."""
 
     async def in_turn(self, row: int) -> bool:
         """Whether the conversation has a live owner that is running a turn."""

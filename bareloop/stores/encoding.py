@@ -165,8 +165,9 @@ def parse(
 def decode(row: ParsedRow, pieces: Mapping[str, bytes], what: str) -> Record | Rewind:
     data = row.record
     for (*parents, last), digests in row.texts:
-        if any(digest_of(pieces.get(digest, b"")) != digest for digest in digests):
-            raise damaged(what, f"a text of record {row.position} is missing or was changed")
+        for digest in digests:
+            if not isinstance(piece := pieces.get(digest), bytes) or digest_of(piece) != digest:
+                raise damaged(what, f"a text of record {row.position} does not match its digest")
         place: Any = data
         for key in parents:
             place = place[key]

@@ -44,7 +44,7 @@ from bareloop.stores.backend import Backend, Change, IndexUpdate
 from bareloop.stores.committer import Committer
 from bareloop.stores.encoding import ParsedRow, batches, decode, decode_totals, parse
 from bareloop.stores.export import Export
-from bareloop.stores.rows import KNOWN, damaged, decode_json, key_of
+from bareloop.stores.rows import KNOWN, UNSETTLED, damaged, decode_json, key_of
 from bareloop.support import require_number
 from bareloop.tools.context import read_state
 
@@ -83,7 +83,7 @@ ON CONFLICT DO NOTHING
 """
 _SET_TOTALS = """
 UPDATE bareloop_conversations SET indexed_to = ?, totals = ?, waiting = ?, deadline = ?
-WHERE id = ? AND indexed_to < ?
+WHERE id = ? AND indexed_to < ? AND length >= ?
 """
 
 
@@ -209,18 +209,22 @@ class Reader:
 
     async def transcript(self, session_id: str) -> Transcript:
         entry, is_running = await self._find_with_turn(session_id)
-        head, turns = await self._head(entry, is_running), await self.turns(entry, None, None)
+        head, messages, states = await self._head(entry, is_running), [], {}
+        for first in range(0, head.turns, _PAGE):  # Only one page of turns is in memory at a time.
+            for turn in await self._fold_runs(entry, await self.runs(entry, first, first + _PAGE)):
+                messages += turn.messages
+                states.update(turn.history.states)
         lasts = (call.last for call in head.history.calls.values())
         return Transcript(
             session_id=session_id,
-            messages=tuple([message for turn in turns for message in turn.messages]),
+            messages=tuple(messages),
             status=head.status,
             pending=head.pending,
             results=tuple(last.result for last in lasts if isinstance(last, CallFinished)),
             ending=head.ending,
             usage=head.usage,
             metadata=head.metadata,
-            states={name: value for turn in turns for name, value in turn.history.states.items()},
+            states=states,
         )
 
     async def export(self, session_id: str) -> list[Record]:
@@ -242,9 +246,10 @@ class Reader:
             raise self.unknown(session_id)
         [(row, start, length, metadata, indexed_to, totals, has_more)] = rows
         what = self.describe(session_id)
+        has_more = has_more and indexed_to != UNSETTLED
         if not isinstance(start, int) or not isinstance(length, int) or has_more:
             raise damaged(what, "its entry does not match its records")
-        if indexed_to != length:
+        if length and indexed_to != length:
             return Entry(session_id, row, start, length, metadata)
         totals = decode_totals(totals, what) if length else Totals()
         return Entry(session_id, row, start, length, metadata, totals)
@@ -262,7 +267,7 @@ class Reader:
         statements: list[tuple[str, Sequence[object]]] = [
             (_ADD_RUN, (*run, entry.row)) for run in update.runs
         ]
-        statements.append((_SET_TOTALS, (*update[1:], entry.row, entry.length)))
+        statements.append((_SET_TOTALS, (*update[1:], entry.row, entry.length, entry.length)))
         for at in range(0, len(statements), _PAGE):
             await self._committer.change(Change(statements[at : at + _PAGE]))
         return entry._replace(totals=index.totals)

@@ -11,6 +11,8 @@ MAX_WRITE_BYTES = 500_000_000  # Both databases stop at a gigabyte.
 HEAD_LENGTH = 200  # How much of an id is in the indexes, whose entries must be short.
 #: SQL for a conversation that exists, and was not merely opened. The indexes hold only these.
 KNOWN = "(length <> 0 OR metadata <> '{}')"
+#: As `indexed_to`, it marks an empty conversation that has rows left of a fork or a delete.
+UNSETTLED = -1
 
 #: The tables that grow with a conversation's records, and their columns after `conversation`.
 TABLES_BY_POSITION = {

@@ -13,7 +13,7 @@ import trio
 
 import bareloop.stores.postgres.database
 import bareloop.stores.sqlite.database
-import bareloop.stores.store  # noqa: F401 (so that no child has to import them)
+import bareloop.stores.store
 from bareloop import (
     BareLoop,
     LoopError,
@@ -27,6 +27,7 @@ from bareloop import (
     to_dict,
     tool,
 )
+from bareloop.stores.sqlite.lockfile import LockFile
 from bareloop.testing import Call, Say, ScriptedClient
 from tests.stores import refunds
 from tests.stores.helpers import STALLING, open_journal, said
@@ -180,6 +181,22 @@ async def die_in_the_upgrade(pipe, path, statements):
     seen, real, sqlite3.connect = [], sqlite3.connect, connect
     async with open_store(path):
         pipe.send("upgraded")
+
+
+async def die_in_a_fork_or_delete(pipe, path, action, commits):
+    @contextlib.contextmanager
+    def writing(*arguments, **options):
+        if next(count) == commits:
+            pipe.send("dying")
+            os.kill(os.getpid(), signal.SIGKILL)
+        with real(*arguments, **options) as is_writer:
+            yield is_writer
+
+    count, real = itertools.count(), LockFile.writing
+    async with open_store(path) as store:
+        LockFile.writing, bareloop.stores.sqlite.schema._PORTION = writing, 2
+        await (store.fork("chat", "copy") if action == "fork" else store.delete("chat"))
+    pipe.send("done")
 
 
 async def serve_refunds(pipe, location, session_id, dies_at):

@@ -5,6 +5,7 @@ import sqlite3
 import psycopg
 import pytest
 import trio
+from attrs import evolve
 
 from bareloop import (
     BareLoop,
@@ -14,6 +15,7 @@ from bareloop import (
     SessionError,
     TextDelta,
     open_store,
+    to_dict,
 )
 from bareloop.support import open_plain_nursery
 from bareloop.testing import Say, ScriptedClient, Stall
@@ -32,6 +34,11 @@ def said(text):
 
 def texts(messages):
     return [message.text for message in messages]
+
+
+def exactly(records):
+    """All of each record, but for the time that the store gave it."""
+    return [to_dict(evolve(record, at=None)) for record in records]
 
 
 def outcomes(messages):

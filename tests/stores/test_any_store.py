@@ -20,13 +20,15 @@ from bareloop import (
     SteerQueued,
     ToolFinished,
     TurnCancelled,
+    TurnClosed,
+    from_dict,
     open_store,
-    to_dict,
     tool,
 )
 from bareloop.testing import Call, Say, ScriptedClient, open_fault_server
 from tests.stores.helpers import (
     STALLING,
+    exactly,
     fill,
     history_of,
     locked,
@@ -56,7 +58,9 @@ async def test_every_kind_of_record_comes_back_exactly(location):
     records = [*RECORDS, MessageAdded(odd)]
     await fill(location, *records)
     async with open_store(location) as store:
-        assert list(map(to_dict, await store.export("chat"))) == list(map(to_dict, records))
+        stored = await store.export("chat")
+    assert exactly(stored) == exactly(records)
+    assert all(abs(datetime.now(UTC) - each.at) < timedelta(minutes=5) for each in stored)
 
 
 @pytest.mark.parametrize("wire", ["anthropic", "openai-responses", "gemini"])
@@ -143,7 +147,7 @@ async def test_rewinds_make_neither_the_file_nor_an_opening_grow_with_the_square
                     snapshots.append(Snapshot("rewound", loop.history))
                     assert list(journal.load()) == snapshots[-1:]
             async with store.open("chat") as journal:
-                assert list(map(to_dict, journal.load())) == [to_dict(snapshots[-1])]
+                assert exactly(journal.load()) == exactly(snapshots[-1:])
         assert [r for r in await store.export("chat") if isinstance(r, Snapshot)] == snapshots
         rows = sql(location, "SELECT data FROM bareloop_records")
         assert 20 <= sum(data.count("stays") for (data,) in rows) < 60  # Not 230.
@@ -215,8 +219,8 @@ async def test_a_thousand_conversations_at_once(location):
         for n in range(1000):
             nursery.start_soon(converse, f"chat-{n}")
     query = "SELECT name, data FROM bareloop_conversations JOIN bareloop_records ON id=conversation"
-    stored = {name: json.loads(data)["record"] for name, data in sql(location, query)}
-    assert stored == {session_id: to_dict(said(session_id)) for session_id in opened}
+    stored = {name: from_dict(json.loads(data)["record"]) for name, data in sql(location, query)}
+    assert stored == {session_id: said(session_id) for session_id in opened}
 
 
 async def test_the_default_limiter_is_left_alone(location):
@@ -277,7 +281,7 @@ async def test_a_cancel_around_the_store_still_lets_the_turn_settle(location):
             await BareLoop(ScriptedClient(calls), tools=[step], journal=journal).turn("go")
     assert scope.cancelled_caught
     async with open_journal(location) as journal:
-        assert len(journal.load()) == 8  # So it needs no repair.
+        assert isinstance(journal.load()[-1], TurnClosed)  # So it needs no repair.
     assert outcomes(await history_of(location)) == ["ok", "interrupted", "not_started"]
 
 

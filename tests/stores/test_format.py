@@ -9,6 +9,7 @@ from collections import Counter
 
 import psycopg
 import pytest
+import trio
 
 from bareloop import (
     BareLoop,
@@ -81,9 +82,10 @@ async def test_a_sample_still_works(location, path, stored):
             assert BareLoop(ScriptedClient(), journal=journal).history == KEPT
         async with store.open("sample") as journal:
             loop = BareLoop(ScriptedClient("17 C", STALLING), journal=journal)
-            assert outcomes(loop.history) == ["denied", "ok", "interrupted", "not_started"]
-            assert loop.history[-1] == STEER
             assert (await loop.turn(None)).text == "17 C"
+            # The last call had not begun, so it is tried now, and there is no such tool.
+            assert outcomes(loop.history) == ["denied", "ok", "interrupted", "error"]
+            assert loop.history[-2] == STEER
             async with mid_stream(loop):
                 assert await other.cancel("sample")
 
@@ -108,6 +110,29 @@ async def test_what_is_new_in_the_version_2_sample(location, path):
         assert await loop.resolve("d", False)
         assert (await loop.turn(None)).text == "done"
     assert sorted(ran) == [0, 5]
+
+
+@pytest.mark.parametrize("waiting", [False, True])
+async def test_the_first_list_of_an_upgraded_store_knows_what_waits(location, path, waiting):
+    restore(sample_2.SAMPLE, location, path)
+    async with open_store(location) as store:
+        listed = await store.list(waiting=waiting)
+        assert [each.session_id for each in listed if each.waiting] == ["waiting"]
+        assert len(listed) == (1 if waiting else 3)
+
+
+async def test_the_turns_of_an_upgraded_store_are_indexed_once(location, path):
+    restore(sample_2.SAMPLE, location, path)
+    async with open_store(location) as store:
+        async with trio.open_nursery() as nursery:
+            for _ in range(3):
+                nursery.start_soon(store.reader.head, "waiting")
+        sql(location, "UPDATE bareloop_records SET data = 'rubbish' WHERE position < 10")
+        head, [turn] = await store.reader.page("waiting", limit=1)
+    assert (head.turns, head.usage) == (3, sample_2.USAGE + Usage(1, complete=False))
+    assert (turn.number, turn.turn_ids, turn.at) == (2, ["t5", "t6"], None)
+    states = [call.state for call in turn.calls]
+    assert states == ["finished", "finished", "approved", "waiting", "queued"]
 
 
 def test_the_sample_has_every_record_part_and_enum_member():

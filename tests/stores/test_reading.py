@@ -74,7 +74,7 @@ async def test_compaction_is_undone_and_rewinds_are_applied(location, compactor)
             await loop.turn(LONG, turn_id=str(n))
             if n % 3 == 2:
                 to = chance.choice(list(live_before)[-4:] if n % 9 else list(live_before))
-                earlier = await journal.before(to)
+                earlier = tuple((await journal.before(to)).messages)
                 assert list(map(to_dict, earlier)) == list(map(to_dict, live_before[to]))
                 await store.fork("chat", f"fork {n}", before=to)
                 assert ids(await history_of(location, f"fork {n}")) == ids(earlier)
@@ -277,8 +277,9 @@ async def test_many_rewinds_take_linear_memory(path):
             size = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-        whole = Snapshot("rewound", tuple(live))
-        assert whole == last == pickle.loads(pickle.dumps(last)) and to_dict(last) == to_dict(whole)
+        whole = Snapshot("rewound", tuple(live), at=last.at)
+        assert whole == last == pickle.loads(pickle.dumps(last))
+        assert to_dict(last) == to_dict(whole)
         assert (last.messages[1:3], last.messages[-1]) == (whole.messages[1:3], live[-1])
         return size
 

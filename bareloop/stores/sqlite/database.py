@@ -1,4 +1,9 @@
-"""Conversations in a SQLite file, each owned through a lock in the file beside it."""
+"""Conversations in a SQLite file, each owned through a lock in the file beside it.
+
+SQLite has one writer at a time, so a fork or a delete works in many short commits, between which
+other conversations write. Meanwhile its conversation counts as empty, and is marked `UNSETTLED`.
+If it is cut short, the rows that it left are removed by a sweep, or by the next owner.
+"""
 
 import contextlib
 import errno
@@ -25,7 +30,16 @@ from bareloop.stores.backend import (
     retry_while_busy,
 )
 from bareloop.stores.mail import Mail
-from bareloop.stores.rows import FORMAT, check_format, damaged, store_error
+from bareloop.stores.rows import (
+    FORMAT,
+    KNOWN,
+    TABLES_BY_POSITION,
+    UNSETTLED,
+    check_format,
+    damaged,
+    decode_id,
+    store_error,
+)
 from bareloop.stores.sqlite import lockfile, schema
 from bareloop.stores.sqlite.commands import SqliteCommands
 from bareloop.stores.sqlite.lockfile import LockFile, create_private
@@ -43,6 +57,14 @@ _SETTINGS = (
     "secure_delete = ON",
     "journal_size_limit = 8000000",
 )
+_SET_INDEXED_TO = "UPDATE bareloop_conversations SET indexed_to = ? WHERE id = ?"
+_UNSETTLED_NAMES = f"""
+SELECT name FROM bareloop_conversations WHERE indexed_to <> length AND indexed_to = {UNSETTLED}
+"""
+_DELETE_IF_UNUSED = f"""
+DELETE FROM bareloop_conversations AS c WHERE id = ? AND NOT {KNOWN}
+AND NOT EXISTS (SELECT 1 FROM bareloop_submissions WHERE conversation = c.id)
+"""
 
 
 class Sqlite:
@@ -90,7 +112,7 @@ class Sqlite:
         return await self._run(self._as_writer(lambda db: db.execute(statement, values).rowcount))
 
     async def acquire(self, claim: Claim) -> bool:
-        query = "SELECT id, start, length FROM bareloop_conversations WHERE key = ?"
+        query = "SELECT id, start, length, indexed_to FROM bareloop_conversations WHERE key = ?"
 
         def add(db: sqlite3.Connection) -> Any:
             with schema.transaction(db):
@@ -103,11 +125,14 @@ class Sqlite:
 
         # What was read before the lock was taken may be stale, down to the row having gone.
         while True:
-            row, start, length = await self._run(find_or_add)
+            row, start, length, indexed_to = await self._run(find_or_add)
             claim.check()
             if not isinstance(start, int) or not isinstance(length, int):
                 raise damaged(self.where, f"the entry of {claim.session_id!r} is unreadable")
             if row == claim.row:
+                if indexed_to == UNSETTLED and not length:
+                    await self._remove_rows(claim)
+                    await self._change(_SET_INDEXED_TO, 0, row)
                 claim.start, claim.length = start, length
                 claim.on_turn = partial(self._commands.on_turn, claim)
                 return True
@@ -133,7 +158,29 @@ class Sqlite:
             return await self._worker.run(self._as_writer(partial(schema.write, works)))
 
     async def copy(self, copy: Copy) -> bool:
-        return await self._run(self._as_writer(partial(schema.copy, copy)))
+        row, is_copied = copy.write.claim.row, False
+        try:
+            await self._change(_SET_INDEXED_TO, UNSETTLED, row)
+            portions = await self._run(partial(schema.portions, copy.source, copy.length))
+            for table, condition, values in portions:
+                copy.write.claim.check()
+                statement = (
+                    f"INSERT INTO {table} SELECT ?, {TABLES_BY_POSITION[table]} FROM {table} "
+                    f"WHERE conversation = ? AND {condition}"
+                )
+                await self._change(statement, row, copy.source, *values)
+            is_copied = await self._run(self._as_writer(partial(schema.finish_copy, copy)))
+        finally:
+            if not is_copied:
+                self._sweep_soon()
+        return is_copied
+
+    async def _remove_rows(self, claim: Claim) -> None:
+        """Remove what an `UNSETTLED` conversation holds."""
+        for table, condition, values in await self._run(partial(schema.portions, claim.row, 2**62)):
+            claim.check()
+            statement = f"DELETE FROM {table} WHERE conversation = ? AND {condition}"
+            await self._change(statement, claim.row, *values)
 
     def _as_writer(self, job: Job[T]) -> Job[T]:
         """The job, made to raise `Busy` unless it is the only one that writes to the file."""
@@ -156,25 +203,41 @@ class Sqlite:
             return not self._closed and self._locks.in_turn(row)
 
     async def erase(self, claim: Claim) -> None:
-        await self._run(self._as_writer(partial(schema.erase, claim)))
+        try:
+            await self._run(self._as_writer(partial(schema.begin_erasing, claim.row)))
+            await self._remove_rows(claim)
+            await self._change("DELETE FROM bareloop_conversations WHERE id = ?", claim.row)
+        except BaseException:
+            self._sweep_soon()
+            raise
         await self._sweep()
 
     async def _sweep(self) -> None:
-        """Empty the log, which has copies of deleted text: now, or once no reader needs it."""
-        if not await self._swept() and not self._sweeping and not self._closed:
+        """Remove rows that were left, and empty the log, which has copies of deleted text.
+
+        While a reader needs the log, it is tried again from time to time.
+        """
+        with contextlib.suppress(SessionError):
+            for (name,) in await self.read(_UNSETTLED_NAMES):
+                claim = Claim(decode_id(name))
+                try:
+                    if await self.acquire(claim):
+                        await self._change(_DELETE_IF_UNUSED, claim.row)
+                finally:
+                    self._unlock(claim)
+            if await self._attempt(self._as_writer(schema.empty_the_log)):
+                return
+        self._sweep_soon()
+
+    def _sweep_soon(self) -> None:
+        async def sweep() -> None:
+            await trio.sleep(_SWEEP_EVERY)
+            self._sweeping = False
+            await self._sweep()
+
+        if not self._sweeping and not self._closed:
             self._sweeping = True
-            self._spawn(self._keep_sweeping)
-
-    async def _keep_sweeping(self) -> None:
-        await trio.sleep(_SWEEP_EVERY)
-        self._sweeping = False
-        await self._sweep()
-
-    async def _swept(self) -> bool:
-        try:
-            return await self._attempt(self._as_writer(schema.empty_the_log))
-        except SessionError:
-            return False
+            self._spawn(sweep)
 
     async def send(self, session_id: str, command: Command) -> str:
         with self._explained():
