@@ -33,12 +33,8 @@ MAX_METADATA_BYTES = 1_000_000
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _TICK = timedelta(microseconds=1)
 _FEW = 1000
-_UNSURE = 2
-# Only the index knows what waits. A conversation of an earlier release is indexed for a list only
-# if one of its live records is like the pattern.
-_WAITING = f"""CASE WHEN indexed_to = length THEN waiting WHEN EXISTS (
-    SELECT 1 FROM bareloop_records WHERE conversation = id AND position >= start AND data LIKE ?
-) THEN {_UNSURE} ELSE 0 END"""
+_IDS_PER_QUERY = 500
+_UNINDEXED = "SELECT name FROM bareloop_conversations WHERE indexed_to <> length"
 
 
 @frozen
@@ -76,8 +72,7 @@ async def list_page(
     where, moment = KNOWN, "moment"
     values: list[object] = []
     if waiting:
-        unindexed = "SELECT name FROM bareloop_conversations WHERE indexed_to <> length"
-        await _index(reader, await backend.read(unindexed))
+        await _index(reader, await backend.read(_UNINDEXED))
         where += " AND waiting = 1"
     if prefix:
         name = encode_id(prefix)
@@ -98,13 +93,12 @@ async def list_page(
         where += f" AND ({moment}, key) < (?, ?)"
         values += (after.updated - _EPOCH) // _TICK, key_of(after.session_id)
     query = (
-        "SELECT name, created, moment, length, metadata, indexed_to, totals, "
-        f"{_WAITING} FROM bareloop_conversations "
-        f"WHERE {where} ORDER BY {moment} DESC, key DESC LIMIT ?"
+        "SELECT name, created, moment, length, metadata, indexed_to, totals, waiting, id "
+        f"FROM bareloop_conversations WHERE {where} ORDER BY {moment} DESC, key DESC LIMIT ?"
     )
-    values = ["%call_suspended%", *values, 2**62 if limit is None else min(limit, 2**62)]
+    values.append(2**62 if limit is None else min(limit, 2**62))
     rows = await backend.read(query, *values)
-    if unsure := [row for row in rows if row[-1] == _UNSURE]:
+    if unsure := await _may_be_waiting(backend, [row[-1] for row in rows if row[3] != row[5]]):
         await _index(reader, unsure)
         rows = await backend.read(query, *values)
     page: list[Conversation] = []
@@ -115,6 +109,19 @@ async def list_page(
     except (AttributeError, TypeError, ValueError, OverflowError, OSError, Damaged) as exc:
         raise damaged(backend.where, "its list of conversations is unreadable") from exc
     return page
+
+
+async def _may_be_waiting(backend: Backend, unindexed: Sequence[int]) -> list[Any]:
+    """Only the index knows what waits, but these rows alone are worth indexing for a list."""
+    found = []
+    for at in range(0, len(unindexed), _IDS_PER_QUERY):
+        rows = unindexed[at : at + _IDS_PER_QUERY]
+        query = (
+            f"{_UNINDEXED} AND id IN ({', '.join('?' * len(rows))}) AND EXISTS (SELECT 1 "
+            "FROM bareloop_records WHERE conversation = id AND position >= start AND data LIKE ?)"
+        )
+        found += await backend.read(query, *rows, "%call_suspended%")
+    return found
 
 
 async def _index(reader: Reader, rows: Sequence[Any]) -> None:
@@ -133,7 +140,7 @@ async def _are_few(backend: Backend, span: tuple[str, str]) -> bool:
 
 
 def _conversation(row: Sequence[Any]) -> Conversation:
-    name, created, moment, length, metadata, indexed_to, totals, waiting = row
+    name, created, moment, length, metadata, indexed_to, totals, waiting, _ = row
     usage = None
     if indexed_to == length:
         usage = decode_totals(totals, name).usage if length else Usage()
@@ -143,7 +150,7 @@ def _conversation(row: Sequence[Any]) -> Conversation:
         updated=_EPOCH + moment * _TICK,
         records=length,
         metadata=json.loads(metadata),
-        waiting=waiting == 1,
+        waiting=waiting == 1 and indexed_to == length,
         usage=usage,
     )
 

@@ -24,7 +24,6 @@ from tests.stores.helpers import (
     mid_stream,
     open_journal,
     open_network,
-    outcomes,
     refused,
     said,
     sql,
@@ -129,7 +128,9 @@ async def test_the_server_fences_an_owner_that_has_not_noticed_yet(postgres, pos
         client = ScriptedClient(Call("never", {}))
         with refused("lost its lock", "owned"):
             await BareLoop(client, tools=[never], approve=approve, journal=journal).turn("go")
-    assert outcomes(await history_of(postgres_url)) == ["not_started"]
+    async with open_store(postgres_url) as store:
+        [turn] = (await store.reader.page("chat")).turns
+    assert [call.state for call in turn.calls] == ["queued"]
 
 
 @pytest.mark.parametrize("crash", [False, True])
