@@ -20,16 +20,18 @@ from bareloop import (
     Source,
     StopReason,
     Usage,
+    open_runner,
     open_store,
     to_dict,
     tool,
 )
 from bareloop.testing import ScriptedClient
 from tests.postgres import PASSWORD, USER
-from tests.stores import children, sample, sample_2
+from tests.stores import children, sample, sample_2, sample_3
 from tests.stores.helpers import (
     STALLING,
     child,
+    exactly,
     fill,
     mid_stream,
     outcomes,
@@ -51,9 +53,10 @@ def restore(file, location, path):
         for (table,) in source.execute(tables).fetchall():
             names = source.execute("SELECT name FROM pragma_table_info(?)", [table])
             columns = ", ".join(name for (name,) in names)
-            with db.cursor().copy(f"COPY {table} ({columns}) FROM STDIN") as copy:
-                for row in source.execute(f"SELECT {columns} FROM {table}"):
-                    copy.write_row(row)
+            if rows := source.execute(f"SELECT {columns} FROM {table}").fetchall():
+                with db.cursor().copy(f"COPY {table} ({columns}) FROM STDIN") as copy:
+                    for row in rows:
+                        copy.write_row(row)
         db.execute("SELECT setval(oid, 100) FROM pg_class WHERE relkind = 'S'")
 
 
@@ -65,15 +68,15 @@ def version(location):
 
 async def check_whole(store, conversations):
     for session_id, records in conversations.items():
-        assert list(map(to_dict, await store.export(session_id))) == list(map(to_dict, records))
+        assert exactly(await store.export(session_id)) == exactly(records)
 
 
-@pytest.mark.parametrize("stored", [sample, sample_2])
+@pytest.mark.parametrize("stored", [sample, sample_2, sample_3])
 async def test_a_sample_still_works(location, path, stored):
     restore(stored.SAMPLE, location, path)
     async with open_store(location) as store, open_store(location) as other:
         assert version(location) == 3
-        assert {each.session_id for each in await store.list()} == set(stored.CONVERSATIONS)
+        assert {each.session_id for each in await store.list()} >= set(stored.CONVERSATIONS)
         assert [each.session_id for each in await store.list(prefix="é")] == [ODD_ID]
         await check_whole(store, stored.CONVERSATIONS)
         assert (await store.read(ODD_ID)).messages == KEPT
@@ -112,6 +115,29 @@ async def test_what_is_new_in_the_version_2_sample(location, path):
     assert sorted(ran) == [0, 5]
 
 
+async def test_what_is_new_in_the_version_3_sample(location, path):
+    restore(sample_3.SAMPLE, location, path)
+    async with open_store(location) as store:
+        head, [turn] = await store.reader.page("tree")
+        assert (head.usage.input_tokens, turn.at) == (10, sample_3.PAST)
+        assert turn.messages == list(sample_3.KEPT) and turn.calls[0].agent[0].calls
+        assert {each.session_id for each in await store.list(waiting=True)} == {
+            "waiting",
+            "on call",
+        }
+
+        transcript = await store.read("on call")
+        assert transcript.state(sample_3.Todo).items == ["x"]
+        approval, sleep = transcript.pending
+        assert (approval.agent, sleep.until) == (("helper",), sample_3.FUTURE)
+        async with open_runner(store, sample_3.make_loop) as runner:
+            await runner.resolve("on call", approval.id, True)
+            await runner.resolve("on call", sleep.id, "done")
+            assert (await runner.find("on call", "due").output()).text == "Due."
+            assert [each.turn_id for each in await runner.line("on call")] == ["later"]
+        assert texts((await store.read("on call")).messages)[-3] == "Paid. job 7: done"
+
+
 @pytest.mark.parametrize("waiting", [False, True])
 async def test_the_first_list_of_an_upgraded_store_knows_what_waits(location, path, waiting):
     restore(sample_2.SAMPLE, location, path)
@@ -136,7 +162,7 @@ async def test_the_turns_of_an_upgraded_store_are_indexed_once(location, path):
 
 
 def test_the_sample_has_every_record_part_and_enum_member():
-    records = [record for each in sample_2.CONVERSATIONS.values() for record in each]
+    records = [record for each in sample_3.CONVERSATIONS.values() for record in each]
     for cls in (*typing.get_args(Record), *typing.get_args(Part)):
         assert f"{cls.__name__}(" in repr(records)
     text = json.dumps(list(map(to_dict, records)))
@@ -145,6 +171,7 @@ def test_the_sample_has_every_record_part_and_enum_member():
         assert not [each for each in members if f'"{field}": "{each}"' not in text]
     assert b'{"type":"rewind","kept":16}' in sample.SAMPLE.read_bytes()
     assert b'{"type":"rewind","kept":4,"before":"t3"}' in sample_2.SAMPLE.read_bytes()
+    assert b'"kept":3,"kept_states":1' in sample_3.SAMPLE.read_bytes()
 
 
 async def test_a_running_process_of_an_earlier_format_can_misread_no_record(path):
