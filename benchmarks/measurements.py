@@ -50,11 +50,11 @@ MEASUREMENTS = {
 HEADLINE = {
     name: MEASUREMENTS[name]._replace(subjects=(*_TRIO, *others), repeats=repeats)
     for name, others, repeats in (
-        ("burst", ("bareloop+asyncio", SDK), 11),
+        ("burst", ("bareloop+asyncio", SDK), 7),
         ("paced", (SDK,), 3),
-        ("rounds", (SDK,), 11),
+        ("rounds", (SDK,), 7),
         ("memory", (SDK,), 1),
-        ("cancel_all", (), 7),
+        ("cancel_all", (), 5),
     )
 }
 #: The peers are slow, so they are set against bareloop and the floor in a run of their own.
