@@ -27,6 +27,7 @@ from bareloop.events import (
     MessageCompleted,
     TextDelta,
     ToolFinished,
+    ToolProgress,
     TurnEnded,
     TurnStarted,
 )
@@ -34,6 +35,8 @@ from bareloop.runner.engine import Engine, InLine, Tune
 from bareloop.runner.requests import last_event
 from bareloop.runner.stored import StoredTurn, find_stored, outlast_outage
 from bareloop.support import require_trio
+
+_ABANDONED = "the turn is unfinished, and nobody is running it; submit None to go on"
 
 
 class Watcher:
@@ -56,7 +59,7 @@ class Watcher:
         self._drafts: set[AgentPath] = set()
         #: How far the source is to be skipped, and its deltas that may lie beyond that.
         self._skip_to = -1
-        self._undecided: list[tuple[AgentPath, Event]] | None = None
+        self._undecided: list[Event] | None = None
 
     def __aiter__(self) -> Self:
         return self
@@ -169,15 +172,14 @@ class Watcher:
         elif event.position is not None:
             self._take_positioned(event, event.position)
         elif self._undecided is not None:
-            self._undecided.append((unwrap(event)[0], event))
+            self._undecided.append(event)
         else:
             self._tell(event)
 
     def _take_positioned(self, event: Event, position: int) -> None:
         self._part_id, self._round = event.turn_id, event.round
         if position <= self._skip_to and self._undecided:
-            path = unwrap(event)[0]  # What came before it from the same agent was told as well.
-            self._undecided = [each for each in self._undecided if each[0] != path]
+            self._undecided = [each for each in self._undecided if not _outdates(event, each)]
         if position >= self._skip_to:
             self._stop_skipping()
         if position > self._skip_to:
@@ -186,7 +188,7 @@ class Watcher:
 
     def _stop_skipping(self) -> None:
         undecided, self._undecided = self._undecided, None
-        for _, event in undecided or ():
+        for event in undecided or ():
             self._tell(event)
 
     def _tell(self, event: Event) -> None:
@@ -201,7 +203,15 @@ class Watcher:
         self._unread.append(event)
 
 
-_ABANDONED = "the turn is unfinished, and nobody is running it; submit None to go on"
+def _outdates(stored: Event, earlier: Event) -> bool:
+    """Whether a reader who has a stored event has no more use for one that came before it."""
+    (path, stored), (earlier_path, earlier) = unwrap(stored), unwrap(earlier)
+    if isinstance(earlier, ToolProgress):
+        earlier_path = (*earlier_path, earlier.call_id)
+    if isinstance(stored, ToolFinished):
+        under = (*path, stored.result.call_id)
+        return earlier_path == path or earlier_path[: len(under)] == under
+    return earlier_path == path
 
 
 def _next_part(line: list[InLine], stored: StoredTurn) -> str | None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import math
 import os
 import sqlite3
 import sys
@@ -13,17 +14,25 @@ import trio
 from bareloop import (
     ApiError,
     BareLoop,
+    CallSuspended,
     ConfigError,
     LoopError,
+    Message,
+    MessageAdded,
     Plugin,
     SessionError,
     StreamHandler,
     Suspend,
+    ToolCall,
     ToolContext,
+    ToolFinished,
     ToolProgress,
+    ToolResult,
     TurnCancelled,
+    TurnClosed,
     open_runner,
     open_store,
+    to_dict,
     tool,
 )
 from bareloop.integrations.bridge import open_bridge
@@ -257,6 +266,61 @@ async def test_a_late_watcher_is_spared_discarded_text_and_old_progress(store):
     assert not any(getattr(event, "text", "") == "Wrong" for event in seen)
     progress = [int(event.text) for event in seen if isinstance(event, ToolProgress)]
     assert progress == [*range(900, 1000)]
+
+
+async def test_a_reloaded_page_has_the_progress_of_the_calls_that_still_run(store):
+    @tool
+    async def work(context: ToolContext, forever: bool) -> str:
+        """Work."""
+        context.report(f"working for ever: {forever}")
+        await trio.sleep(math.inf if forever else 0.01)
+        return "done"
+
+    client = ScriptedClient(Say(*(Call("work", {"forever": each}) for each in (True, False))))
+    async with open_runner(
+        store, lambda j: BareLoop(client, journal=j, tools=[work]), grace=0
+    ) as r:
+        async with (turn := await r.submit("chat", "Go")).watch() as events:
+            while not isinstance(await anext(events), ToolFinished):
+                pass
+        async with turn.watch(whole=True) as events:
+            while not isinstance(event := await anext(events), ToolProgress):
+                pass
+    assert event.text == "working for ever: True"
+
+
+async def test_what_the_last_release_left_in_line_goes_on(store, make_loop, cluster, tmp_path):
+    """It kept options and cancels with the request, and wrote no times and no positions."""
+
+    async def add(turn_id, text=None, **more):
+        prompt = text and to_dict(Message("user", text, turn_id=turn_id))
+        request = {"session_id": "old", "turn_id": turn_id, "prompt": prompt, "digest": "0"}
+        await store.submissions.add("old", turn_id, request | more)
+
+    cluster.scripts["old"] += [Call("locate", id="b"), "Found."]
+    tools = [{"name": "locate", "description": "", "parameters": {}, "strict": False}]
+    call = ToolCall("a", "locate", "{}")
+    async with store.open("old") as journal:
+        await journal.append(
+            [
+                MessageAdded(Message("user", "Where?", turn_id="1")),
+                MessageAdded(Message("assistant", [call], turn_id="1")),
+                CallSuspended(call, external=True),
+                TurnClosed("1", "suspended"),
+            ]
+        )
+    await add("1", "Where?", tools=tools)
+    answer = {"call_id": "a", "asked_in": "1", "answer": to_dict(ToolResult("a", "Lyon"))}
+    await add("answer-1", resolution=answer, tools=tools)
+    await add("2", "Dropped", cancel={"reason": "no"})
+    await add("3", "Next")
+    async with open_runner(store, make_loop) as runner:
+        assert (await runner.find("old", "1").output()).pending == (call,)
+        with pytest.raises(TurnCancelled, match="no"):
+            await runner.find("old", "2").output()
+        await runner.resolve("old", "b", ToolResult("b", "Paris"))
+        assert (await runner.find("old", "1").final_output()).text == "Found."
+        assert (await runner.find("old", "3").output()).text == "Re: Next"
 
 
 async def test_an_idle_conversation_holds_nothing(chats, runner, store):

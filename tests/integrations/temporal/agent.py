@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import trio
@@ -17,6 +18,7 @@ from bareloop import (
     TextDelta,
     ToolContext,
     TurnEnded,
+    agent_tool,
     open_client,
     tool,
 )
@@ -55,6 +57,22 @@ async def refund(context: ToolContext, amount: int) -> str:
     note(context.session_id, f"refund:{amount}")
     context.report("Refunding")
     return "refunded"
+
+
+@tool
+async def sleep(
+    context: ToolContext,
+    seconds: float | None = None,
+    question: str | None = None,
+    wait: bool = False,
+) -> str | Suspend:
+    """Wait for an answer, or for some time."""
+    if context.wake is not None:
+        return f"woke to {context.wake.answer!r} for {context.metadata.get('tenant')}"
+    note(context.session_id, context.wait_id)
+    if wait:
+        await hold(context.session_id)
+    return Suspend(question, until=None if seconds is None else timedelta(seconds=seconds))
 
 
 async def approve(call):
@@ -101,11 +119,20 @@ async def factory():
             if "slow_to_make" in name:
                 note(name, "making")
                 await hold(name)
+            if "flaky" in name and not is_released(name):
+                note(name, "failed")
+                raise ConnectionError("the settings service is down")
+            system = f"{os.getpid()} {name!a}"
+            helper = agent_tool(
+                lambda: BareLoop(client, system=system, tools=[refund, sleep]),
+                name="helper",
+                description="Ask a helper.",
+            )
             return BareLoop(
                 client,
                 journal=None if "no_journal" in name else journal,
-                system=f"{os.getpid()} {name!a}",
-                tools=[charge, stubborn, refund],
+                system=system,
+                tools=[charge, stubborn, refund, *[sleep, helper] * ("sleepy" in name)],
                 approve=approve,
                 compactor=Forgetful() if "compacted" in name else None,
                 on_event=on_event,
