@@ -104,7 +104,8 @@ class Chat(Plugin):
         self._token = trio.lowlevel.current_trio_token()
         earlier = prompts.earlier_prompts() if store else []
         self._editor = Editor(self, {name: each[1] for name, each in _COMMANDS.items()}, earlier)
-        self._narrator = Narrator(self._editor, is_watching=True)
+        self._say = self._editor.screen.say
+        self._narrator = Narrator(self._editor.screen, is_watching=True)
         self._questions = Questions(self._narrator, self._read_answer, chat=True)
         self._scope = trio.CancelScope()
         self._work = trio.CancelScope()  # Around what one line sets off.
@@ -123,16 +124,16 @@ class Chat(Plugin):
         self._interrupts.on_stop = self._cancel_turn
         self._interrupts.on_exit = editor.close
         for problem in self._setup.problems:
-            editor.say("warning", problem)
+            self._say("warning", problem)
         editor.start()
         try:
-            with self._scope, capture_strays(editor):
+            with self._scope, capture_strays(editor.screen):
                 await self._converse(_new_session_id() if session_id is None else session_id)
                 while True:
                     await self._converse(_new_session_id())
         finally:
             for text in self._queued:
-                editor.say("warning", f"not sent: {prompts.plain(text)}")
+                self._say("warning", f"not sent: {prompts.plain(text)}")
             self._queued.clear()
             editor.close()
         if self._failure:
@@ -152,14 +153,14 @@ class Chat(Plugin):
                 await self._obey("/retry", "")
             while True:
                 await self._until(lambda: self._queued)
-                self._editor.say("user", f"> {prompts.plain(self._queued[0])}")
+                self._say("user", f"> {prompts.plain(self._queued[0])}")
                 command, argument = parse_command(self._take_line())
                 if command == "/clear":
                     return
                 await self._obey(command, argument)
 
     async def _greet(self) -> None:
-        loop, options, say = self._loop, self._setup.options, self._editor.say
+        loop, options, say = self._loop, self._setup.options, self._say
         self._spent.clear()
         facts = [
             options.model,
@@ -206,15 +207,13 @@ class Chat(Plugin):
             if self._work.cancelled_caught:
                 raise TurnCancelled
         except TurnCancelled:
-            self._editor.say("note", "stopped")
+            self._say("note", "stopped")
         except LoopError as error:
-            self._editor.say("error", f"error: {advise(error)}{_way_out(error, command)}")
+            self._say("error", f"error: {advise(error)}{_way_out(error, command)}")
         finally:
             self._busy = self._stopping = False
         if self._loop.pending:
-            self._editor.say(
-                "note", "a call still waits; /retry goes on, and a prompt withdraws it"
-            )
+            self._say("note", "a call still waits; /retry goes on, and a prompt withdraws it")
         if not command and not self._has_begun:
             self._editor.offer(argument)
 
@@ -236,7 +235,7 @@ class Chat(Plugin):
     # Prompts and commands
 
     async def _prompt(self, line: str) -> None:
-        say, workspace = self._editor.say, self._setup.options.workspace
+        say, workspace = self._say, self._setup.options.workspace
         files, missing = prompts.mentions(line, workspace)
         parts, text = prompts.read_files(files), prompts.plain(line)
         for name in missing:
@@ -268,7 +267,7 @@ class Chat(Plugin):
             so_far = total.input_tokens + total.output_tokens
             notes += [f"tokens: {tokens(turn)}", f"{so_far:,} so far"]
         if notes:
-            self._editor.say("note", " · ".join(notes))
+            self._say("note", " · ".join(notes))
 
     async def _run(self, prompt: Prompt | None) -> None:
         try:
@@ -302,15 +301,15 @@ class Chat(Plugin):
         # First, so that it is there for whoever reads on.
         self._editor.offer(self._editor.as_typed(dropped[0].text))
         for message in dropped:
-            self._editor.say("note", f"dropped the turn: {one_line(message.text, 60)}")
-        self._editor.say("note", "edits to files stay, as does all else that tools did")
+            self._say("note", f"dropped the turn: {one_line(message.text, 60)}")
+        self._say("note", "edits to files stay, as does all else that tools did")
 
     async def _model(self, name: str) -> None:
         if name:
             await self._setup.switch_model(self._loop, name)
             if self._loop.history:
                 await self._remember()
-        self._editor.say("note", f"model: {self._setup.options.model}")
+        self._say("note", f"model: {self._setup.options.model}")
 
     async def _compact(self) -> None:
         if self._loop.pending:
@@ -323,13 +322,13 @@ class Chat(Plugin):
         finally:
             self._loop.compactor = usual
         if done is None:
-            self._editor.say("note", "there is nothing to compact yet")
+            self._say("note", "there is nothing to compact yet")
 
     async def _show_usage(self) -> None:
         turn, total = await self._usage()
         size, window = estimate_tokens(self._loop.history), self._setup.context_window
         room = f"of a window of {window:,}" if window else "and the window is not known"
-        self._editor.say(
+        self._say(
             "note",
             f"last turn: {tokens(turn)}\n"
             f"conversation: {tokens(total)}\n"
@@ -362,14 +361,14 @@ class Chat(Plugin):
             command: str | None = parse_command(line)[0]
         except ConfigError as error:
             command = None
-            self._editor.say("warning", str(error))
+            self._say("warning", str(error))
         if asked:
             self._answers[asked] = prompts.plain(line) if command == "" else None
         if command == "/quit":
             self._quit()
         elif command == "/help":
-            self._editor.say("user", "> /help")
-            self._editor.say("note", _HELP)
+            self._say("user", "> /help")
+            self._say("note", _HELP)
         elif command or (command == "" and line.strip() and not asked):
             self._queued.append(line)
         self._changed.unpark_all()

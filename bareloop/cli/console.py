@@ -68,6 +68,7 @@ class Console:
         self._colour = self._err.is_terminal and not (
             os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
         )
+        self.columns = terminal_size().columns
         self._stop = stop
         self._failure: OSError | None = None
         crlf = "\n" if self._out.is_terminal else "\r\n"
@@ -78,10 +79,6 @@ class Console:
         self._jobs = queue.SimpleQueue[Callable[[], object]]()
         self._backlog = 0
         threading.Thread(target=self._work, name="bareloop output", daemon=True).start()
-
-    @property
-    def width(self) -> int:
-        return terminal_size().columns
 
     @property
     def can_render(self) -> bool:

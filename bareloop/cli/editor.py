@@ -1,7 +1,7 @@
 """The chat's terminal: a prompt that stays at the bottom while the transcript scrolls past.
 
 prompt_toolkit needs asyncio, so it has a thread of its own. That also keeps the keys working while
-a tool blocks trio. Text goes to that thread through a queue, and is printed just before a redraw.
+a tool blocks trio. It prints the transcript's finished rows just before each redraw.
 
 A question takes over the prompt only once the user has paused, and only keys typed after it has
 appeared can answer it. The draft is put aside meanwhile.
@@ -16,7 +16,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Literal, Protocol
+from typing import Protocol
 
 from prompt_toolkit.application import Application, run_in_terminal
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
@@ -34,10 +34,10 @@ from prompt_toolkit.styles import Style
 from prompt_toolkit.widgets import SearchToolbar, TextArea
 
 from bareloop.adapters import valid_unicode
-from bareloop.cli.narrator import Kind, ReplyEnd
+from bareloop.cli.narrator import Kind
 from bareloop.cli.prompts import TYPED_AT, plain
 from bareloop.cli.rows import Rows
-from bareloop.cli.text import literal, one_line, visible
+from bareloop.cli.text import literal, one_line, terminal_size, visible
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _STYLE = {
@@ -82,13 +82,13 @@ class Listener(Protocol):
 
 
 class Editor:
-    """A `Screen`, with line editing. Its public methods are for other threads."""
+    """A prompt below the transcript in `screen`. Its public methods are for other threads."""
 
     def __init__(self, listener: Listener, commands: dict[str, str], earlier: list[str]) -> None:
         """Tab offers the `commands`, with what each does. Up recalls the `earlier` prompts."""
         self._listener = listener
         self._jobs: deque[Callable[[], object]] = deque()
-        self._rows = Rows()
+        self.screen = Rows(lambda _: self._app.invalidate())
         self._due: Asking | None = None  # Not shown yet.
         self._question: Asking | None = None
         self._draft = Document()  # What the prompt held when the question appeared.
@@ -137,27 +137,6 @@ class Editor:
         """Print what is left and restore the terminal. Blocks briefly."""
         self._closed = True
         self._thread.join(2)
-
-    @property
-    def size(self) -> tuple[int, int]:
-        size = self._app.output.get_size()
-        return size.columns, size.rows
-
-    @property
-    def width(self) -> int:
-        return self.size[0]
-
-    def stream(self, kind: Literal["answer", "reasoning"], piece: str) -> None:
-        self._post(lambda: self._rows.stream(kind, piece))
-
-    def end(self, how: ReplyEnd) -> None:
-        self._post(lambda: self._rows.end(how))
-
-    def say(self, kind: Kind, text: str) -> None:
-        self._post(lambda: self._rows.say(kind, text))
-
-    def progress(self, piece: str) -> None:
-        self._post(lambda: self._rows.progress(piece))
 
     def ask(self, question: Asking | None) -> None:
         """Have the next line answer this. None withdraws it."""
@@ -219,7 +198,7 @@ class Editor:
             if self._due:
                 self._open_question()
             await asyncio.sleep(0.1)
-        self.end("cut")
+        self.screen.end("cut")
         self._app.exit()
 
     def _on_typing(self) -> None:
@@ -237,7 +216,7 @@ class Editor:
             self._question, self._due, self._draft = self._due, None, buffer.document
             buffer.reset()
             for kind, text in self._question.details:
-                self._rows.say(kind, text)
+                self.screen.say(kind, text)
             self._catch_up()
             self._app.invalidate()
 
@@ -248,10 +227,11 @@ class Editor:
             self._typed_at = 0.0
 
     def _catch_up(self) -> None:
-        self._rows.columns, self._rows.height = self.size
+        self.screen.columns, self.screen.height = terminal_size()
+        text = self.screen.take()  # First, so that no row is seen ahead of an earlier job.
         for _ in range(len(self._jobs)):
             self._jobs.popleft()()
-        if text := self._rows.take():
+        if text:
             self._app.renderer.erase()
             self._app.output.write_raw(text)
             self._app.output.flush()
@@ -262,8 +242,8 @@ class Editor:
 
     def _live(self) -> StyleAndTextTuples:
         """What lies between the transcript and the prompt."""
-        room = self.width - 1
-        lines = to_formatted_text(ANSI("".join(f"{row}\n" for row in self._rows.tail())))
+        room = self.screen.columns - 1
+        lines = to_formatted_text(ANSI("".join(f"{row}\n" for row in self.screen.tail())))
         for text in self._listener.pending()[-3:]:
             lines.append(("class:note", "\n" + one_line(f"queued: {plain(text)}", room)))
         style, status = self._status(room)

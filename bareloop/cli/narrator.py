@@ -59,8 +59,7 @@ _DIFF_LINES = 40
 class Screen(Protocol):
     """Takes any text as it came: escaping it is the screen's job. `say` is thread-safe."""
 
-    @property
-    def width(self) -> int: ...
+    columns: int
 
     def stream(self, kind: Literal["answer", "reasoning"], piece: str) -> None: ...
 
@@ -224,7 +223,7 @@ class Narrator(Plugin):
 
     @property
     def _room(self) -> int:
-        return max(self.screen.width - 1, 60)
+        return max(self.screen.columns - 1, 60)
 
 
 class _Inset:
@@ -234,10 +233,7 @@ class _Inset:
         self._outer = outer
         self._lead = f"   {one_line(name, 64)} | "
         self._reply: list[str] = []
-
-    @property
-    def width(self) -> int:
-        return self._outer.width - len(self._lead)
+        self.columns = outer.columns - len(self._lead)
 
     def stream(self, kind: Literal["answer", "reasoning"], piece: str) -> None:
         if kind == "answer":

@@ -7,7 +7,6 @@ import json
 import os
 import sys
 import threading
-from typing import Literal
 
 import trio
 
@@ -25,7 +24,7 @@ from bareloop.adapters import open_plain_nursery
 from bareloop.cli import prompts
 from bareloop.cli.console import Console
 from bareloop.cli.interrupts import Interrupts
-from bareloop.cli.narrator import CUT_SHORT, Kind, Narrator, ReplyEnd, Screen, capture_strays
+from bareloop.cli.narrator import CUT_SHORT, Narrator, Screen, capture_strays
 from bareloop.cli.questions import Details, Questions
 from bareloop.cli.setup import Setup
 from bareloop.cli.text import erase, terminal_size
@@ -45,10 +44,10 @@ async def run_once(
 ) -> int:
     """Gives the exit status. A saved or default `stream` does not count as the flag."""
     console, as_json = Console(interrupts.stop, stream=bool(args.stream)), args.json
-    rendered = None
+    painter = None
     if console.can_render and not as_json and importlib.util.find_spec("rich"):
-        rendered = _Rendered(console)
-    screen: Screen = rendered or console
+        painter = _Painter(console)
+    screen: Screen = painter.screen if painter else console
 
     async def read(details: Details, question: str) -> str:
         for kind, text in details:
@@ -80,7 +79,7 @@ async def run_once(
                     screen.say("warning", _SLOW_STOP)
 
     attended = is_attended()
-    narrator = Narrator(screen, is_watching=bool(rendered))
+    narrator = Narrator(screen, is_watching=bool(painter))
     questions = Questions(narrator, read if attended else None, chat=False)
     loop = setup.make_loop(journal, ask=questions.approve if attended else None)
     loop.plugins.append(_JsonLines(console) if as_json else narrator)
@@ -89,8 +88,8 @@ async def run_once(
     patience = trio.CancelScope(shield=True)
     async with console.flushing(), open_plain_nursery() as nursery:
         nursery.start_soon(explain_a_slow_stop)
-        if rendered:
-            nursery.start_soon(rendered.keep_drawing)
+        if painter:
+            nursery.start_soon(painter.keep_drawing)
         try:
             with capture_strays(screen):
                 output = await turn(prompt)
@@ -127,58 +126,36 @@ class _JsonLines(Plugin):
         self._console.print(json.dumps(to_dict(event)))
 
 
-class _Rendered:
-    """A `Screen` for a terminal, which renders Markdown and draws its unfinished rows in place."""
+class _Painter:
+    """Renders a turn on a terminal, and draws the unfinished rows in place."""
 
     def __init__(self, console: Console) -> None:
         from bareloop.cli.rows import Rows
 
+        self.screen = Rows(self._on_change)
         self._console = console
-        self._rows = Rows()
-        self._rows.columns, self._rows.height = terminal_size()
         self._tail: list[str] = []
         self._is_stale = False
         self._lock = threading.RLock()
-
-    @property
-    def width(self) -> int:
-        return self._console.width
-
-    def stream(self, kind: Literal["answer", "reasoning"], piece: str) -> None:
-        with self._lock:
-            self._rows.stream(kind, piece)
-            self._is_stale = True
-
-    def end(self, how: ReplyEnd) -> None:
-        with self._lock:
-            self._rows.end(how)
-            self._draw()
-
-    def say(self, kind: Kind, text: str) -> None:
-        with self._lock:
-            self._rows.say(kind, text)
-            self._draw()
-
-    def progress(self, piece: str) -> None:
-        with self._lock:
-            self._rows.progress(piece)
-            self._is_stale = True
 
     async def keep_drawing(self) -> None:
         """Pieces may come far faster than it is worth drawing them."""
         while True:
             await trio.sleep(0.03)
-            with self._lock:
-                if self._is_stale:
-                    self._draw()
+            if self._is_stale:
+                self._on_change(is_urgent=True)
 
-    def _draw(self) -> None:
-        rows, old, self._is_stale = self._rows, self._tail, False
-        rows.columns, rows.height = terminal_size()
-        finished, self._tail = rows.take(), rows.tail()
-        if finished or self._tail != old:
-            tail = "".join(f"{row}\n" for row in self._tail)
-            self._console.draw(erase(len(old)) + finished + tail)
+    def _on_change(self, is_urgent: bool) -> None:
+        self._is_stale = not is_urgent
+        if not is_urgent:
+            return
+        with self._lock:
+            rows, old = self.screen, self._tail
+            rows.columns, rows.height = terminal_size()
+            finished, self._tail = rows.take(), rows.tail()
+            if finished or self._tail != old:
+                tail = "".join(f"{row}\n" for row in self._tail)
+                self._console.draw(erase(len(old)) + finished + tail)
 
 
 def _drop_typeahead() -> None:

@@ -1,4 +1,4 @@
-"""A transcript, as the rows of a terminal. No I/O.
+"""A transcript, as the rows of a terminal.
 
 Finished rows are written once and scroll away. What is not finished, such as an open block of
 Markdown or a running command's latest output, is the *tail*, which the terminal draws again below
@@ -7,7 +7,9 @@ them. Only styles leave this module: any other control character is spelled out.
 
 import os
 import re
+import threading
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from rich.cells import cell_len
@@ -18,7 +20,7 @@ from rich.text import Text
 
 from bareloop.cli import markdown
 from bareloop.cli.narrator import Kind, ReplyEnd
-from bareloop.cli.text import Pieces, erase, last_lines, visible
+from bareloop.cli.text import Pieces, erase, last_lines, terminal_size, visible
 
 _STYLES = {
     "reasoning": "bright_black italic",
@@ -51,10 +53,16 @@ class _Row(NamedTuple):
 
 
 class Rows:
-    """Takes text as it came, and gives what to write to a terminal of `columns` and `height`."""
+    """A `Screen` for a terminal of `columns` and `height`. It is safe from any thread.
 
-    def __init__(self) -> None:
-        self.columns, self.height = 80, 24
+    After each change it calls `changed`, with whether that should be seen at once. The terminal
+    then writes what it can `take`, and the `tail` below that.
+    """
+
+    def __init__(self, changed: Callable[[bool], object] = lambda is_urgent: None) -> None:
+        self.columns, self.height = terminal_size()
+        self._changed = changed
+        self._lock = threading.RLock()
         self._console = Console(color_system="standard", legacy_windows=False, theme=markdown.THEME)
         self._colourless = bool(os.environ.get("NO_COLOR"))
         self._out: list[str] = []
@@ -68,25 +76,70 @@ class Rows:
 
     def take(self) -> str:
         """What has been finished since the last call."""
-        out, self._out = self._out, []
-        return "".join(out)
+        with self._lock:
+            out, self._out = self._out, []
+            return "".join(out)
 
     def stream(self, kind: Kind, piece: str) -> None:
-        if self._attempt is None:
-            self._attempt, self._tallest_tail = deque(maxlen=1000), 0
-            self._before = self._kind, self._after_blank
-        if kind != self._streaming:
-            self._finish()
-            self._open(kind)
-        self._add(self._pieces.feed(piece))
+        with self._lock:
+            if self._attempt is None:
+                self._attempt, self._tallest_tail = deque(maxlen=1000), 0
+                self._before = self._kind, self._after_blank
+            if kind != self._streaming:
+                self._finish()
+                self._open(kind)
+            self._add(self._pieces.feed(piece))
+        self._changed(False)
 
     def end(self, how: ReplyEnd = "answer") -> None:
-        """A discarded attempt is erased, as far as it is still on the screen."""
-        if how != "discarded":
-            self._finish()
-        rows, self._attempt = self._attempt, None
-        self._open("answer")
-        if how != "discarded" or not rows:
+        with self._lock:
+            if how == "discarded":
+                self._take_back()
+            else:
+                self._finish()
+            self._attempt = None
+            self._open("answer")
+        self._changed(True)
+
+    def progress(self, piece: str) -> None:
+        """The latest lines of this are the tail, until something is said."""
+        with self._lock:
+            self._progress = (self._progress + piece)[-_RECENT_CHARS:]
+        self._changed(False)
+
+    def say(self, kind: Kind, text: str) -> None:
+        with self._lock:
+            self._progress = ""
+            for line in visible(text).split("\n"):
+                if kind in _VERBATIM:
+                    rows = [Text(line, _DIFF_STYLES.get(line[:1], "") if kind == "diff" else "")]
+                else:
+                    rows = self._hanging(line)
+                self._write(kind, rows, is_kept=True)
+        self._changed(True)
+
+    def tail(self) -> list[str]:
+        """The last rows of what is not finished. None is as wide as the terminal."""
+        with self._lock:
+            console = self._sized()
+            if self._blocks.is_short:
+                texts = [
+                    row for each in self._blocks.rest() for row in markdown.render(each, console)
+                ]
+            else:
+                texts = list(map(Text, self._recent.split("\n")))
+            if texts and not self._after_blank and self._kind != self._streaming:
+                texts.insert(0, Text())
+            for line in last_lines(self._progress, _PROGRESS_ROWS):
+                texts.append(Text(f"   {visible(line)}"[: 2 * console.width], "bright_black"))
+            room = max(self.height // 2, 1)
+            rows = [row for text in texts[-room:] for row in text.wrap(console, console.width)]
+            self._tallest_tail = max(self._tallest_tail, min(len(rows), room))
+            return [self._paint(self._streaming, row) for row in rows[-room:]]
+
+    def _take_back(self) -> None:
+        """Erase the attempt, as far as it is still on the screen."""
+        if not (rows := self._attempt):
             return
         # After a resize, err towards leaving text rather than erasing what came before it.
         height = sum(-(-row.cells // max(row.columns, self.columns)) or 1 for row in rows)
@@ -94,36 +147,8 @@ class Rows:
         self._out += [row.text for row in rows if row.is_kept]
         self._kind, self._after_blank = self._before
         if height > self.height - self._tallest_tail - 6:
-            self.say("warning", "[the start of the discarded reply may remain above]")
-
-    def progress(self, piece: str) -> None:
-        """The latest lines of this are the tail, until something is said."""
-        self._progress = (self._progress + piece)[-_RECENT_CHARS:]
-
-    def say(self, kind: Kind, text: str) -> None:
-        self._progress = ""
-        for line in visible(text).split("\n"):
-            if kind in _VERBATIM:
-                rows = [Text(line, _DIFF_STYLES.get(line[:1], "") if kind == "diff" else "")]
-            else:
-                rows = self._hanging(line)
-            self._write(kind, rows, is_kept=True)
-
-    def tail(self) -> list[str]:
-        """The last rows of what is not finished. None is as wide as the terminal."""
-        console = self._sized()
-        if self._blocks.is_short:
-            texts = [row for each in self._blocks.rest() for row in markdown.render(each, console)]
-        else:
-            texts = list(map(Text, self._recent.split("\n")))
-        if texts and not self._after_blank and self._kind != self._streaming:
-            texts.insert(0, Text())
-        for line in last_lines(self._progress, _PROGRESS_ROWS):
-            texts.append(Text(f"   {visible(line)}"[: 2 * console.width], "bright_black"))
-        room = max(self.height // 2, 1)
-        rows = [row for text in texts[-room:] for row in text.wrap(console, console.width)]
-        self._tallest_tail = max(self._tallest_tail, min(len(rows), room))
-        return [self._paint(self._streaming, row) for row in rows[-room:]]
+            told = Text("[the start of the discarded reply may remain above]")
+            self._write("warning", [told], is_kept=True)
 
     def _open(self, kind: Kind) -> None:
         self._streaming = kind

@@ -104,7 +104,7 @@ async def _delete(store: Store, session_id: str) -> None:
 
 async def _show(store: Store, console: Console, session_id: str, args: argparse.Namespace) -> None:
     head, records = await store.reader.head(session_id), await store.export(session_id)
-    timeline = Timeline(max(console.width - (1 if args.plain else 11), 60))
+    timeline = Timeline(max(console.columns - (1 if args.plain else 11), 60))
     entries = (each for at, record in enumerate(records) for each in timeline.entries(at, record))
     if args.json:
         whole = {

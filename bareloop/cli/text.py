@@ -81,10 +81,11 @@ def erase(rows: int) -> str:
 
 
 def terminal_size() -> os.terminal_size:
-    """That of stderr, or a generous one if that is no terminal."""
-    with contextlib.suppress(OSError):
-        if (size := os.get_terminal_size(2)).columns:
-            return size
+    """That of stderr or stdout, or a generous one if neither is a terminal."""
+    for number in 2, 1:
+        with contextlib.suppress(OSError):
+            if (size := os.get_terminal_size(number)).columns:
+                return size
     return os.terminal_size((200, 50))
 
 

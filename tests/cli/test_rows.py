@@ -1,5 +1,6 @@
 """Rendering, judged by what an emulated terminal shows."""
 
+import os
 import re
 import sys
 
@@ -32,7 +33,8 @@ def shown(text, columns=80, height=24):
 
 
 @pytest.fixture(autouse=True)
-def in_colour(monkeypatch):
+def in_colour_on_a_small_terminal(monkeypatch):
+    monkeypatch.setattr("os.get_terminal_size", lambda _: os.terminal_size((80, 24)))
     monkeypatch.delenv("NO_COLOR", raising=False)
 
 
