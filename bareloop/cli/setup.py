@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import itertools
+import json
 import os
 import sys
 import traceback
@@ -26,7 +27,7 @@ from bareloop import (
     Tool,
     open_client,
 )
-from bareloop.adapters import open_plain_nursery
+from bareloop.adapters import estimate_text, open_plain_nursery
 from bareloop.cli import config
 from bareloop.cli.config import Layer
 from bareloop.cli.text import describe, warn_if_slow
@@ -34,6 +35,10 @@ from bareloop.cli.text import describe, warn_if_slow
 if TYPE_CHECKING:
     from bareloop.integrations.mcp import McpTools
     from bareloop.integrations.workspace import Ask, Workspace
+
+# MCP tools that would take more than this share of the window are left for the model to find.
+_MCP_SHARE = 0.1
+_USUAL_WINDOW = 100_000
 
 
 class Setup:
@@ -222,6 +227,10 @@ class Setup:
             *dict.fromkeys(each.instructions for each in served),
             options.system,
         ]
+        schemas = json.dumps([each.spec.as_json() for server in served for each in server])
+        if estimate_text(schemas) > (self.context_window or _USUAL_WINDOW) * _MCP_SHARE:
+            for server in served:
+                server.defer()
         loop = BareLoop(
             self._client,
             system="\n\n".join(filter(None, system)),

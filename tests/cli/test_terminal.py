@@ -285,7 +285,7 @@ def test_a_reply_of_2000_lines_is_all_there_once(cli, server):
 SERVER = """
 import json, pathlib, sys
 tools = [
-    {"name": "commit", "inputSchema": {"type": "object"}},
+    {"name": "commit", "description": "word " * 900, "inputSchema": {"type": "object"}},
     {"name": "log", "inputSchema": {"type": "object"}, "annotations": {"readOnlyHint": True}},
 ]
 for request in map(json.loads, sys.stdin):
@@ -353,6 +353,16 @@ def test_logging_in_to_a_hosted_server(cli, server):
     assert cli.finish(login).returncode == 0
     cli.run("--mcp", "mcp.json", "--no-guard-mcp", "go")
     assert result(server.requests[1]).text == "pong"
+
+
+def test_mcp_tools_that_would_fill_the_window_are_found_on_demand(cli, server):
+    server.add(Call("find_tools", {"query": "log"}), Call("git__log"), "Done.")
+    flags = serve(cli)
+    assert cli.run(*flags, "--context-window", "8000", "go").stdout == "Done.\n"
+    first, second, _ = [set(request.tools) for request in server.requests]
+    assert first == {"find_tools", "search_past", "read_past"}
+    assert second - first == {"git__log"}
+    assert (cli.folder / "log").exists()
 
 
 def test_a_file_without_a_server_is_named(cli):
