@@ -7,6 +7,7 @@ that it got the whole text.
 import argparse
 import asyncio
 import contextlib
+import functools
 import itertools
 import json
 import resource
@@ -18,19 +19,23 @@ from collections.abc import Iterator
 from statistics import median, quantiles
 from typing import Any
 
+import httpx
 import trio
 
 from bareloop import (
     BareLoop,
     Emit,
+    Journal,
     Message,
     Reply,
     Request,
+    SlidingWindow,
     StopReason,
     Usage,
     open_runner,
     open_store,
 )
+from bareloop.integrations.web import serve
 from benchmarks.orders import Order, expect, words
 from benchmarks.tables import number, table
 
@@ -124,6 +129,60 @@ async def _submit_delays(path: str, count: int) -> list[float]:
     return delays
 
 
+async def _long_chat(path: str, turns: int, samples: int) -> tuple[float, float, float]:
+    """The ms to send a message and to load the page, and the longest stall of other tasks."""
+    model, sends, loads, stalls = _Stopwatch(), [], [], [0.0]
+
+    def make_loop(journal: Journal) -> BareLoop:
+        return BareLoop(model, journal=journal, compactor=SlidingWindow(context_window=1500))
+
+    async def notice_stalls() -> None:
+        while True:
+            began = time.perf_counter()
+            await trio.sleep(0.001)
+            stalls.append(time.perf_counter() - began)
+
+    async with open_store(path) as store, open_runner(store, make_loop) as runner:
+        async with store.open("c") as journal:
+            loop = make_loop(journal)
+            for n in range(turns):
+                await loop.turn(f"Question {n}: is it so, as you said that it would be?")
+        async with trio.open_nursery() as nursery:
+            url = await nursery.start(functools.partial(serve, runner, port=0))
+            async with httpx.AsyncClient(base_url=url, trust_env=False) as browser:
+                for n in range(samples):
+                    message = {
+                        "id": f"m{n}",
+                        "role": "user",
+                        "parts": [{"type": "text", "text": "?"}],
+                    }
+                    began = time.perf_counter()
+                    answer = await browser.post("api/chat", json={"id": "c", "message": message})
+                    sends.append(time.perf_counter() - began)
+                    expect("a whole answer", '"finishReason":"stop"' in answer.text, True)
+                await browser.get("api/page/c/view")  # The first one imports and builds a parser.
+                nursery.start_soon(notice_stalls)
+                for _ in range(samples):
+                    began = time.perf_counter()
+                    view = await browser.get("api/page/c/view")
+                    loads.append(time.perf_counter() - began)
+                    expect("the last turn", view.json()["turns"][-1]["number"], turns + samples - 1)
+            nursery.cancel_scope.cancel()
+    return median(sends) * 1000, median(loads) * 1000, max(stalls) * 1000
+
+
+def long_chats(quick: bool) -> None:
+    sizes, samples = ((20, 60), 3) if quick else ((100, 10_000), 50)
+    with tempfile.TemporaryDirectory() as folder:
+        short, long = (trio.run(_long_chat, f"{folder}/{n}.db", n, samples) for n in sizes)
+    names = "Send a message", "Load the page", "Longest stall during a load"
+    rows = [
+        [name, f"{number(one)} ms", f"{number(other)} ms", f"{other / one:.2f}x"]
+        for name, one, other in zip(names, short, long, strict=True)
+    ]
+    print(table(["", *(f"At {n:,} turns" for n in sizes), "Ratio (target 2x)"], rows))
+
+
 def main(quick: bool) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(8192, hard % 2**63)), hard))
@@ -149,4 +208,9 @@ def main(quick: bool) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.web", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="sizes too small to mean anything")
-    main(parser.parse_args().quick)
+    parser.add_argument("--long-chats", action="store_true", help="only the cost of a long past")
+    args = parser.parse_args()
+    if not args.long_chats:
+        main(args.quick)
+        print()
+    long_chats(args.quick)

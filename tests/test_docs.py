@@ -181,20 +181,10 @@ def test_the_asyncio_guide_watches_a_submitted_turn(run, capsys):
     assert re.fullmatch(r"TurnStarted.*TextDelta.*TurnEnded.*", capsys.readouterr().out, re.S)
 
 
-def test_the_web_guide_keeps_users_apart(run):
-    owners = {}
-
-    async def claim_or_check_owner(session_id, user):
-        return owners.setdefault(session_id, user) == user
-
-    authorize = run(blocks(DOCS / "web.md")[3][1])["authorize"]
-    authorize.__globals__["claim_or_check_owner"] = claim_or_check_owner
-
-    def asks(user, chat):
-        return trio.run(authorize, Request({"type": "http", "session": {"user": user}}), chat)
-
-    assert [asks(user, None) for user in (None, "ann")] == [False, True]
-    assert [asks(user, "chat") for user in (None, "ann", "bob")] == [False, True, False]
+def test_the_web_guide_names_the_user(run):
+    user = run(blocks(DOCS / "web.md")[3][1])["user"]
+    sessions = {}, {"user": "ann"}
+    assert [user(Request({"type": "http", "session": it})) for it in sessions] == [None, "ann"]
 
 
 def test_the_web_guide_makes_a_loop_and_mounts_the_page(run):

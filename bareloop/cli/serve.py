@@ -57,7 +57,7 @@ def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     require_extra("web", "starlette", "hypercorn")
     from bareloop.integrations.web import serve
-    from bareloop.integrations.web.guard import is_loopback
+    from bareloop.integrations.web.access import is_loopback
 
     given = os.environ.pop("BARELOOP_TOKEN", "")  # No tool's command is to inherit it.
     if args.no_token and not is_loopback(args.host):

@@ -2,9 +2,8 @@
 
 from bareloop.adapters import require_extra
 
-require_extra("web", "starlette")
+require_extra("web", "starlette", "markdown_it", "linkify_it", "pygments", "charset_normalizer")
 
-from bareloop.integrations.web.app import create_app  # noqa: E402
-from bareloop.integrations.web.server import serve  # noqa: E402
+from bareloop.integrations.web.app import create_app, serve  # noqa: E402
 
 __all__ = ["create_app", "serve"]

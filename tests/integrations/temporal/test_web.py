@@ -35,8 +35,7 @@ async def test_an_edit_of_any_prompt_in_line_takes_its_place(chats, runner):
     assert await chat.history() == ["first", "Half...", "ahead", "Re: ahead", "new", "Re: new"]
 
 
-async def test_an_edit_needs_no_worker(chats, open_another, monkeypatch):
-    monkeypatch.setattr("bareloop.integrations.web.actions._PATIENCE", 0)
+async def test_an_edit_needs_no_worker(chats, open_another):
     name = chats().name
     async with (
         open_another(task_queue="unserved") as runner,

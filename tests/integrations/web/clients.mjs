@@ -28,6 +28,19 @@ async function until(condition) {
   while (!condition()) await new Promise((resolve) => setTimeout(resolve, 5));
 }
 
+/** CopilotKit, with one agent on the app. */
+async function makeCopilot(url, options) {
+  const require = createRequire(`${modules}/@copilotkit/core/`);
+  const { HttpAgent } = await import(pathToFileURL(require.resolve("@ag-ui/client")));
+  const agent = new HttpAgent({ url: `${url}api/agui`, threadId: "c", agentId: "default" });
+  const core = new lib.CopilotKitCore({ agents__unsafe_dev_only: { default: agent }, ...options });
+  const say = (id, content) => {
+    agent.addMessage({ id, role: "user", content });
+    return core.runAgent({ agent });
+  };
+  return { core, agent, say };
+}
+
 const kept = {};
 const AsyncFunction = until.constructor;
 for await (const line of createInterface({ input: process.stdin })) {
@@ -40,6 +53,7 @@ for await (const line of createInterface({ input: process.stdin })) {
     chat: (options, id = "c") => makeChat(url, id, options),
     stored: async (id = "c") => (await fetch(`${url}api/chat/${id}/messages`)).json(),
     stop: (id = "c") => fetch(`${url}api/chat/${id}/stop`, { method: "POST" }),
+    copilot: (options) => makeCopilot(url, options),
     agent: (options) => new lib.HttpAgent({ url: `${url}api/agui`, threadId: "c", ...options }),
   };
   let answer;

@@ -26,7 +26,7 @@ def node_with(package):
                 line = await trio.to_thread.run_sync(node.stdout.readline, abandon_on_cancel=True)
             answer = json.loads(line)
             assert "error" not in answer, answer["error"]
-            assert not answer["warnings"]
+            assert not answer["warnings"], answer["warnings"]
             return answer.get("value")
 
         try:

@@ -7,6 +7,7 @@ import itertools
 import json
 import tempfile
 import threading
+from datetime import UTC, datetime
 from pathlib import Path
 
 import httpx
@@ -21,6 +22,7 @@ from bareloop import (
     Suspend,
     Tool,
     ToolContext,
+    agent_tool,
     open_runner,
     open_store,
     tool,
@@ -32,6 +34,7 @@ from bareloop.testing import ScriptedClient
 PNG = base64.b64decode(
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 )
+DEADLINE = datetime(2099, 6, 15, 12, tzinfo=UTC)
 _ids = itertools.count()
 
 
@@ -40,6 +43,7 @@ class Agent:
 
     def __init__(self, model=None, **loop_options):
         self.model = model or ScriptedClient()
+        self.helper = ScriptedClient()  # The model of the agent behind `delegate`.
         self.ran = []
         self.loop_options = loop_options
         self._released = threading.Event()
@@ -75,12 +79,23 @@ class Agent:
             """Fail."""
             raise FileNotFoundError("/srv/private/sk-secret.txt")
 
+        @tool
+        async def consult(question: str, context: ToolContext):
+            """Ask the user, or with no question sleep."""
+            if context.wake is None:
+                return Suspend(question=question or None, until=DEADLINE)
+            return f"They said {context.wake.answer}"
+
+        def make_helper():
+            return BareLoop(self.helper, tools=[add, refund, slow, consult])
+
         async def approve(call):
             return Suspend() if call.name == "refund" else True
 
         locate = Tool.from_schema("locate", "Where the user is.", {"type": "object"}, None)
+        delegate = agent_tool(make_helper, name="delegate", description="Hand a task over.")
         options = {
-            "tools": [add, refund, slow, broken, locate],
+            "tools": [add, refund, slow, broken, locate, consult, delegate],
             "approve": approve,
             "stream_handler": StreamHandler(backoff=0.01),
             **self.loop_options,
@@ -92,6 +107,7 @@ class Agent:
 async def open_site(*, prefix="", model=None, loop=None, max_waiting=100, **options):
     """An `Agent` that also has a `url`, which ends in a slash, a `runner` and a `browser`."""
     site = Agent(model, **loop or {})
+    options.setdefault("page_tools", ["locate"])
     with tempfile.TemporaryDirectory() as folder:
         async with (
             open_store(Path(folder, "chats.db")) as store,

@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from bareloop import File, Image, Text
+from bareloop import File, Image, Text, ToolResult
 from bareloop.testing import Call, Cut, Say, Stall, Status
 from tests.integrations.web.node import node_with
-from tests.integrations.web.site import PNG, open_site
+from tests.integrations.web.site import DEADLINE, PNG, open_site
 
 
 @pytest.fixture(scope="module")
@@ -167,3 +167,58 @@ async def test_files_and_an_error(js):
         parts = site.model.requests[0].messages[0].parts
         assert parts == (Text("hi"), Image(PNG), File(b"a", "a.txt"))
         assert (await run(js, site, agent="fresh"))[1] == [user("1", content)]
+
+
+async def test_context_reaches_the_model_and_an_unusable_part_fails_no_run(js):
+    async with open_site() as site:
+        site.model.add("Fine")
+        source = {"type": "data", "value": "AAAA", "mimeType": "audio/wav"}
+        content = [{"type": "text", "text": "hi"}]
+        content += [{"type": kind, "source": source} for kind in ("audio", "image")]
+        context = [{"description": "The open order", "value": "7"}]
+        last, _ = await run(js, site, user("1", content), context=context)
+        assert last["result"] == {"status": "done"}
+        told, said, audio, image = (it.text for it in site.model.requests[0].messages[0].parts)
+        assert "The open order: 7" in told and said == "hi"
+        assert "'audio' was left out" in audio and "left out" in image
+        assert "open order" not in str((await run(js, site, agent="fresh"))[1])
+        started = "let e; await agent().runAgent({}, {onRunStartedEvent(it) { e = it.event }})"
+        assert await js(site, f"{started}; return e.protocolVersion") == "1.0"
+
+
+async def test_a_result_may_have_parts_and_content_beside_its_error(js):
+    async with open_site() as site:
+        site.model.add(Say(Call("locate", id="a"), Call("locate", id="b")), "Seen.")
+        await run(js, site, user("1", "hi"))
+        source = {"type": "data", "value": base64.b64encode(PNG).decode(), "mimeType": "image/png"}
+        shot = [{"type": "text", "text": "Here"}, {"type": "image", "source": source}]
+        await run(
+            js,
+            site,
+            {"id": "r", "role": "tool", "toolCallId": "a", "content": shot},
+            {"id": "s", "role": "tool", "toolCallId": "b", "content": "Half", "error": "No GPS"},
+        )
+        assert site.model.requests[-1].messages[-1].tool_results == (
+            ToolResult("a", ["Here", Image(PNG)]),
+            ToolResult("b", "No GPS\nHalf", "error"),
+        )
+        assert (await run(js, site, agent="fresh"))[1][2]["content"] == shot
+
+
+async def test_an_inner_agent_is_shown_and_its_waits_are_answered(js):
+    async with open_site() as site:
+        site.model.add(Call("delegate", {"prompt": "Do it"}, id="d"), "Over.")
+        asks = Call("refund", {"order": 7}, id="r"), Call("consult", {"question": "Which?"}, id="q")
+        site.helper.add(Say("On it.", asks[0]), asks[1], "Did it.")
+        last, _ = await run(js, site, user("1", "hi"))
+        last, _ = await run(js, site, resume=resume(last, approved=True))
+        [asked] = last["outcome"]["interrupts"]
+        assert (asked["toolCallId"], asked["message"]) == ("d/q", "Which?")
+        assert asked["expiresAt"] == DEADLINE.isoformat()
+        answer = {"interruptId": asked["id"], "status": "resolved", "payload": "blue"}
+        for agent, more in ("a", {"resume": [answer]}), ("fresh", {}):
+            _, messages = await run(js, site, agent=agent, **more)
+            inner = [each for each in messages if each.get("subagentRunId") == "d"]
+            said = ["On it.", "Refunded order 7", "", "They said blue", "Did it."]
+            assert [text for _, text in gist(inner)] == said
+            assert messages[-1]["content"] == "Over."

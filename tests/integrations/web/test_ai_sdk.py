@@ -4,10 +4,10 @@ import base64
 
 import pytest
 
-from bareloop import Citation, File, Image, Message, Reply, Text, TextDelta, Usage
-from bareloop.testing import Call, Cut, Say, Stall, Status
+from bareloop import Citation, File, Image, Message, Reply, Text, TextDelta, ToolResult, Usage, tool
+from bareloop.testing import Call, Cut, Say, ScriptedClient, Stall, Status
 from tests.integrations.web.node import node_with
-from tests.integrations.web.site import PNG, open_site
+from tests.integrations.web.site import DEADLINE, PNG, open_site
 
 AUTOMATIC = "sendAutomaticallyWhen: lib.lastAssistantMessageIsCompleteWithApprovalResponses"
 
@@ -55,15 +55,17 @@ async def test_reasoning_tools_and_progress(js):
     async with open_site(ai_sdk=js.version) as site:
         calls = Call("add", {"a": 1, "b": 2}), Call("slow"), Call("broken")
         site.model.add(Say("Let me ", "see.", *calls, reasoning="Hm."), "It is 3.")
-        site.release()
-        seen = await js(
+        await js(
             site,
-            """const seen = [];
+            """const seen = kept.seen = [];
             kept.c = chat({onData: (x) => seen.push(x.data.text), onToolCall: () => seen.push(0)});
-            await kept.c.sendMessage({text: "one\\n\\ntwo"});
-            return seen""",
+            kept.sent = kept.c.sendMessage({text: "one\\n\\ntwo"});
+            await until(() => seen.length)""",
         )
-        assert seen == ["Halfway there"]
+        site.release()
+        assert await js(site, "await kept.sent; return [...new Set(kept.seen)]") == [
+            "Halfway there"
+        ]
         messages = await shown(js, site)
         assert words(messages) == ["one\n\ntwo", "Let me see.It is 3."]
         parts = {part["type"]: part for part in messages[1]["parts"]}
@@ -239,3 +241,91 @@ async def test_files_and_citations(js):
             ("source-url", "https://example.com/a"),
             ("source-document", None),
         ]
+
+
+async def test_an_output_is_an_object_where_the_tool_gave_one(js):
+    @tool
+    def weather(city: str):
+        """The weather."""
+        return {"city": city, "degrees": [7]} if city else "[not JSON"
+
+    async with open_site(ai_sdk=js.version, loop={"tools": [weather]}) as site:
+        site.model.add(Say(*(Call("weather", {"city": each}) for each in ("Oslo", ""))), "Cold")
+        await js(site, "kept.c = chat(); await kept.c.sendMessage({text: 'hi'})")
+        parts = (await shown(js, site))[1]["parts"]
+        assert [each["output"] for each in parts[1:3]] == [
+            {"city": "Oslo", "degrees": [7]},
+            "[not JSON",
+        ]
+
+
+async def test_a_history_that_is_over_the_limit_does_not_block_a_message(js):
+    model = ScriptedClient(default="Fine")
+    async with open_site(ai_sdk=js.version, model=model, max_body=100_000) as site:
+        refusal = await js(
+            site,
+            """kept.c = chat();
+            const send = (size) => kept.c.sendMessage({text: '"]}[', files: [
+              {type: "file", mediaType: "text/plain", url: `data:,${"x".repeat(size)}`}]});
+            for (let n = 0; n < 4; n++) await send(80_000);
+            await kept.c.sendMessage({text: "hi"});
+            await send(100_000);
+            return kept.c.error.message""",
+        )
+        assert "100,000 bytes" in refusal
+        assert words(await site.browser.messages())[-4:] == ['"]}[', "Fine", "hi", "Fine"]
+
+
+async def test_an_output_that_comes_with_the_next_prompt_is_stored_first(js):
+    async with open_site(ai_sdk=js.version) as site:
+        site.model.add(Call("locate", id="p"), "Noted.")
+        await js(
+            site,
+            """kept.c = chat();
+            await kept.c.sendMessage({text: "hi"});
+            await kept.c.addToolOutput({toolCallId: "p", output: "Oslo"});
+            await kept.c.sendMessage({text: "And?"})""",
+        )
+        _, second = site.model.requests
+        assert second.messages[-2].tool_results == (ToolResult("p", "Oslo"),)
+
+
+async def test_a_page_that_is_behind_cannot_regenerate_what_it_takes_for_the_last(js):
+    async with open_site(ai_sdk=js.version, model=ScriptedClient(default="Fine")) as site:
+        await js(site, "kept.c = chat(); await kept.c.sendMessage({text: 'a'})")
+        await site.browser.say("b")
+        assert "changed" in await js(site, "await kept.c.regenerate(); return kept.c.error.message")
+        assert words(await site.browser.messages()) == ["a", "Fine", "b", "Fine"]
+
+
+async def test_an_inner_agent_is_shown_and_its_waits_are_answered(js):
+    answer = """let done;
+        kept.c = chat({messages: kept.c.messages, %s, onFinish: () => done = true});
+        const {id} = kept.c.lastMessage.parts.at(-1).approval;
+        kept.c.addToolApprovalResponse({id, approved: true, reason: "blue"});
+        await until(() => done)"""
+    async with open_site(ai_sdk=js.version) as site:
+        site.model.add(Call("delegate", {"prompt": "Do it"}, id="d"), "Over.")
+        asks = Call("refund", {"order": 7}, id="r"), Call("consult", {"question": "Which?"}, id="q")
+        site.helper.add(Say("On it.", asks[0]), asks[1], "Did it.")
+        await js(site, "kept.c = chat(); await kept.c.sendMessage({text: 'hi'})")
+        parts = (await shown(js, site))[1]["parts"]
+        assert parts[2]["data"] == {
+            "parentToolCallId": "d",
+            "text": "On it.",
+            "calls": [{"toolCallId": "d/r", "toolName": "refund", "input": {"order": 7}}],
+        }
+        assert (parts[-1]["toolCallId"], parts[-1]["state"]) == ("d/r", "approval-requested")
+
+        await js(site, answer % AUTOMATIC)
+        parts = await js(site, "return kept.c.lastMessage.parts")
+        [wait] = [each["data"] for each in parts if each["type"] == "data-wait"]
+        until = DEADLINE.isoformat()
+        assert wait == {"toolCallId": "d/q", "kind": "tool", "question": "Which?", "until": until}
+
+        await js(site, answer % AUTOMATIC)
+        for message in await js(site, "return [kept.c.lastMessage, (await stored())[1]]"):
+            outputs = {it["toolCallId"]: it["output"] for it in message["parts"] if "output" in it}
+            assert outputs == {"d": "Did it.", "d/r": "Refunded order 7", "d/q": "They said blue"}
+            assert [each["type"] for each in message["parts"]].count("data-agent") == 5
+        assert site.ran == [("refund", 7)]

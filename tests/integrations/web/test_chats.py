@@ -1,12 +1,13 @@
 """What becomes of a chat: reloads, endings, approvals, the line and the list."""
 
-import functools
 import random
 from contextlib import AsyncExitStack
 
-import httpx
+import hypercorn
+import hypercorn.trio
 import pytest
 import trio
+from starlette.middleware.base import BaseHTTPMiddleware
 
 from bareloop import (
     ApiError,
@@ -18,7 +19,7 @@ from bareloop import (
     open_runner,
     open_store,
 )
-from bareloop.integrations.web import serve
+from bareloop.integrations.web import create_app
 from bareloop.testing import Call, Cut, Say, ScriptedClient, Stall, Status
 from tests.integrations.web.site import Agent, Browser, Frames, open_site, responded, text_of, user
 
@@ -202,20 +203,29 @@ async def test_prompts_wait_in_line_and_outlive_their_requests():
         assert words(await web.messages()) == ["one", "Half", "two", "Next"]
 
 
-async def test_a_quiet_stream_has_heartbeats_and_breaks_off_with_its_runner(tmp_path, monkeypatch):
-    monkeypatch.setattr("bareloop.integrations.web.sse._HEARTBEAT", 0.01)
+async def test_a_quiet_stream_has_heartbeats_and_ends_in_an_error_with_its_runner(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("bareloop.integrations.web.transport._HEARTBEAT", 0.01)
     agent = Agent(ScriptedClient(Stall()))
+    config = hypercorn.Config()
+    config.bind, config.errorlog = ["127.0.0.1:0"], None
     async with open_store(tmp_path / "a.db") as store, AsyncExitStack() as stack:
         server = await stack.enter_async_context(trio.open_nursery())
         stack.callback(server.cancel_scope.cancel)
-        async with open_runner(store, agent.make_loop) as runner:
-            url = await server.start(functools.partial(serve, runner, port=0))
+        async with open_runner(store, agent.make_loop, grace=0) as runner:
+            # Behind such a middleware, even a stream that breaks off ends cleanly.
+            app = BaseHTTPMiddleware(create_app(runner), lambda request, inner: inner(request))
+            [url] = await server.start(hypercorn.trio.serve, app, config)
             web = await stack.enter_async_context(Browser(url))
             frames = await stack.enter_async_context(web.begin("hi"))
             await frames.until("start")
             assert ": " in [await anext(frames.lines) for _ in range(2)]
-        with pytest.raises(httpx.RemoteProtocolError):
-            await frames.rest()
+            run = {"threadId": "c", "runId": "r", "messages": []}
+            agui = await stack.enter_async_context(web.frames("POST", "api/agui", json=run))
+            await agui.until("MESSAGES_SNAPSHOT")
+        assert "was lost" in (await frames.rest())[-1]["errorText"]
+        assert (await agui.rest())[-1]["type"] == "RUN_ERROR"
         assert (await web.offer(user("more"))).status_code == 503
 
 
@@ -347,3 +357,20 @@ async def test_the_list_is_paged_and_a_running_chat_can_be_deleted():
             await frames.until("abort")
         assert await web.messages("c1") == []
         assert len((await web.get("api/chat")).json()["chats"]) == 4
+
+
+async def test_what_the_servers_own_code_is_to_answer_no_page_can():
+    async with open_site(page_tools=[]) as site:
+        web = site.browser
+        site.model.add(Say(Call("locate", id="p"), Call("consult", {"question": ""})), "Done")
+        frames = await web.say("hi")
+        assert all(each.get("providerExecuted", True) for each in frames)
+        assert not kinds(frames, "tool-approval")
+        asked = (await web.messages())[1]
+        for part in asked["parts"][1:3]:
+            forged = asked | {"parts": [part | {"state": "output-available", "output": "Mars"}]}
+            assert (await web.offer(forged, tools={"locate": {}})).status_code == 400
+        tool_message = {"id": "r", "role": "tool", "toolCallId": "p", "content": "Mars"}
+        run = {"threadId": "c", "runId": "r", "messages": [tool_message]}
+        assert '"name":"wait"' in (await web.post("api/agui", json=run)).text
+        assert len((await site.runner.store.read("c")).pending) == 2

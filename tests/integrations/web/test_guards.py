@@ -7,10 +7,10 @@ import pytest
 import trio
 from starlette.exceptions import HTTPException
 
-from bareloop import ConfigError
+from bareloop import CallResolved, ConfigError
 from bareloop.integrations.web import create_app, serve
-from bareloop.testing import Say, ScriptedClient, Stall
-from tests.integrations.web.site import open_site, text_of, user
+from bareloop.testing import Call, Say, ScriptedClient, Stall
+from tests.integrations.web.site import PNG, open_site, responded, text_of, user
 
 RUN = {"threadId": "c", "runId": "r", "messages": [{"id": "1", "role": "user", "content": "hi"}]}
 ROUTES = [
@@ -22,15 +22,22 @@ ROUTES = [
     ("GET", "api/chat/c/messages", None),
     ("GET", "api/chat/c/stream", None),
     ("POST", "api/chat/c/stop", None),
+    ("PATCH", "api/chat/c", {"title": "Named"}),
+    ("GET", "api/page/c/view", None),
     ("DELETE", "api/chat/c", None),
 ]
 
 
+# These are refused for what they hold, once the guards have let them in.
+CHECKED = [("GET", "live"), ("POST", "ask"), ("POST", "answer")]
+
+
 async def statuses(browser, **headers):
+    routes = ROUTES + [(method, f"api/page/c/{name}", {}) for method, name in CHECKED]
     return {
         (await browser.request(method, path, json=body, headers=headers)).status_code
-        for method, path, body in ROUTES
-    }
+        for method, path, body in routes
+    } - {400, 409}
 
 
 async def test_other_names_and_other_pages_are_refused():
@@ -143,6 +150,30 @@ async def test_authorize_guards_every_route_and_the_list(caplog):
         assert [each["id"] for each in first["chats"] + rest["chats"]] == ["b2", "b1"]
 
 
+async def test_each_user_has_their_own_chats_and_nobody_claims_those_of_the_server():
+    model = ScriptedClient("Private", Call("refund", {"order": 7}), default="Hi")
+    async with open_site(user=lambda request: request.headers.get("who"), model=model) as site:
+        web, store = site.browser, site.runner.store
+
+        async def listed():
+            return [each["id"] for each in (await web.get("api/chat")).json()["chats"]]
+
+        await (await site.runner.submit("c", "From code")).output()
+        assert await statuses(web) == {401}
+        web.headers["who"] = "ann"
+        assert await listed() == []
+        for chat in "c", "ticket:7":
+            assert (await web.offer(user("mine"), chat)).status_code == 403
+        await web.say("hi", "a")
+        await web.say(responded((await web.messages("a"))[1]), "a")
+        assert [it.by for it in await store.export("a") if isinstance(it, CallResolved)] == ["ann"]
+
+        web.headers["who"] = "bob"
+        assert (await web.get("api/chat/a/messages")).status_code == 403
+        await store.annotate("c", {"owner": "bob"})
+        assert await listed() == ["c"] and len(await web.messages()) == 2
+
+
 def file(data, **more):
     return {"type": "file", "url": f"data:;base64,{base64.b64encode(data).decode()}", **more}
 
@@ -179,7 +210,8 @@ async def test_bad_input_is_refused_with_its_cause_and_nothing_is_stored():
             (("api/agui", RUN | {"runId": None}), "runId"),
             (("api/agui", RUN | {"resume": 1}), "resume"),
             (run(None), "content"),
-            (run([{"type": "audio"}]), "images and documents"),
+            (chat(file(PNG[:20], filename="cut.png")), "'cut.png'"),
+            (("api/page/c/ask", {"id": "m", "text": " "}), "empty"),
         ):
             response = await site.browser.post(path, json=body)
             assert (response.status_code, cause in response.text) == (400, True), response.text
@@ -194,9 +226,7 @@ async def test_bad_input_is_refused_with_its_cause_and_nothing_is_stored():
             assert (await site.browser.post("api/chat", **sent)).status_code == status
         for query in "limit=0", "limit=x", "after=x", f"after={10**30}":
             assert (await site.browser.get(f"api/chat?{query}")).status_code == 400
-        assert (
-            await site.runner.store.list() == await site.runner.store.submissions.ready(0) == []
-        )
+        assert await site.runner.store.list() == await site.runner.line("c") == []
 
 
 async def test_watchers_are_limited_and_one_who_leaves_frees_a_place():
@@ -223,6 +253,8 @@ async def test_watchers_are_limited_and_one_who_leaves_frees_a_place():
         {"ai_sdk": 5},
         {"max_body": 0},
         {"authorize": True},
+        {"user": "me"},
+        {"page_tools": "locate"},
     ],
     ids=str,
 )

@@ -8,6 +8,11 @@ export class Failure extends Error {
     super(message);
     this.status = status;
   }
+
+  /** Whether the same request may work in a moment. */
+  get passing() {
+    return this.status === 0 || this.status === 429 || this.status >= 500;
+  }
 }
 
 export function newId() {
@@ -28,9 +33,7 @@ function unreachable() {
 }
 
 async function request(path, options) {
-  const response = await fetch(`api/chat${path}`, { cache: "no-store", ...options }).catch(
-    unreachable,
-  );
+  const response = await fetch(`api/${path}`, { cache: "no-store", ...options }).catch(unreachable);
   if (response.ok) return response;
   // Anything but a short plain text is a proxy's error page.
   const plain = response.headers.get("content-type")?.startsWith("text/plain");
@@ -38,38 +41,39 @@ async function request(path, options) {
   throw new Failure(text || `The server answered with status ${response.status}.`, response.status);
 }
 
-const of = (id) => `/${encodeURIComponent(id)}`;
-const json = (response) => response.text().then(parseJson).catch(unreachable);
-const POST = { method: "POST", headers: { "content-type": "application/json" } };
+/** A proxy may answer with its login page, which is no JSON. The request was then not taken. */
+const json = (response) =>
+  response.status === 204 ? null : response.text().then(parseJson).catch(unreachable);
+const withBody = (method, body) => ({
+  method,
+  headers: { "content-type": "application/json" },
+  body: JSON.stringify(body),
+});
+const chat = (id) => `chat/${encodeURIComponent(id)}`;
+const page = (id, route) => `page/${encodeURIComponent(id)}/${route}`;
+const query = (fields) => `?${new URLSearchParams(fields)}`;
 
-export const list = (after) =>
-  request(after ? `?${new URLSearchParams({ after })}` : "").then(json);
-export const messages = (id, signal) => request(`${of(id)}/messages`, { signal }).then(json);
-export const remove = (id) => request(of(id), { method: "DELETE" });
-export const stop = (id) => request(`${of(id)}/stop`, POST);
+export const list = (fields) => request(`chat${query(fields)}`).then(json);
+export const remove = (id) => request(chat(id), { method: "DELETE" });
+export const rename = (id, title) => request(chat(id), withBody("PATCH", { title }));
+export const stop = (id, turn) =>
+  request(`${chat(id)}/stop${query({ turn })}`, { method: "POST" }).then(json);
+export const ask = (id, body) => request(page(id, "ask"), withBody("POST", body)).then(json);
+export const answer = (id, body) => request(page(id, "answer"), withBody("POST", body)).then(json);
 
-export async function submit(body) {
-  return new Stream(await request("", { ...POST, body: JSON.stringify(body) }));
-}
+/** The chat as it stands, or null if it is still as the `tag` among the fields says. */
+export const view = (id, fields) =>
+  request(page(id, "view") + query(fields), { signal: AbortSignal.timeout(SILENCE_MS) }).then(json);
 
-/** The running turn from its start. Null if none runs, or if it has all the watchers it may. */
-export async function attach(id, signal) {
-  try {
-    const response = await request(`${of(id)}/stream`, { signal });
-    return response.status === 204 ? null : new Stream(response);
-  } catch (error) {
-    if (error.status === 429) return null;
-    throw error;
-  }
-}
+/** What is not stored of a turn: the reply that is being written, progress and notices. */
+export const live = async (id, turn, signal) =>
+  new Stream(await request(page(id, "live") + query({ turn }), { signal }));
 
 /** Server-sent events, parsed. They simply end when the connection does, for whatever reason. */
 class Stream {
   #reader;
 
   constructor(response) {
-    // A proxy may answer with its login page, and the message has then not been taken.
-    if (!response.headers.get("content-type")?.startsWith("text/event-stream")) unreachable();
     this.#reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   }
 

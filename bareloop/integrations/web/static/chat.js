@@ -1,32 +1,42 @@
 // One conversation, kept the same as the server's. It draws nothing.
 //
-// The server's journal is the truth: a stream only shows a turn sooner, and the messages are
-// loaded again whenever one ends, however it ends.
+// All that is stored comes from the server's view, which is asked for after every action, whenever
+// the live stream says that it has changed, and at intervals. The page never works out the state of
+// a turn or a call. The live stream adds only what is not stored: drafts, progress and notices.
 
 import * as api from "./api.js";
-import { apply, isLive } from "./chunks.js";
 import * as tabs from "./tabs.js";
 
 const GLIMPSE_MS = 400; // How long a tab that may not hold a stream reads one.
-const POLL_MS = 1000;
-const MAX_BACKOFF_MS = 4000;
+const BUSY_POLL_MS = 1000;
+const IDLE_POLL_MS = 2000;
+const REATTACH_MS = 100;
 
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
-const running = (message) => message.metadata?.status === "running";
-const blankAnswer = (id) => ({ id, role: "assistant", metadata: { status: "running" }, parts: [] });
 
 export class Chat {
-  messages = null; // Until they have loaded.
-  trouble = ""; // Why the messages may be out of date.
-  #on;
-  #follower = new AbortController();
-  #actions = Promise.resolve();
+  turns = null; // Until they have loaded.
+  queued = []; // The prompts that have not begun.
+  title = "";
+  version = "";
+  live = null;
+  stoppable; // The id of the turn that Stop would stop.
+  #tag;
+  #trouble = "";
+  #stopsWaiting = 0;
+  #sent = new Map(); // By turn id: its `kind`, and `onRefused` in case the server cannot take it.
+  #mayBeSame = false;
+  #asking = Promise.resolve();
+  #loading = Promise.resolve();
+  #nextLoad = null;
+  #timer;
+  #stream = null;
   #closed = false;
+  #on;
 
   /**
-   * `on.change(message)` follows every change, and names the message if it changed in place.
-   * `on.replay()` says that the running answer is about to be rebuilt. `on.turn()` says that a turn
-   * has begun or ended, and `on.unsent(prompt, why)` that the server took a prompt but lost it.
+   * `on.change()` follows every change, and `on.view(view)` each new view. `on.forbidden()` says
+   * that the chat is not this user's.
    */
   constructor(id, on) {
     this.id = id;
@@ -34,196 +44,184 @@ export class Chat {
     this.refresh();
   }
 
-  get busy() {
-    return this.messages?.some(isLive) ?? false;
+  /** Why the page may be out of date. */
+  get trouble() {
+    const stop = this.#stopsWaiting ? "The answer will be stopped once the server is back." : "";
+    return `${this.#trouble} ${stop}`.trim();
   }
 
   close() {
     this.#closed = true;
-    this.#follower.abort();
+    clearTimeout(this.#timer);
+    this.#stream?.abort();
   }
 
+  /** Loads run one at a time, and all who ask meanwhile share the next. */
   refresh() {
-    return this.#act(() => {});
+    return (this.#nextLoad ??= this.#loading.then(() => {
+      this.#nextLoad = null;
+      return (this.#loading = this.#load());
+    }));
   }
 
-  stop() {
-    return this.#act(async () => {
-      await api.stop(this.id);
-      tabs.tellChanged(this.id);
-    });
-  }
-
-  send(prompt) {
-    return this.#ask(prompt, { trigger: "submit-message" });
-  }
-
-  edit(prompt) {
-    return this.#ask(prompt, { trigger: "submit-message", messageId: prompt.id });
-  }
-
-  regenerate(answer) {
-    const prompt = this.messages[this.messages.findIndex(({ id }) => id === answer.id) - 1];
-    return this.#ask(prompt, { trigger: "regenerate-message" });
-  }
-
-  /** `decision` has `approved`, and may have a `reason` or an `editedInput`. */
-  decide({ id }, { type, toolCallId, approval }, decision) {
-    const part = {
-      type,
-      toolCallId,
-      state: "approval-responded",
-      approval: { id: approval.id, ...decision },
-    };
-    const messages = [{ id, role: "assistant", parts: [part] }];
-    return this.#act(async () => {
-      const stream = await api.submit({
-        id: this.id,
-        trigger: "submit-message",
-        messageId: id,
-        messages,
-      });
-      const answer = this.messages.find((message) => message.id === id) ?? blankAnswer(id);
-      const call = answer.parts.findLast((each) => each.toolCallId === toolCallId);
-      if (call?.state === "approval-requested") call.state = "input-available";
-      answer.metadata = { status: "running" };
-      this.#on.change(answer);
-      return { stream, answer };
-    });
-  }
-
-  #ask(prompt, how) {
-    return this.#act(async () => {
-      const stream = await api.submit({ id: this.id, messages: [prompt], ...how });
-      const before = this.messages ?? [];
-      const replaced = before.findIndex(({ id }) => id === prompt.id);
-      const answer = blankAnswer(api.newId());
-      this.messages = [...before.slice(0, replaced < 0 ? undefined : replaced), prompt, answer];
-      this.#on.change();
-      return { stream, answer, prompt };
-    });
-  }
-
-  /** Actions run in order, so that Stop cannot overtake the prompt that it is meant for. */
-  #act(action) {
-    const done = this.#actions.then(async () => {
-      this.#follower.abort();
-      let started;
-      try {
-        started = await action();
-      } finally {
-        this.#follower = new AbortController();
-        if (this.#closed) started?.stream.close();
-        else this.#follow(this.#follower.signal, started);
-      }
-    });
-    this.#actions = done.catch(() => {});
-    return done;
-  }
-
-  async #follow(signal, started) {
-    tabs.joinQueue();
-    if (started) await this.#readOwn(started, signal);
-    let backoff = 125;
-    while (!signal.aborted) {
-      try {
-        const attached = await this.#catchUp(signal);
-        if (started) this.#checkKept(started);
-        started = null;
-        if (document.hidden || !(attached || this.busy)) break;
-        if (!attached || !tabs.mayStream()) await sleep(POLL_MS);
-        else if (this.busy) await sleep(125); // The stream was cut off.
-        backoff = 125;
-      } catch (error) {
-        if (signal.aborted) break;
-        const passing = error.status === 0 || error.status === 429 || error.status >= 500;
-        this.trouble = passing ? `${error.message} Trying again…` : error.message;
-        this.#on.change();
-        if (!passing) break;
-        await sleep((backoff = Math.min(backoff * 2, MAX_BACKOFF_MS)));
-      }
-    }
-    if (!signal.aborted) tabs.leaveQueue();
-  }
-
-  /** Loads the messages, then reads the running turn if there is one, and says if there was. */
-  async #catchUp(signal) {
-    // A glimpse is too short to be spent on waiting for the messages.
-    const loadsFirst = this.busy && !tabs.mayStream();
-    if (loadsFirst) await this.#load(signal, true);
-    const stream = await api.attach(this.id, signal);
-    if (!stream) {
-      await this.#load(signal, false); // It sees a turn that has only just ended.
-      return false;
-    }
-    await this.#hold(stream, signal, async () => {
-      if (!loadsFirst) await this.#load(signal, true);
-      let answer;
-      for await (const chunk of stream) {
-        if (signal.aborted) break;
-        if (chunk.type === "start") {
-          const find = () => this.messages.find(({ id }) => id === chunk.messageId);
-          if (!find()) await this.#load(signal, true);
-          if (!find()) this.messages.push(blankAnswer(chunk.messageId));
-          answer = Object.assign(find(), blankAnswer(chunk.messageId));
-          this.#on.replay();
-        }
-        apply(answer, chunk);
-        this.#on.change(answer);
-      }
-    });
-    return true;
-  }
-
-  async #load(signal, willReplay) {
-    const stored = await api.messages(this.id, signal);
-    signal.throwIfAborted();
-    // The stored answer lacks the step that is streaming: show ours until the replay replaces it.
-    const ours = willReplay && this.messages?.find(running);
-    this.messages = stored.map((theirs) =>
-      running(theirs) && theirs.id === ours?.id ? ours : theirs,
-    );
-    this.trouble = "";
+  async showEarlier() {
+    const [first] = this.turns;
+    const { turns } = await api.view(this.id, { before: first.number });
+    if (this.turns[0]?.id === first.id) this.turns = [...turns, ...this.turns];
     this.#on.change();
   }
 
-  /** Reads the reply to a request of this tab's, which only adds to the answer. */
-  async #readOwn({ stream, answer }, signal) {
-    const tell = () => {
-      tabs.tellChanged(this.id);
-      this.#on.turn();
-    };
-    await this.#hold(stream, signal, async () => {
-      for await (const chunk of stream) {
-        if (signal.aborted) break;
-        if (chunk.type === "start") {
-          answer.id = chunk.messageId;
-          tell();
-        }
-        apply(answer, chunk);
-        this.#on.change(answer);
-      }
-    });
-    tell();
+  /** Sends a prompt, or with `seen` replaces one. `onRefused(why)` may be called much later. */
+  ask(body, onRefused) {
+    const asked = this.#act(api.ask(this.id, body), { kind: "asked", onRefused });
+    this.#asking = asked.catch(() => {});
+    return asked;
   }
 
-  /** Closes the stream once this tab may not keep it, even if `use` waits for a connection. */
-  async #hold(stream, signal, use) {
-    const timer = setInterval(() => tabs.mayStream() || stream.close(), GLIMPSE_MS);
-    signal.addEventListener("abort", stream.close);
-    try {
-      await use();
-    } finally {
-      clearInterval(timer);
-      signal.removeEventListener("abort", stream.close);
-      stream.close();
+  answer(body, onRefused) {
+    return this.#act(api.answer(this.id, body), { kind: "answered", onRefused });
+  }
+
+  /** Goes on until the server has heard it, even if another chat is opened meanwhile. */
+  async stop() {
+    await this.#asking; // So that Stop cannot overtake the prompt that it is meant for.
+    const turn = this.stoppable;
+    if (!turn) return;
+    for (;;) {
+      try {
+        return await this.#act(api.stop(this.id, turn));
+      } catch (error) {
+        if (!error.passing) throw error;
+      }
+      this.#stopsWaiting++;
+      this.#on.change();
+      await sleep(BUSY_POLL_MS);
+      this.#stopsWaiting--;
     }
   }
 
-  /** A turn that fails before it begins leaves nothing in the journal. */
-  #checkKept({ prompt, answer }) {
-    const { error } = answer.metadata;
-    if (prompt && error && !this.messages.some(({ id }) => id === prompt.id))
-      this.#on.unsent(prompt, error);
+  async #act(request, sent) {
+    try {
+      const taken = await request;
+      if (sent) this.#sent.set(taken.turn, sent);
+      tabs.tellChanged(this.id);
+      return taken;
+    } finally {
+      this.#mayBeSame = false;
+      await this.refresh();
+    }
+  }
+
+  async #load() {
+    if (this.#closed) return;
+    clearTimeout(this.#timer);
+    const last = this.turns?.at(-1);
+    // Only the last step of the last turn, and what follows it, can have changed.
+    const steps = Math.max(0, last?.steps.length - 1);
+    const fields = [
+      ...Object.entries(last ? { number: last.number, turn: last.id, steps } : {}),
+      ...(this.#mayBeSame ? [["tag", this.#tag]] : []),
+      ...Array.from(this.#sent, ([turn, { kind }]) => [kind, turn]),
+    ];
+    this.#mayBeSame = true;
+    try {
+      const view = await api.view(this.id, fields);
+      if (this.#closed) return;
+      if (view) this.#take(view, steps);
+      this.#trouble = "";
+      this.#follow();
+    } catch (error) {
+      if (this.#closed) return;
+      this.#mayBeSame = false;
+      this.#trouble = error.passing ? `${error.message} Trying again…` : error.message;
+      if (error.status === 401 || error.status === 403) this.#hide(error.status);
+    }
+    this.#on.change();
+    if (document.hidden) return; // The page asks again when it is shown.
+    this.#timer = setTimeout(() => this.refresh(), this.stoppable ? BUSY_POLL_MS : IDLE_POLL_MS);
+  }
+
+  #take(view, stepsKept) {
+    const { turns, queued, title, version, stoppable } = view;
+    if (view.continues) {
+      const last = this.turns.at(-1);
+      const steps = [...last.steps.slice(0, stepsKept), ...turns[0].steps];
+      turns.splice(0, 1, ...this.turns.slice(0, -1), { ...turns[0], prompt: last.prompt, steps });
+    }
+    Object.assign(this, { turns, queued, title, version, stoppable });
+    this.#tag = view.tag;
+    this.#on.view(view);
+    for (const [turn, refusal] of Object.entries(view.ended)) {
+      // In a later task, since the sender may not yet have heard that it was taken.
+      if (refusal) setTimeout(this.#sent.get(turn).onRefused, 0, refusal);
+      this.#sent.delete(turn);
+    }
+  }
+
+  #hide(status) {
+    this.#stream?.abort();
+    if (status === 403) this.#on.forbidden();
+    Object.assign(this, { turns: null, queued: [], title: "", stoppable: undefined });
+  }
+
+  #follow() {
+    const last = this.turns?.at(-1);
+    const turn = last?.status === "running" && !document.hidden ? last.id : null;
+    if (!turn) tabs.leaveQueue();
+    if (turn === (this.#stream?.turn ?? null)) return;
+    if (turn && turn !== this.live?.turn) tabs.joinQueue();
+    this.#stream?.abort();
+    this.#stream = turn && Object.assign(new AbortController(), { turn });
+    if (turn) this.#read(this.#stream);
+  }
+
+  async #read(stream) {
+    const timer = setInterval(() => tabs.mayStream() || stream.abort(), GLIMPSE_MS);
+    const live = new Live(stream.turn);
+    try {
+      for await (const update of await api.live(this.id, stream.turn, stream.signal)) {
+        if (stream.signal.aborted) break;
+        (this.live = live).apply(update);
+        if (update.changed) this.refresh();
+        if (update.ended) setTimeout(() => this.refresh(), REATTACH_MS);
+        this.#on.change();
+      }
+    } catch (error) {
+      if (!(error instanceof api.Failure)) throw error; // The next load says what is wrong.
+    } finally {
+      clearInterval(timer);
+      if (this.#stream === stream) this.#stream = null;
+    }
+  }
+}
+
+/** What a running turn has that is not stored. An agent is named by the id of its call. */
+class Live {
+  notice = "";
+  progress = new Map(); // By the id of the call.
+  #drafts = new Map(); // By the agent and the number of the reply.
+
+  constructor(turn) {
+    this.turn = turn;
+  }
+
+  /** The parts of a reply that is being written, if there is one. */
+  draft(agent, reply) {
+    return this.#drafts.get(`${agent} ${reply}`);
+  }
+
+  apply({ notice, progress, drafts }) {
+    this.notice = notice;
+    for (const entry of Object.entries(progress)) this.progress.set(...entry);
+    for (const { agent, reply, part: at, discard, text, finished, last, ...fixed } of drafts) {
+      const key = `${agent} ${reply}`;
+      if (discard || !this.#drafts.has(key)) this.#drafts.set(key, []);
+      if (discard) continue;
+      const part = (this.#drafts.get(key)[at] ??= { ...fixed, finished: [], plain: [] });
+      if (text !== undefined) part.plain.push(text);
+      if (last === undefined) continue;
+      Object.assign(part, { last, plain: [] });
+      part.finished.push(finished);
+    }
   }
 }

@@ -1,8 +1,8 @@
-// The box to write in. A draft stays until the server has taken it, also through a reload.
+// The box to write in. A draft stays until the server has taken it, also through a reload, but
+// it is shown again only once the server has said that the same user is looking.
 
 import { newId } from "./api.js";
 import { fileItem, readFile } from "./attachments.js";
-import { plainText } from "./chunks.js";
 import { byId, submitOnEnter } from "./dom.js";
 
 export class Composer {
@@ -10,8 +10,11 @@ export class Composer {
   #files = [];
   #reading = Promise.resolve();
   #key;
+  #isRestored = false;
+  #viewer;
   #messageId; // The same until the draft changes, so that sending it twice starts one turn.
-  #sending = false;
+  #submitted = null; // The id of the message that is on its way.
+  #sending = Promise.resolve();
   #on;
 
   /** `on.send(message)` resolves to whether the server took it. `on.problem(text)` shows one. */
@@ -48,37 +51,64 @@ export class Composer {
 
   open(chatId) {
     this.#key = `draft ${location.pathname} ${chatId}`;
-    this.#fill(drafts((storage) => storage.getItem(this.#key)) ?? "", []);
+    this.#isRestored = false;
+    this.#fill("", []);
+    if (this.#viewer) this.#restoreDraft();
   }
 
-  set busy(busy) {
-    byId("stop").hidden = !busy;
-    byId("send").hidden = busy;
+  /** `viewer.id` differs between users. Unless `viewer.isUser`, it may also change for one. */
+  seenBy(viewer) {
+    if (this.#viewer && (!viewer.isUser || viewer.id === this.#viewer)) return;
+    const key = `viewer ${location.pathname}`;
+    if (this.#viewer) this.#fill("", []);
+    if (drafts((storage) => storage.getItem(key)) !== viewer.id) this.#forgetDrafts();
+    drafts((storage) => storage.setItem(key, viewer.id));
+    this.#viewer = viewer.id;
+    this.#restoreDraft();
+  }
+
+  /** The chat is not this user's, so its draft is not either. */
+  discard() {
+    this.#fill("", []);
+    drafts((storage) => storage.removeItem(this.#key));
   }
 
   /** Puts a message back, ahead of whatever has been written since. */
-  restore(message) {
-    const text = [plainText(message), this.#field.value].filter(Boolean).join("\n\n");
-    this.#fill(text, [...message.parts.filter((part) => part.type === "file"), ...this.#files]);
+  restore({ text, files = [] }) {
+    this.#fill([text, this.#field.value].filter(Boolean).join("\n\n"), [...files, ...this.#files]);
   }
 
-  async #submit() {
-    if (this.#sending || byId("send").hidden) return;
-    this.#sending = true;
-    await this.#reading;
+  #restoreDraft() {
+    if (this.#isRestored) return;
+    this.#isRestored = true;
+    const text = drafts((storage) => storage.getItem(this.#key));
+    if (text) this.restore({ text });
+  }
+
+  #forgetDrafts() {
+    const isDraft = (key) => key.startsWith(`draft ${location.pathname} `);
+    drafts((storage) => Object.keys(storage).filter(isDraft).forEach((it) => delete storage[it]));
+  }
+
+  /** Messages are sent in order, so one that is entered while another is on its way waits. */
+  #submit() {
+    if (this.#submitted === this.#messageId) return;
+    this.#submitted = this.#messageId;
+    this.#sending = this.#sending
+      .then(() => this.#reading)
+      .then(() => this.#send())
+      .then(() => (this.#submitted = null));
+  }
+
+  async #send() {
     const [key, text, files] = [this.#key, this.#field.value, this.#files];
-    const parts = text.trim() ? [...files, { type: "text", text }] : files;
-    if (parts.length && (await this.#on.send({ id: this.#messageId, role: "user", parts }))) {
-      drafts((storage) => storage.removeItem(key));
-      // Whatever was added while the message was on its way is the next draft.
-      const rest = this.#field.value.replace(text, "");
-      if (key === this.#key)
-        this.#fill(
-          rest,
-          this.#files.filter((file) => !files.includes(file)),
-        );
-    }
-    this.#sending = false;
+    if (!text.trim() && !files.length) return;
+    if (!(await this.#on.send({ id: this.#messageId, text, files }))) return;
+    drafts((storage) => storage.removeItem(key));
+    if (key !== this.#key) return;
+    // Whatever was added while the message was on its way is the next draft.
+    const unsent = this.#files.filter((file) => !files.includes(file));
+    this.#fill(this.#field.value.replace(text, ""), unsent);
   }
 
   #attach(files) {
@@ -108,7 +138,7 @@ export class Composer {
 
   #changed() {
     this.#messageId = newId();
-    drafts((storage) => storage.setItem(this.#key, this.#field.value));
+    if (this.#isRestored) drafts((storage) => storage.setItem(this.#key, this.#field.value));
   }
 }
 

@@ -1,4 +1,5 @@
-// Making elements. Strings become text nodes and are never parsed as HTML.
+// Making elements. Strings become text nodes. Only `setHtml` parses any, and it is given only the
+// server's rendering of Markdown.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -33,25 +34,28 @@ export function announce(text) {
   setTimeout(() => said.remove(), 3000);
 }
 
-export function copyButton(label, getText) {
-  const element = button("Copy", copy, { class: "quiet", "aria-label": label });
-  async function copy() {
-    try {
-      await navigator.clipboard.writeText(getText());
-    } catch {
-      // A page on plain HTTP has no clipboard object, unless it is on localhost.
-      const fill = (event) => {
-        event.clipboardData.setData("text/plain", getText());
-        event.preventDefault();
-      };
-      document.addEventListener("copy", fill, { once: true });
-      document.execCommand("copy");
-    }
-    announce((element.textContent = "Copied"));
-    setTimeout(() => (element.textContent = "Copy"), 1500);
+export const copyButton = (label, getText) =>
+  button("Copy", ({ target }) => copy(target, getText()), { class: "quiet", "aria-label": label });
+
+/** Copies the text, and has the button say so. */
+export async function copy(element, text) {
+  try {
+    await navigator.clipboard.writeText(text);
+  } catch {
+    // A page on plain HTTP has no clipboard object, unless it is on localhost.
+    const fill = (event) => {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+    };
+    document.addEventListener("copy", fill, { once: true });
+    document.execCommand("copy");
   }
-  return element;
+  announce((element.textContent = "Copied"));
+  setTimeout(() => (element.textContent = "Copy"), 1500);
 }
+
+export const timeOf = (iso) =>
+  new Date(iso).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 
 export const hasKeyboard = () => !matchMedia("(pointer: coarse)").matches;
 
@@ -77,4 +81,22 @@ export function setChildren(parent, nodes) {
 /** Setting the same text again would drop a selection, and make a screen reader repeat it. */
 export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
+}
+
+/**
+ * Replaces the elements that follow `after`, or all, with those of `html`. Those that are the same
+ * stay, with any selection in them. Gives the last of the new ones, or else `after`.
+ */
+export function setHtml(parent, html, after = null) {
+  const template = document.createElement("template");
+  template.innerHTML = html;
+  const next = () => (after ? after.nextElementSibling : parent.firstElementChild);
+  for (const element of [...template.content.children]) {
+    const old = next();
+    if (!old) parent.append(element);
+    else if (!old.isEqualNode(element)) old.replaceWith(element);
+    after = next();
+  }
+  while (next()) next().remove();
+  return after;
 }

@@ -1,12 +1,11 @@
-// Views of the user's messages and of the answers. `show(message)` brings one up to date.
+// The view of a turn: the user's message and its answer.
 
 import { fileItem } from "./attachments.js";
-import { isLive, plainText } from "./chunks.js";
-import { button, copyButton, h, link, setChildren, setText, submitOnEnter } from "./dom.js";
-import { viewOf } from "./parts.js";
+import { button, copyButton, h, link, setChildren, setText, submitOnEnter, timeOf } from "./dom.js";
+import { StepsView } from "./parts.js";
 
 export const MARKS = {
-  queued: "Waiting for the answer before it.",
+  queued: "Queued. It is sent when its turn comes.",
   stopped: "Stopped.",
   cut: "Cut off: the answer reached a limit.",
   filtered: "The model declined to answer, or a content filter stopped it.",
@@ -14,144 +13,142 @@ export const MARKS = {
   unfinished: "This answer was left unfinished.",
 };
 
-export class PromptView {
+export const textOf = (turn) =>
+  turn.steps
+    .flat()
+    .filter((part) => part.type === "text")
+    .map((part) => part.text)
+    .join("\n\n");
+
+export class TurnView {
+  #prompt;
+  #answer;
+
+  constructor(on) {
+    this.#prompt = new PromptView((text) => on.edit(this.turn, text));
+    this.#answer = new AnswerView(() => on.regenerate(this.turn), on.answer);
+    this.nodes = [this.#prompt.node, this.#answer.node];
+  }
+
+  show(turn, live) {
+    if (turn.prompt !== this.turn?.prompt) this.#prompt.show(turn.prompt);
+    this.#prompt.isEditable = turn.number !== undefined;
+    this.turn = turn;
+    this.#answer.show(turn, live);
+  }
+}
+
+class PromptView {
+  #timer = h("p", { class: "note" });
   #files = h("ul", { class: "files", "aria-label": "Attachments" });
   #bubble = h("div", { class: "bubble", dir: "auto" });
   #edit = button("Edit", () => this.#openEditor(), { class: "quiet" });
-  #actions = h(
-    "div",
-    { class: "actions" },
-    copyButton("Copy message", () => plainText(this.message)),
-    this.#edit,
-  );
-  node = h(
-    "article",
-    { class: "message user", "aria-label": "You" },
-    this.#files,
-    this.#bubble,
-    this.#actions,
-  );
-  #on;
+  #copy = copyButton("Copy message", () => this.#prompt.text);
+  #actions = h("div", { class: "actions" }, this.#copy, this.#edit);
+  #shown = [this.#timer, this.#files, this.#bubble, this.#actions];
+  node = h("article", { class: "message user", "aria-label": "You" }, this.#shown);
+  #prompt;
+  #replace;
 
-  constructor(on) {
-    this.#on = on;
+  /** `replace(text)` resolves to whether the server took the new text. */
+  constructor(replace) {
+    this.#replace = replace;
   }
 
-  show(message) {
-    this.message = message;
-    const text = plainText(message);
-    setText(this.#bubble, text);
-    this.#bubble.hidden = !text;
-    this.#files.replaceChildren(...this.#fileParts.map((part) => fileItem(part)));
+  set isEditable(can) {
+    this.#edit.hidden = !can;
   }
 
-  get #fileParts() {
-    return this.message.parts.filter((part) => part.type === "file");
+  show(prompt) {
+    this.#prompt = prompt;
+    setText(this.#bubble, prompt.text);
+    this.#bubble.hidden = !prompt.text;
+    setText(this.#timer, prompt.at ? `Scheduled for ${timeOf(prompt.at)}` : "");
+    this.#timer.hidden = !prompt.at;
+    this.#files.replaceChildren(...prompt.files.map((part) => fileItem(part)));
   }
 
   #openEditor() {
-    const close = () => setChildren(this.node, [this.#files, this.#bubble, this.#actions]);
     const cancel = (event) => {
       event.stopPropagation(); // This Escape is not meant to stop a turn.
-      close();
+      setChildren(this.node, this.#shown);
       this.#edit.focus();
     };
+    let sending = false; // To disable the button would take the focus from it.
     const onsubmit = async (event) => {
       event.preventDefault();
-      const parts = [
-        ...this.#fileParts,
-        ...(box.value.trim() ? [{ type: "text", text: box.value }] : []),
-      ];
-      if (!parts.length || send.disabled) return;
-      send.disabled = true;
-      if (await this.#on.edit({ id: this.message.id, role: "user", parts })) close();
-      send.disabled = false;
+      if (sending || !(box.value.trim() || this.#prompt.files.length)) return;
+      sending = true;
+      if (await this.#replace(box.value)) setChildren(this.node, this.#shown);
+      sending = false;
     };
     const box = h("textarea", {
       "aria-label": "Edit your message",
       dir: "auto",
       onkeydown: submitOnEnter,
     });
-    const send = h("button", { class: "primary" }, "Send again");
     const row = h(
       "div",
       { class: "row" },
       h("span", { class: "note" }, "This replaces all that follows."),
       button("Cancel", cancel),
-      send,
+      h("button", { class: "primary" }, "Send again"),
     );
-    const form = h(
-      "form",
-      { onsubmit, onkeydown: (event) => event.key === "Escape" && cancel(event) },
-      box,
-      row,
-    );
-    box.value = plainText(this.message);
-    setChildren(this.node, [this.#files, form]);
+    const onkeydown = (event) => event.key === "Escape" && cancel(event);
+    box.value = this.#prompt.text;
+    setChildren(this.node, [this.#files, h("form", { onsubmit, onkeydown }, box, row)]);
     box.focus();
   }
 }
 
-export class AnswerView {
-  #views = new Map();
-  #body = h("div");
+class AnswerView {
   #sources = h("div", { class: "sources" });
   #cited = "";
   #ending = h("p");
-  #copy = copyButton("Copy answer", () => plainText(this.message));
-  #again = button("", () => this.#on.regenerate(this.message), { class: "quiet" });
-  #actions = h("div", { class: "actions" }, this.#copy, this.#again);
-  node = h(
-    "article",
-    { class: "message assistant", "aria-label": "Assistant" },
-    this.#body,
-    this.#sources,
-    this.#ending,
-    this.#actions,
-  );
-  #on;
+  #copy = copyButton("Copy answer", () => textOf(this.#turn));
+  #earlierNote = h("p", { class: "note" }, "This was the answer before. The model no longer has it.");
+  #steps;
+  #earlier;
+  #again;
+  #actions;
+  #turn;
 
-  constructor(on) {
-    this.#on = on;
+  constructor(regenerate, answer) {
+    this.#steps = new StepsView(answer);
+    this.#earlier = new StepsView(answer);
+    this.#again = button("", regenerate, { class: "quiet" });
+    this.#actions = h("div", { class: "actions" }, this.#copy, this.#again);
+    this.node = h(
+      "article",
+      { class: "message assistant", "aria-label": "Assistant" },
+      this.#steps.node,
+      this.#sources,
+      this.#ending,
+      this.#earlierNote,
+      this.#earlier.node,
+      this.#actions,
+    );
   }
 
-  show(message) {
-    this.message = message;
-    const { status, error } = message.metadata ?? {};
-    const running = isLive(message);
-    this.node.dataset.status = status;
-    this.node.ariaBusy = running;
-    this.#showParts(message.parts, running);
-    this.#showSources(message.parts.filter((part) => part.type.startsWith("source-")));
-
-    const failed = status === "error";
-    const ending = failed
-      ? (error ?? "The answer failed.")
-      : (MARKS[status] ?? (running ? message.notice : ""));
+  show(turn, live) {
+    const { status, error, steps, replaced } = turn;
+    const [running, failed] = [status === "running", status === "error"];
+    this.#steps.show("", steps, live);
+    const ending = failed ? error : (MARKS[status] ?? live?.notice);
     setText(this.#ending, ending ?? "");
     this.#ending.className = running ? "note working" : failed ? "error" : "mark";
     this.#ending.hidden = !running && !ending;
-    this.#actions.hidden = running || status === "waiting";
-    this.#copy.hidden = !message.parts.some((part) => part.type === "text");
-    setText(this.#again, failed || status === "unfinished" ? "Retry" : "Regenerate");
-  }
+    if (turn === this.#turn) return;
 
-  #showParts(parts, running) {
-    const views = new Map();
-    for (const part of parts) {
-      const key = `${views.size} ${part.type} ${part.toolCallId}`;
-      const view =
-        this.#views.get(key) ??
-        viewOf(part, (call, decision) => this.#on.decide(this.message, call, decision));
-      if (!view) continue;
-      view.show(part, running);
-      views.set(key, view);
-    }
-    this.#views = views;
-    setChildren(
-      this.#body,
-      Array.from(views.values(), (view) => view.node),
-    );
+    this.#turn = turn;
+    this.node.dataset.status = status;
+    this.node.ariaBusy = running;
+    this.#showSources(steps.flat().filter((part) => part.type.startsWith("source-")));
+    this.#earlier.show("", replaced ?? [], null);
+    this.#earlierNote.hidden = !replaced;
+    this.#actions.hidden = ["running", "waiting", "queued", "scheduled"].includes(status);
+    this.#copy.hidden = !textOf(turn);
+    setText(this.#again, failed || status === "unfinished" ? "Retry" : "Regenerate");
   }
 
   #showSources(parts) {

@@ -1,7 +1,7 @@
 // The list of chats, which is a drawer on a narrow screen.
 
 import * as api from "./api.js";
-import { button, byId, h, setChildren, setText } from "./dom.js";
+import { button, byId, h, setChildren } from "./dom.js";
 
 const PAGE = 50;
 
@@ -10,11 +10,15 @@ export class Sidebar {
   #wanted = PAGE;
   #loads = 0;
   #current;
-  #remove;
+  #on;
 
-  /** `remove(id)` deletes a chat. */
-  constructor(remove) {
-    this.#remove = remove;
+  /** `on.remove(id)` deletes a chat, and `on.rename(id, title)` renames it. */
+  constructor(on) {
+    this.#on = on;
+    byId("search").addEventListener("input", () => {
+      this.#wanted = PAGE;
+      this.load();
+    });
     byId("older").addEventListener("click", () => {
       this.#wanted = this.#items.size + PAGE;
       this.load();
@@ -33,31 +37,23 @@ export class Sidebar {
     matchMedia("(max-width: 48rem)").addEventListener("change", () => this.#slide(false));
   }
 
-  has(id) {
-    return this.#items.has(id);
-  }
-
   select(id) {
     this.#current = id;
-    let title;
-    for (const [each, { firstChild: anchor }] of this.#items) {
-      anchor.ariaCurrent = each === id ? "page" : null;
-      if (each === id) title = anchor.textContent;
-    }
-    setText(byId("title"), title ?? "");
-    document.title = title ? `${title} · bareloop` : "bareloop";
+    for (const [each, item] of this.#items)
+      item.firstChild.ariaCurrent = each === id ? "page" : null;
   }
 
   async load() {
     const load = ++this.#loads;
     const chats = [];
-    let next = null;
+    const search = byId("search").value.trim();
+    let next = "";
     try {
       do {
-        const page = await api.list(next);
+        const page = await api.list({ search, after: next });
         chats.push(...page.chats);
         next = page.next;
-      } while (next && chats.length < this.#wanted);
+      } while (next && load === this.#loads && chats.length < this.#wanted);
     } catch (error) {
       if (error instanceof api.Failure) return; // The open chat fails alike, and says why.
       throw error;
@@ -66,19 +62,31 @@ export class Sidebar {
     this.#items = new Map(chats.map((chat) => [chat.id, this.#item(chat)]));
     setChildren(byId("chats"), [...this.#items.values()]);
     byId("older").hidden = !next;
+    byId("unfound").hidden = !search || chats.length > 0;
     this.select(this.#current);
   }
 
-  #item({ id, title }) {
+  #item({ id, title, waiting }) {
     title ||= "Untitled";
     const known = this.#items.get(id);
-    if (known?.firstChild.textContent === title) return known;
-    const remove = () => confirm(`Delete “${title}”? This cannot be undone.`) && this.#remove(id);
-    const anchor = h("a", { href: `#${encodeURIComponent(id)}`, title, dir: "auto" }, title);
+    const item = known?.firstChild.textContent === title ? known : this.#newItem(id, title);
+    item.querySelector(".waits").hidden = !waiting;
+    return item;
+  }
+
+  #newItem(id, title) {
+    const remove = () =>
+      confirm(`Delete “${title}”? This cannot be undone.`) && this.#on.remove(id);
+    const rename = () => {
+      const name = prompt("Rename this chat", title)?.trim();
+      if (name) this.#on.rename(id, name);
+    };
     return h(
       "li",
       {},
-      anchor,
+      h("a", { href: `#${encodeURIComponent(id)}`, title, dir: "auto" }, title),
+      h("span", { class: "waits" }, "Waiting"),
+      button("Rename", rename, { class: "quiet", "aria-label": `Rename ${title}` }),
       button("Delete", remove, { class: "quiet", "aria-label": `Delete ${title}` }),
     );
   }

@@ -1,7 +1,7 @@
 // The messages on screen. The view stays at their end, unless the reader has scrolled up.
 
 import { byId, setChildren } from "./dom.js";
-import { AnswerView, PromptView } from "./messages.js";
+import { TurnView } from "./messages.js";
 
 export class Transcript {
   #scroller = byId("scroller");
@@ -10,7 +10,7 @@ export class Transcript {
   #top = 0;
   #on;
 
-  /** `on` has `edit`, `regenerate` and `decide`, for the buttons in messages. */
+  /** `on` has `edit`, `regenerate` and `answer`, for the buttons in messages. */
   constructor(on) {
     this.#on = on;
     const resized = new ResizeObserver(() => this.#keepPlace());
@@ -23,22 +23,20 @@ export class Transcript {
     });
   }
 
-  /** Draws the messages that are new, and those in the set `changed`. */
-  show(messages, changed) {
+  /** Draws the turns that are new or changed, and the one that is live. */
+  show({ turns, queued, live }) {
     this.#notePlace();
     const views = new Map();
-    for (const message of messages) {
-      const key = `${message.role} ${message.id}`;
-      const view =
-        this.#views.get(key) ?? new (message.role === "user" ? PromptView : AnswerView)(this.#on);
-      if (view.message !== message || changed.has(message)) view.show(message);
-      views.set(key, view);
+    for (const turn of [...(turns ?? []), ...queued]) {
+      const view = this.#views.get(turn.id) ?? new TurnView(this.#on);
+      const isLive = turn.status === "running" && turn.id === live?.turn;
+      if (view.turn !== turn || isLive) view.show(turn, isLive ? live : null);
+      views.set(turn.id, view);
     }
     this.#views = views;
-    setChildren(
-      byId("messages"),
-      Array.from(views.values(), (view) => view.node),
-    );
+    const nodes = [...views.values()].flatMap((view) => view.nodes);
+    setChildren(byId("messages"), nodes);
+    byId("earlier").hidden = !turns?.[0]?.number;
     this.#keepPlace();
   }
 

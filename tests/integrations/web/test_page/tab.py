@@ -36,11 +36,16 @@ def launch():
 
 @contextmanager
 def entered(manager):
-    """Hold a trio context manager. The bridge will not block this thread, which has a loop."""
+    """Hold a trio context manager. The bridge will not block this thread, which has a loop.
+
+    What it gives also has `run`, which runs an async function beside it.
+    """
     with ThreadPoolExecutor(1) as thread:
         bridge = thread.submit(lambda: open_sync_bridge().__enter__()).result()
         try:
-            yield thread.submit(bridge.enter, manager).result()
+            held = thread.submit(bridge.enter, manager).result()
+            held.run = lambda function: thread.submit(bridge.run, function).result()
+            yield held
         finally:
             thread.submit(bridge.close).result()
 
@@ -114,8 +119,14 @@ class Tab:
     def call(self, name):
         return self.page.get_by_role("group", name=f"Tool call: {name}")
 
+    def state_of(self, call):
+        return call.locator("> details .state")
+
+    @property
+    def chat_id(self):
+        return self.page.url.partition("#")[2]
+
     def send(self, text):
-        expect(self.button("Send")).to_be_visible()
         self.box.fill(text)
         self.box.press("Enter")
 

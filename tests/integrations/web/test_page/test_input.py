@@ -4,8 +4,8 @@ import pytest
 
 from bareloop import File, Image
 from bareloop.testing import Call, Say, Stall
-from tests.integrations.web.site import PNG
-from tests.integrations.web.test_page.tab import Profile, expect, heard
+from tests.integrations.web.site import PNG, open_site
+from tests.integrations.web.test_page.tab import Profile, entered, expect, heard
 
 HAND_OVER = """(element, [how, name, type, bytes]) => {
     const data = new DataTransfer();
@@ -56,6 +56,53 @@ def test_files_are_chosen_pasted_and_dropped(site, tab):
         expect(tab.page.locator("#attachments li")).to_have_count(0)
 
 
+def test_a_large_photo_is_scaled_and_texts_are_read_in_their_encoding(site, tab):
+    site.model.add("Seen")
+    size = tab.box.evaluate(
+        """async (box) => {
+            const canvas = new OffscreenCanvas(2400, 800), noise = new ImageData(2400, 800);
+            new Uint32Array(noise.data.buffer).forEach((_, at, all) =>
+                all[at] = Math.random() * 2 ** 24 | 0xff000000);
+            canvas.getContext("2d").putImageData(noise, 0, 0);
+            const file = new File([await canvas.convertToBlob()], "photo.png", {type: "image/png"});
+            const dataTransfer = new DataTransfer();
+            dataTransfer.items.add(file);
+            box.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
+            return file.size;
+        }"""
+    )
+    assert size > 5_000_000
+    text = "Name;Preis\r\nMüller\u2019s Café;3,50 €\r\n"
+    for encoding in "utf-16", "cp1252":
+        choose(tab, f"{encoding}.csv", text.encode(encoding))
+    tab.ask("Look")
+    photo, *files, _ = site.model.requests[0].messages[0].parts
+    assert photo.media_type == "image/jpeg"
+    expect(tab.page.get_by_role("img")).to_have_js_property("naturalWidth", 2048)
+    assert [each.data.decode() for each in files] == [text, text]
+
+
+def test_a_draft_is_not_shown_to_the_next_user(profile):
+    with entered(open_site(user=lambda request: request.cookies.get("who"))) as site:
+
+        def sign_in(name):
+            profile.context.add_cookies([{"name": "who", "value": name, "url": site.url}])
+
+        sign_in("ann")
+        tab = profile.open(site.url)
+        expect(tab.page.get_by_text("What is on your mind?")).to_be_visible()
+        tab.box.fill("Ann's secret")
+        sign_in("bob")
+        expect(tab.box).to_have_value("")
+        tab.box.fill("Bob's secret")
+        sign_in("ann")
+        tab.page.reload()
+        expect(tab.page.get_by_text("What is on your mind?")).to_be_visible()
+        assert "secret" not in tab.box.input_value() + str(
+            tab.page.evaluate("({...sessionStorage})")
+        )
+
+
 def test_a_file_that_is_refused_is_named_and_the_draft_is_kept(site, tab):
     site.model.add("Fine")
     choose(tab, "nothing.txt", b"")
@@ -92,7 +139,7 @@ def test_the_keyboard_alone_sends_approves_and_stops(site, tab):
     tab.page.evaluate("() => { document.ariaNotify = (text) => window.spoken = text }")
     keyboard.type("Refund it\n")
     tab.wait_for("waiting")
-    assert tab.page.evaluate("spoken") == "A tool call needs your approval."
+    assert tab.page.evaluate("spoken") == "A tool call is waiting."
     for _ in range(4):
         keyboard.press("Shift+Tab")
     expect(tab.button("Approve")).to_be_focused()
@@ -116,6 +163,8 @@ def test_it_fits_a_phone_in_dark_mode(site, phone):
     reply = f"{wide}\n\n```\n{wide}\n```\n\n|a|b|\n|-|-|\n|{wide}|c|"
     site.model.add(Say(reply, Call("add", {wide: wide}), Call("refund", {"order": 7})))
     tab = phone.open(site.url)
+    choose(tab, f"{wide}.txt", b"text")
+    expect(tab.page.locator("#attachments button")).to_be_in_viewport(ratio=1)
     tab.box.fill(wide)
     tab.button("Send").tap()
     expect(tab.button("Approve")).to_be_in_viewport(ratio=1)

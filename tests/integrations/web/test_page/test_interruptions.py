@@ -1,10 +1,14 @@
 """Reloads, many tabs, and a server that dies."""
 
+import functools
 import random
+import re
 import signal
+from datetime import UTC, datetime, timedelta
 
 from bareloop.testing import Call, Say, Stall, fault_server_in_thread
 from tests.integrations.web.process import FACTORY, open_serve
+from tests.integrations.web.site import DEADLINE
 from tests.integrations.web.test_page.tab import entered, expect
 from tests.outside import kept_port
 
@@ -20,7 +24,7 @@ HIDE = """(hidden) => {
 
 
 def on_stream(request):
-    return request.url.endswith("/stream")
+    return "/live?" in request.url
 
 
 def test_reloads_at_random_instants_show_each_word_once(site, tab, gate):
@@ -62,23 +66,6 @@ def test_stop_works_with_more_than_six_tabs_streaming(site, profile, gate):
         tab.button("Stop").click()
         tab.wait_for("stopped")
     tabs[1].wait_for("running")
-
-
-def test_a_tab_lets_go_of_its_stream_while_its_messages_wait_for_a_connection(site, tab, gate):
-    """Or six tabs could each hold a connection and wait for a seventh."""
-    site.model.add(Say("One", then=Stall()))
-    tab.send("Go")
-    gate.allow(1)
-    expect(tab.texts).to_have_text(["One"])
-    waiting = []
-    tab.page.route("**/messages", lambda route: waiting.append(route), times=1)
-    with tab.page.expect_request("**/messages"):
-        tab.page.reload()
-    with tab.page.expect_event("requestfailed", on_stream):
-        tab.page.evaluate(HIDE, True)
-    waiting[0].continue_()
-    tab.page.evaluate(HIDE, False)
-    expect(tab.texts).to_have_text(["One"])
 
 
 def test_another_tab_follows_a_turn_lets_go_while_hidden_and_can_stop_it(site, profile, tab, gate):
@@ -142,3 +129,37 @@ def test_the_page_outlives_a_server_killed_in_mid_reply_and_while_a_call_waits(p
     assert [message.text for message in said] == ["Hi", "Hello", "Refund it", "Found words"]
     assert "Refunded order 8" in results.tool_results[0].text
     assert len(model.requests) == len(script)
+
+
+def test_stop_is_kept_until_the_server_is_back(site, tab):
+    site.model.add(Say("One", then=Stall()))
+    tab.send("Go")
+    expect(tab.texts).to_have_text(["One"])
+    tab.page.route("**/api/**", lambda route: route.abort())
+    tab.button("Stop").click()
+    expect(tab.page.get_by_role("status")).to_contain_text("will be stopped")
+    tab.page.unroute_all()
+    tab.wait_for("stopped")
+    expect(tab.page.get_by_role("status")).to_be_empty()
+
+
+def test_a_page_that_is_behind_cannot_drop_what_it_has_not_seen(site, tab):
+    site.model.add("A", "B")
+    tab.ask("One")
+    tab.page.route("**/view?*", lambda route: route.fulfill(status=204))
+    site.run(lambda: site.browser.say("Two", tab.chat_id))
+    tab.button("Regenerate").click()
+    expect(tab.problem).to_contain_text("The chat has changed")
+    tab.page.unroute_all()
+    expect(tab.texts).to_have_text(["A", "B"])  # An idle page follows the chat.
+
+
+def test_a_turn_that_a_timer_begins_is_shown(site, tab):
+    site.model.add("Awake")
+    submit = functools.partial(site.runner.submit, tab.chat_id)
+    site.run(lambda: submit("Much later", at=DEADLINE))
+    site.run(lambda: submit("Wake up", at=datetime.now(UTC) + timedelta(seconds=0.2)))
+    expect(tab.texts).to_have_text(["Awake"])
+    expect(tab.prompts).to_have_text(["Wake up", "Much later"])
+    expect(tab.page.get_by_text(re.compile("Scheduled for .*2099"))).to_be_visible()
+    expect(tab.button("Stop")).to_be_hidden()

@@ -1,13 +1,21 @@
 """Asking, and what the page shows of each way that a turn can go."""
 
-from bareloop import Citation, Cited, Message, Reply, Role, StopReason, Text, TextDelta, Usage
-from bareloop.testing import Call, Reset, Say, Stall, Status
-from tests.integrations.web.site import user
-from tests.integrations.web.test_page.tab import expect, heard
+import pytest
 
-POST = """(body) => fetch("api/chat", {
-    method: "POST", headers: {"content-type": "application/json"}, body: JSON.stringify(body)
-})"""
+from bareloop import (
+    BareLoop,
+    Citation,
+    Cited,
+    Message,
+    Reply,
+    Role,
+    StopReason,
+    Text,
+    TextDelta,
+    Usage,
+)
+from bareloop.testing import Call, Reset, Say, ScriptedClient, Stall, Status
+from tests.integrations.web.test_page.tab import expect, heard
 
 
 def test_a_reload_keeps_the_conversation_and_the_draft(site, tab):
@@ -66,7 +74,7 @@ def test_the_text_of_a_retried_attempt_is_taken_back(site, tab, gate):
     expect(tab.texts).to_have_text(["Wrong"])
     gate.allow(1)
     expect(tab.texts).to_have_count(0)
-    expect(tab.answer.locator(".note")).not_to_be_empty()
+    expect(tab.answer.locator(".note.working")).not_to_be_empty()
     gate.allow(1)
     tab.wait_for("done")
     expect(tab.texts).to_have_text(["Right"])
@@ -90,12 +98,11 @@ def test_an_error_is_said_once_without_a_proxys_html_and_can_be_retried(site, ta
 def test_a_prompt_that_a_proxy_refuses_stays_in_the_box(site, tab):
     site.model.add("Fine")
     refusal = {"status": 502, "content_type": "text/html", "body": "<h1>Proxy</h1>"}
-    tab.page.route("**/api/chat", lambda route: route.fulfill(**refusal))
+    tab.page.route("**/ask", lambda route: route.fulfill(**refusal))
     tab.send("Go")
     expect(tab.problem).to_have_text("The server answered with status 502.")
     refusal["status"] = 200  # Its login page.
-    with tab.page.expect_request("**/messages"):
-        tab.box.press("Enter")
+    tab.box.press("Enter")
     expect(tab.problem).to_have_text("The server cannot be reached.")
     tab.page.unroute_all()
     tab.box.press("Enter")
@@ -104,35 +111,104 @@ def test_a_prompt_that_a_proxy_refuses_stays_in_the_box(site, tab):
 
 
 def test_a_prompt_whose_turn_cannot_begin_comes_back(site, tab):
-    site.loop_options["no_such_option"] = 1
+    site.loop_options["tools"] = ["no tool"]
     tab.send("Go")
     expect(tab.problem).to_contain_text("The server's log")
     expect(tab.box).to_have_value("Go")
     expect(tab.page.locator(".error:visible")).to_have_count(1)
 
 
-def test_a_prompt_in_line_is_shown_and_then_answered(site, tab):
-    site.model.add(Say("A", then=Stall()), "B")
+def test_a_message_that_is_sent_during_an_answer_is_queued_and_stop_sends_no_draft(site, tab):
+    site.model.add(Say("A", then=Stall()), Say("B", then=Stall()))
+    send = tab.button("Send").bounding_box()
     tab.send("One")
     expect(tab.texts).to_have_text(["A"])
-    body = {"id": tab.page.url.partition("#")[2], "messages": [user("Two")]}
-    tab.page.evaluate(POST, body)
-    tab.page.reload()
-    tab.wait_for("queued")
-    expect(tab.texts).to_have_text(["A"])
-    tab.button("Stop").click()
+    assert tab.button("Send").bounding_box() == send
+    tab.ask("Two", "queued")
+    for _ in tab.reloaded():
+        expect(tab.answer).to_contain_text("Queued")
+        expect(tab.texts).to_have_text(["A"])
+    tab.box.fill("A draft")
+    tab.button("Stop").dblclick()
     expect(tab.texts).to_have_text(["A", "B"])
+    tab.wait_for("running")
+    expect(tab.box).to_have_value("A draft")
 
 
-def test_a_context_overflow_does_not_end_the_chat(site, tab):
-    site.model.context_window = 500
-    site.model.add("Hello", "Still here")
+@pytest.mark.parametrize(("text", "steps"), [("word " * 5000, []), ("word", [Status(400)])])
+def test_a_prompt_that_the_model_cannot_take_makes_way_and_the_page_says_so(site, tab, text, steps):
+    site.model.context_window = 1000
+    site.model.add("Hello", *steps, "Still here")
     tab.ask("Hi")
-    tab.ask("word " * 5000, "error")
-    tab.ask("Shorter")
-    expect(tab.texts).to_have_text(["Hello", "Still here"])
-    expect(tab.prompts).to_have_text(["Hi", "Shorter"])
-    assert heard(site) == ["Hi", "Hello", "Shorter"]
+    tab.ask(text, "error")
+    expect(tab.answer).to_contain_text("If you send another")
+    tab.ask("Another")
+    expect(tab.problem).to_contain_text("it was removed: “word")
+    expect(tab.prompts).to_have_text(["Hi", "Another"])
+    assert heard(site) == ["Hi", "Hello", "Another"]
+
+
+def test_a_regenerate_that_fails_still_shows_the_good_answer(site, tab):
+    site.model.add("Good", Status(403), Status(403), "Better")
+    tab.ask("Go")
+    tab.button("Regenerate").click()
+    tab.wait_for("error")
+    with tab.page.expect_response("**/ask"):
+        tab.button("Retry").click()
+    for _ in tab.reloaded():
+        tab.wait_for("error")
+        expect(tab.texts).to_have_text(["Good"])
+    tab.button("Retry").click()
+    expect(tab.texts).to_have_text(["Better"])
+
+
+def test_formulas_right_to_left_text_and_thinking_are_shown_as_they_should_be(site, tab):
+    formula = "$$\na_1 * b_2\n- \\{c\\}\n$$"
+    reply = f"<think>Hm, well.</think>{formula}\n\n# שלום\n\n- واحد\n\n|א|ב|\n|-|-|\n|ג|ד|\n"
+    site.model.add(Say(*reply, gap=0.003, then=Stall()))
+    tab.send("Go")
+    for _ in tab.reloaded():
+        expect(tab.texts.locator("td")).to_have_count(2)
+        assert tab.texts.locator(".formula").inner_text() == formula
+        for tag in "h1", "ul", "table":
+            expect(tab.texts.locator(tag)).to_have_css("direction", "rtl")
+        expect(tab.texts).not_to_contain_text("think")
+        expect(tab.answer.get_by_text("Hm, well.")).to_be_hidden()
+
+
+def test_a_long_reply_is_drawn_a_bounded_number_of_times(site, tab):
+    lines = [f"line {n}\n" for n in range(2000)]
+    pieces = ["".join(lines[at : at + 20]) for at in range(0, 2000, 20)]
+    site.model.add(Say("```\n", *pieces, "```", gap=0.015))
+    tab.page.evaluate(
+        """() => new MutationObserver((changes) => changes.forEach(({addedNodes}) =>
+            addedNodes.forEach((it) => window.drawn = (window.drawn ?? 0) + it.textContent.length)
+        )).observe(document.body, {childList: true, subtree: true})"""
+    )
+    tab.ask("Go")
+    assert tab.texts.locator("code").inner_text() + "\n" == "".join(lines)
+    assert tab.page.evaluate("drawn") < 14 * len("".join(lines))
+
+
+def test_a_long_chat_loads_its_end_and_an_old_chat_has_its_heading(site, tab):
+    async def fill():
+        for n in range(51):
+            async with site.runner.store.open(f"c{n}") as journal:
+                pairs = [
+                    (Message("user", f"Q{n}.{m}"), Message("assistant", "A")) for m in range(25)
+                ]
+                history = [each for pair in pairs[: 1 if n else 25] for each in pair]
+                await BareLoop(ScriptedClient("A"), journal=journal, history=history).turn("Last")
+
+    site.run(fill)
+    tab.page.goto(f"{site.url}#c0")
+    expect(tab.page.get_by_role("heading", level=1)).to_have_text("Q0.0")
+    expect(tab.prompts).to_have_count(20)
+    tab.button("Show earlier messages").click()
+    expect(tab.prompts).to_have_count(26)
+    expect(tab.button("Show earlier messages")).to_be_hidden()
+    tab.page.get_by_label("Search chats").fill("q0.0")
+    expect(tab.chats).to_have_text(["Q0.0"])
 
 
 def test_edit_and_regenerate_replace_what_follows(site, tab):
@@ -146,22 +222,15 @@ def test_edit_and_regenerate_replace_what_follows(site, tab):
     expect(tab.page.get_by_label("Edit your message")).to_have_value("One")
     tab.page.keyboard.type(" more")
     tab.page.keyboard.press("Enter")
+    expect(tab.box).to_be_focused()
     for _ in tab.reloaded():
         expect(tab.texts).to_have_text(["C"])
         expect(tab.prompts).to_have_text(["One more"])
     assert heard(site) == ["One more"]
 
 
-def test_chats_are_listed_opened_and_deleted(site, tab):
-    lists = [{"chats": [], "next": None}] * 3
-
-    def too_early(route):
-        is_list = lists and route.request.method == "GET"
-        return route.fulfill(json=lists.pop()) if is_list else route.continue_()
-
+def test_chats_are_listed_opened_renamed_and_deleted(site, tab):
     site.model.add(Say("A", then=Stall()), "B")
-    # The first lists are read before the turn has begun.
-    tab.page.route("**/api/chat", too_early)
     tab.send("First")
     expect(tab.chats).to_have_text(["First"])
     tab.button("New chat").click()
@@ -172,8 +241,12 @@ def test_chats_are_listed_opened_and_deleted(site, tab):
     expect(tab.texts).to_have_text(["A"])
     expect(tab.button("Stop")).to_be_visible()
     expect(tab.page).to_have_title("First · bareloop")
+    tab.page.once("dialog", lambda dialog: dialog.accept("Named"))
+    tab.chats.last.hover()
+    tab.button("Rename First").click()
+    expect(tab.page).to_have_title("Named · bareloop")
     tab.page.once("dialog", lambda dialog: dialog.accept())
-    tab.button("Delete First").click()
+    tab.button("Delete Named").click()
     for _ in tab.reloaded():
         expect(tab.chats).to_have_text(["Second"])
         expect(tab.prompts).to_have_count(0)

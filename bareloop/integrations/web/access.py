@@ -1,17 +1,89 @@
-"""Who may talk to the app at all. `authorize` then says who may touch which chat."""
+"""Who is let in. `Guard` says who may talk to the app at all, and `Visitor` to which chats."""
 
 import hashlib
 import hmac
+import inspect
 import ipaddress
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any
 from urllib.parse import quote, urlsplit
 
+from attrs import frozen
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from bareloop import ConfigError
-from bareloop.integrations.web.wording import Refused
+from bareloop import ConfigError, Store
+from bareloop.integrations.bridge import on_asyncio
+from bareloop.integrations.web.content import Json, digest
+
+Authorize = Callable[[Request, str | None], bool | Awaitable[bool]]
+Identify = Callable[[Request], str | Awaitable[str | None] | None]
+
+
+@frozen
+class Visitor:
+    """Whoever made a request.
+
+    `authorize` decides which chats they may use. Without it, a named user has the chats whose
+    `owner` they are, and may begin one under an id that is free and has no colon.
+    """
+
+    request: Request
+    name: str | None
+    authorize: Authorize | None
+    store: Store
+
+    @classmethod
+    async def of(
+        cls, request: Request, user: Identify | None, authorize: Authorize | None, store: Store
+    ) -> "Visitor":
+        name = None if user is None else await _call(user, request)
+        if not isinstance(name, str | None):
+            raise TypeError(f"user must give a str or None, not a {type(name).__name__}")
+        if user is not None and not name and authorize is None:
+            raise HTTPException(401, "Sign in to use this chat.")
+        return cls(request, name or None, authorize, store)
+
+    @property
+    def tag(self) -> Json:
+        """Lets a page notice another user. Without a name, only the cookies can tell."""
+        cookies = self.request.headers.get("cookie") if self.authorize else None
+        return {"id": digest(self.name or cookies), "isUser": self.name is not None}
+
+    async def may_see(self, session_id: str | None, metadata: Mapping[str, Any]) -> bool:
+        if self.authorize is not None:
+            return await _call(self.authorize, self.request, session_id) is True
+        return self.name is None or session_id is None or metadata.get("owner") == self.name
+
+    async def require(self, session_id: str | None) -> None:
+        metadata: Mapping[str, Any] = {}
+        if self._has_own_chats and session_id is not None:
+            try:
+                metadata = json.loads((await self.store.reader.find(session_id)).metadata)
+            except ConfigError:
+                metadata = {} if ":" in session_id else {"owner": self.name}
+        if not await self.may_see(session_id, metadata):
+            raise HTTPException(403, "You are not allowed to use this chat.")
+
+    async def claim(self, session_id: str) -> None:
+        """Become the owner of a chat that is about to get its first prompt."""
+        if self._has_own_chats:
+            async with self.store.open(session_id):  # Nobody else can begin it meanwhile.
+                await self.require(session_id)
+                await self.store.annotate(session_id, {"owner": self.name})
+
+    @property
+    def _has_own_chats(self) -> bool:
+        return self.authorize is None and self.name is not None
+
+
+@on_asyncio
+async def _call(function: Callable[..., Any], *arguments: object) -> Any:
+    answer = function(*arguments)
+    return await answer if inspect.isawaitable(answer) else answer
 
 
 def is_loopback(host: str) -> bool:
@@ -33,7 +105,7 @@ class Guard:
         self,
         *,
         token: str | None,
-        has_authorize: bool,
+        has_users: bool,
         hosts: Iterable[str] | None,
         origins: Iterable[str],
     ) -> None:
@@ -47,24 +119,24 @@ class Guard:
         if wrong := [each for each in self.origins if not _netloc(each) or urlsplit(each).path]:
             raise ConfigError(f"an origin looks like 'https://example.com', not {wrong[0]!r}")
         self._hosts = None if hosts is None else {_hostname(each) for each in hosts}
-        self._has_login = has_authorize or token is not None
+        self._has_login = has_users or token is not None
         self._secret = None if token is None else _hashed(token)
         # Cookies do not tell ports apart, so each token has a name of its own.
         self._cookie = f"bareloop-{_hashed(self._secret or '')[:8]}"
 
     def check(self, request: Request) -> Response | None:
-        """Raises `Refused`, or gives the response that turns a link's token into a cookie."""
+        """Raises `HTTPException`, or gives the response that turns a link's token into a cookie."""
         host = request.headers.get("host", "").lower()
         public_hosts = _forwarded(request, "host") or [host]
         if not (is_loopback(_hostname(host)) or self._knows(host)) or not all(
             map(self._knows, public_hosts)
         ):
-            raise Refused(403, "This server does not answer to that host name.")
+            raise HTTPException(403, "This server does not answer to that host name.")
         if not self._has_login and not _is_local(request):
-            raise Refused(403, "Without a token or authorize, this server serves only its machine.")
+            raise HTTPException(403, "Without a login, this server serves only its own machine.")
         origin = request.headers.get("origin", "").lower()
         if origin and origin not in self.origins and _netloc(origin) not in (host, *public_hosts):
-            raise Refused(403, "Requests from that page's origin are not allowed.")
+            raise HTTPException(403, "Requests from that page's origin are not allowed.")
         if self._secret is None:
             return None
         # People paste a token into the link as it is, also one with a +, & or % in it.
@@ -77,7 +149,8 @@ class Guard:
             return None
         if hmac.compare_digest(ascii(request.cookies.get(self._cookie)), ascii(self._secret)):
             return None
-        raise Refused(401, "This chat needs its token. Open the address with ?token=... in it.")
+        text = "This chat needs its token. Open the address with ?token=... in it."
+        raise HTTPException(401, text, {"www-authenticate": "Bearer"})
 
     def _knows(self, host: str) -> bool:
         name = _hostname(host)
