@@ -56,6 +56,12 @@ class CallContext(ToolContext):
         self._token = trio.lowlevel.current_trio_token()
 
     @property
+    def path(self) -> tuple[str, ...]:
+        """The ids of the agents' calls that this one runs inside, outermost first, and its own."""
+        caller: CallContext | None = getattr(self.rounds.turn.control, "caller", None)
+        return (*(caller.path if caller else ()), self.call.id)
+
+    @property
     def cancelled(self) -> bool:
         if self.stopped or self.rounds.turn.control.stopping:
             return True

@@ -1,6 +1,6 @@
 """The Agent Client Protocol, version 1: serve loops to an editor, or drive another agent."""
 
-from bareloop.integrations.acp.conversation import AcpContext
+from bareloop.integrations.acp.editor_session import AcpContext
 from bareloop.integrations.acp.server import serve_acp
 from bareloop.integrations.acp.session import AcpSession, open_acp_agent
 from bareloop.integrations.acp.stdio import Stdio

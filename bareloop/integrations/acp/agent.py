@@ -18,7 +18,7 @@ from bareloop.adapters.processes import (
     open_child,
 )
 from bareloop.integrations.acp import rpc
-from bareloop.integrations.acp.rpc import Code, Peer, Request, RpcError
+from bareloop.integrations.acp.rpc import Code, Peer, RpcError, RpcRequest
 
 CANCELLED = {"outcome": {"outcome": "cancelled"}}
 EOF_GRACE = 2.0
@@ -28,7 +28,7 @@ _SHORTEST_SECRET = 6
 
 
 class Listener(Protocol):
-    async def hear(self, request: Request, size: int) -> None:
+    async def hear(self, request: RpcRequest, size: int) -> None:
         """An update or a permission request. No further line is read until this returns."""
 
 

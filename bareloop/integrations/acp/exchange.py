@@ -30,13 +30,13 @@ from bareloop.integrations.acp.rpc import (
     Answer,
     Code,
     Json,
-    Request,
     RpcError,
+    RpcRequest,
     as_list,
     as_object,
     as_text,
 )
-from bareloop.integrations.acp.translate import Call, Past, Translator
+from bareloop.integrations.acp.translate import AgentCall, SeenIds, Translator
 from bareloop.secrets import get_logger
 
 logger = get_logger()
@@ -63,7 +63,7 @@ class Exchange:
         *,
         approve: Approve | None,
         cancel_timeout: float,
-        past: Past,
+        past: SeenIds,
         may_write_on: bool,
     ) -> None:
         self.turn = turn
@@ -79,8 +79,8 @@ class Exchange:
         self._answered = trio.Event()
         self._ending: StopReason | LoopError = StopReason.OTHER
         self._pause = trio.CancelScope()
-        self._asked: list[Request] = []
-        self._ask, self._to_ask = trio.open_memory_channel[tuple[Request, Call]](math.inf)
+        self._asked: list[RpcRequest] = []
+        self._ask, self._to_ask = trio.open_memory_channel[tuple[RpcRequest, AgentCall]](math.inf)
         turn.usage = Usage(complete=False)
 
     async def play(self) -> StopReason:
@@ -136,7 +136,7 @@ class Exchange:
 
     # In the reading task
 
-    async def hear(self, request: Request, size: int) -> None:
+    async def hear(self, request: RpcRequest, size: int) -> None:
         self._received += size
         if self._received > MAX_TURN_BYTES:
             message = f"the agent sent over {MAX_TURN_BYTES:,} bytes in one turn; ask for less"
@@ -235,7 +235,7 @@ def _usage(given: Json) -> Usage:
     return Usage(sent, received, read, written, reasoning_tokens=thought)
 
 
-def _option(request: Request, *kinds: str) -> str | None:
+def _option(request: RpcRequest, *kinds: str) -> str | None:
     options = [as_object(each) for each in as_list(request.params.get("options"))]
     found = (each.get("optionId") for kind in kinds for each in options if each.get("kind") == kind)
     return next((each for each in found if isinstance(each, str)), None)

@@ -45,7 +45,7 @@ class RpcError(Exception):
 Answer = Json | RpcError
 
 
-class Request:
+class RpcRequest:
     """A request from the other side, or a notification, whose answer goes nowhere."""
 
     def __init__(self, peer: "Peer", message: Json) -> None:
@@ -83,7 +83,7 @@ class Peer:
         self._drained = trio.lowlevel.ParkingLot()
         self._ids = itertools.count(1)
         self._awaited: dict[object, Callable[[Answer], object]] = {}
-        self._owed: dict[object, Request] = {}
+        self._owed: dict[object, RpcRequest] = {}
 
     # Sending
 
@@ -153,7 +153,7 @@ class Peer:
 
     # Receiving
 
-    def take(self, line: bytes) -> Request | None:
+    def take(self, line: bytes) -> RpcRequest | None:
         """What a line asks for, if anything is left to do. Junk is an `RpcError`."""
         if not line.strip():
             return None
@@ -163,14 +163,14 @@ class Peer:
             raise RpcError(Code.PARSE_ERROR, f"the line is not JSON in UTF-8: {error}") from None
         if isinstance(message, dict) and type(message.get("id")) in (int, str, type(None)):
             if isinstance(message.get("method"), str):
-                return self._take_request(Request(self, message))
+                return self._take_request(RpcRequest(self, message))
             if "result" in message or "error" in message:
                 if on_answer := self._awaited.pop(message.get("id"), None):
                     on_answer(_answer_in(message))
                 return None
         raise RpcError(Code.INVALID_REQUEST, "the line is not a single JSON-RPC message")
 
-    def _take_request(self, request: Request) -> Request | None:
+    def _take_request(self, request: RpcRequest) -> RpcRequest | None:
         if request.unanswered:
             self._owed[request.id] = request
         elif request.method == "$/cancel_request":

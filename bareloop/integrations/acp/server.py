@@ -12,8 +12,8 @@ from bareloop import BareLoop, ConfigError, LoopError, Store
 from bareloop.adapters import open_plain_nursery, require_trio
 from bareloop.integrations.acp import rpc
 from bareloop.integrations.acp.content import PROTOCOL_VERSION, implementation, to_meta
-from bareloop.integrations.acp.conversation import AcpContext, Conversation
-from bareloop.integrations.acp.rpc import Code, Json, Peer, Request, RpcError, as_list, as_object
+from bareloop.integrations.acp.editor_session import AcpContext, EditorSession
+from bareloop.integrations.acp.rpc import Code, Json, Peer, RpcError, RpcRequest, as_list, as_object
 from bareloop.integrations.acp.stdio import Lines, Stdio
 from bareloop.integrations.mcp import McpTools, open_mcp
 from bareloop.secrets import get_logger
@@ -44,10 +44,14 @@ async def serve_acp(
         raise ConfigError("make_loop is a function that takes an AcpContext and gives a BareLoop")
     if not isinstance(store, Store | None):
         raise ConfigError("store should be the result of `async with open_store(...)`")
-    await Server(make_loop, store, on_end).serve(Stdio().stream() if stream is None else stream)
+    await EditorServer(make_loop, store, on_end).serve(
+        Stdio().stream() if stream is None else stream
+    )
 
 
-class Server:
+class EditorServer:
+    """Reads one editor's requests. Each open session is a task, which holds its resources."""
+
     def __init__(
         self, make_loop: MakeLoop, store: Store | None, on_end: Callable[[], object]
     ) -> None:
@@ -55,7 +59,7 @@ class Server:
         self._make_loop = make_loop
         self._store = store
         self._peer = Peer()
-        self._sessions: dict[str, Conversation] = {}
+        self._sessions: dict[str, EditorSession] = {}
 
     async def serve(self, stream: trio.abc.Stream) -> None:
         serving = trio.CancelScope()
@@ -114,7 +118,7 @@ class Server:
             else:
                 self._peer.reject(line, error)
 
-    def _dispatch(self, request: Request, tasks: trio.Nursery) -> None:
+    def _dispatch(self, request: RpcRequest, tasks: trio.Nursery) -> None:
         match request.method:
             case "session/cancel":
                 self._session(request).cancel()
@@ -152,14 +156,14 @@ class Server:
             },
         }
 
-    def _session(self, request: Request) -> Conversation:
+    def _session(self, request: RpcRequest) -> EditorSession:
         session = self._sessions.get(session_id := _session_id(request))
         if session is None or session.tasks is None:
             message = f"the session {session_id[:100]!r} is not open; load it, or start a new one"
             raise RpcError(Code.NOT_FOUND, message)
         return session
 
-    def _open(self, request: Request, session_id: str, tasks: trio.Nursery) -> None:
+    def _open(self, request: RpcRequest, session_id: str, tasks: trio.Nursery) -> None:
         cwd = request.params.get("cwd")
         if not (isinstance(cwd, str) and os.path.isabs(cwd) and os.path.isdir(cwd)):
             message = f"cwd must be the absolute path of a folder, not {repr(cwd)[:500]}"
@@ -168,7 +172,7 @@ class Server:
         if earlier := self._sessions.get(session_id):  # Editors also load what they have open.
             known = earlier.tasks is not None
             earlier.close()
-        self._sessions[session_id] = session = Conversation(self._peer, session_id)
+        self._sessions[session_id] = session = EditorSession(self._peer, session_id)
 
         async def work() -> None:
             try:
@@ -184,7 +188,9 @@ class Server:
 
         tasks.start_soon(_handle, request, work)
 
-    async def _hold(self, session: Conversation, request: Request, cwd: Path, known: bool) -> None:
+    async def _hold(
+        self, session: EditorSession, request: RpcRequest, cwd: Path, known: bool
+    ) -> None:
         """Open a session, answer, and keep it open. One that is `known` needs no history."""
         async with AsyncExitStack() as stack:
             journal = None
@@ -213,21 +219,21 @@ class Server:
                 raise RpcError(Code.NOT_FOUND, message)
             session.notes += mcp.problems
             session.attach(loop)
-            if request.method == "session/load":
-                await session.replay()
+            if self._store is not None and request.method != "session/new":
+                await session.replay(self._store, silently=request.method == "session/resume")
             await trio.lowlevel.checkpoint_if_cancelled()
             session.tasks = await stack.enter_async_context(open_plain_nursery())
             request.answer({"sessionId": session.id} if request.method == "session/new" else {})
             await trio.sleep_forever()
 
 
-def _session_id(request: Request) -> str:
+def _session_id(request: RpcRequest) -> str:
     if not isinstance(session_id := request.params.get("sessionId"), str):
         raise RpcError(Code.INVALID_PARAMS, "sessionId must be a string")
     return session_id
 
 
-async def _handle(request: Request, work: Callable[[], Awaitable[None]]) -> None:
+async def _handle(request: RpcRequest, work: Callable[[], Awaitable[None]]) -> None:
     """One request's failure is the editor's to show, and never ends the other sessions."""
     with request.handling():
         try:
@@ -242,7 +248,7 @@ async def _handle(request: Request, work: Callable[[], Awaitable[None]]) -> None
             raise RpcError(code, message, to_meta(error)) from error
 
 
-async def _answer_when(event: trio.Event, request: Request) -> None:
+async def _answer_when(event: trio.Event, request: RpcRequest) -> None:
     await event.wait()
     request.answer({})
 

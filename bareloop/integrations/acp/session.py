@@ -36,7 +36,7 @@ from bareloop.integrations.acp.agent import EOF_GRACE, Agent
 from bareloop.integrations.acp.content import PROTOCOL_VERSION, fence, implementation, to_block
 from bareloop.integrations.acp.exchange import Exchange, explain
 from bareloop.integrations.acp.rpc import Code, Json, RpcError, as_object
-from bareloop.integrations.acp.translate import Past
+from bareloop.integrations.acp.translate import SeenIds
 
 
 def open_acp_agent(
@@ -88,7 +88,7 @@ class AcpSession:
         self._closed = self._may_write_on = False
         self._takes: Json = {}
         self._running: Exchange | None = None
-        self._past = Past()
+        self._past = SeenIds()
 
     @property
     def session_id(self) -> str:

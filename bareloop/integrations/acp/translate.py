@@ -37,7 +37,7 @@ from bareloop.integrations.acp.rpc import Json, as_list, as_object, as_text
 
 
 @define
-class Past:
+class SeenIds:
     """What tells a late update from one of the running turn, since none names its turn."""
 
     #: The calls that the last turn left open and, if it was cancelled, all its calls and messages.
@@ -47,7 +47,7 @@ class Past:
 
 
 @define(eq=False)
-class Call:
+class AgentCall:
     id: str
     #: All that the agent has said of it. Arguments often come later than the call itself.
     fields: Json = field(factory=dict)
@@ -69,7 +69,7 @@ class _Reply:
     thoughts: list[str] = field(factory=list)
     texts: list[str] = field(factory=list)
     media: list[Image | File] = field(factory=list)
-    calls: list[Call] = field(factory=list)
+    calls: list[AgentCall] = field(factory=list)
     text_id: str = ""
     stop_reason: StopReason | None = None
 
@@ -83,13 +83,13 @@ class _Reply:
 
 
 class Translator:
-    def __init__(self, turn: Turn, past: Past) -> None:
+    def __init__(self, turn: Turn, past: SeenIds) -> None:
         self._turn = turn
         self._past = past
         self._messages: set[str] = set()
         self._call_ids: set[str] = set()
         self._doubtful: list[Json] = []
-        self._calls: dict[str, Call] = {}
+        self._calls: dict[str, AgentCall] = {}
         self._replies: list[_Reply] = []
         self._open: _Reply | None = None
 
@@ -104,7 +104,7 @@ class Translator:
                     self._advance(call, update)
                     self._report(call, update)
 
-    def asking(self, update: Json) -> Call | None:
+    def asking(self, update: Json) -> AgentCall | None:
         """The call that a permission request is about, unless it belongs to the last turn."""
         if call := self._merge(update):
             call.held_as = Outcome.NOT_STARTED
@@ -188,7 +188,7 @@ class Translator:
             reply.texts.append(part.text)
             self._turn.publish(TextDelta(part.text))
 
-    def _merge(self, update: Json) -> Call | None:
+    def _merge(self, update: Json) -> AgentCall | None:
         """Agents do not always announce a call, so any mention of a new id makes one."""
         call_id = as_text(update.get("toolCallId"))
         announced = update.get("sessionUpdate") == "tool_call"
@@ -199,7 +199,7 @@ class Translator:
         if call is None or (call.result and announced and update.get("status") in _UNFINISHED):
             # Some agents use an id again, and results are matched by id.
             unique = call_id if call is None else f"{call_id}_{len(self._call_ids)}"
-            self._calls[call_id] = call = Call(unique, given)
+            self._calls[call_id] = call = AgentCall(unique, given)
             self._call_ids.add(unique)
             self._reply().calls.append(call)
             self._turn.publish(ToolCallStarted(call.id, call.value.name))
@@ -207,11 +207,11 @@ class Translator:
             call.fields = call.fields | given
         return call
 
-    def _complete_reply_of(self, call: Call) -> None:
+    def _complete_reply_of(self, call: AgentCall) -> None:
         if self._open and call in self._open.calls:
             self.complete(StopReason.TOOL_CALL)
 
-    def _advance(self, call: Call, update: Json) -> None:
+    def _advance(self, call: AgentCall, update: Json) -> None:
         status = update.get("status")
         if call.result or status not in ("in_progress", "completed", "failed"):
             return
@@ -236,7 +236,7 @@ class Translator:
             )
         self._finish(call, ToolResult(call.id, parts or "(no output)", outcome))
 
-    def _report(self, call: Call, update: Json) -> None:
+    def _report(self, call: AgentCall, update: Json) -> None:
         """Each update has all the content that is on show, of which only the end may be new."""
         if not call.started or call.result or not update.get("content"):
             return
@@ -248,13 +248,13 @@ class Translator:
         if news:
             self._turn.publish(ToolProgress(call.id, news))
 
-    def _abandon(self, call: Call) -> ToolResult:
+    def _abandon(self, call: AgentCall) -> ToolResult:
         if call.held_as is Outcome.DENIED:
             return self._finish(call, ToolResult(call.id, "Denied.", Outcome.DENIED))
         # Agents need not report `in_progress`, so a pending call may well have begun.
         return self._finish(call, unfinished(call.id, began=call.held_as is None))
 
-    def _finish(self, call: Call, result: ToolResult) -> ToolResult:
+    def _finish(self, call: AgentCall, result: ToolResult) -> ToolResult:
         call.result = result
         self._turn.publish(ToolFinished(result))
         return result

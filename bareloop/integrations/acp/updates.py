@@ -1,22 +1,21 @@
-"""A loop's events and history as the updates that an editor shows."""
+"""A loop's events as the updates that an editor shows."""
 
 import contextlib
 import json
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+
+from attrs import Factory, define
 
 from bareloop import (
     AttemptDiscarded,
     Event,
-    File,
     Image,
-    Message,
     MessageCompleted,
     Outcome,
-    Reasoning,
+    PendingCall,
     ReasoningDelta,
-    Role,
-    Source,
     Steered,
     Text,
     TextDelta,
@@ -25,72 +24,94 @@ from bareloop import (
     ToolProgress,
     ToolResult,
     ToolStarted,
+    ToolSuspended,
     TurnStarted,
 )
 from bareloop.adapters import parse_arguments
+from bareloop.conversation.past import PastTurn
+from bareloop.eventlog import unwrap
 from bareloop.integrations.acp.content import Content, fence, to_block, to_meta
 from bareloop.integrations.acp.rpc import Json
 from bareloop.integrations.workspace import Change, Question
+from bareloop.stores.reader import events_in
 
 _TEXT, _THOUGHT, _USER = "agent_message_chunk", "agent_thought_chunk", "user_message_chunk"
 _TITLE_CHARS = 100
 _PROGRESS_CHARS = 8000
 _DIFF_CHARS = 4_000_000  # ACP's diff holds both versions whole.
-_KINDS = {
-    "read_file": "read",
-    "list_files": "search",
-    "search_files": "search",
-    "write_file": "edit",
-    "edit_file": "edit",
-    "run_command": "execute",
-}
+_KINDS = {"read": "read", "write": "edit", "command": "execute"}  # By a tool's `effect`.
+
+#: The ids of the agents' calls that a call runs inside, outermost first, and then its own.
+CallPath = tuple[str, ...]
 
 
-class Narrator:
-    """Tells one conversation. ACP cannot take a call back, so one shows once its reply is whole."""
+class UpdateSender:
+    """Shows one conversation, live or from its journal, through the same events.
+
+    ACP cannot take a call back, so one shows once its reply is whole. An inner agent's calls show
+    as calls too, with the agent's name in their titles, and its text shows under its own call.
+    """
 
     def __init__(self, send: Callable[[Json], object]) -> None:
-        self._send = send
+        self.send = send
+        #: Gives the `effect` of one of the loop's own tools.
+        self.effect_of: Callable[[str], str | None] = lambda name: None
         self._ids: dict[str, str] = {}  # Of the messages under way, by kind.
         self._held = ""
-        self._progress: dict[str, str] = {}  # The latest that each running call has reported.
-        self._kept: dict[str, list[Json]] = {}  # What stays on show beside a call's result.
-        self._commands: set[str] = set()  # Their results repeat their progress.
+        self._calls: dict[CallPath, _ShownCall] = {}  # Those that have no result yet.
+        self._uses = Counter[str]()
 
-    def on_event(self, event: Event) -> None:
+    def on_event(self, outer: Event) -> None:
+        inside, event = unwrap(outer)
         match event:
+            case MessageCompleted(message):
+                if not inside:
+                    for image in (part for part in message.parts if isinstance(part, Image)):
+                        self._chunk(_TEXT, image)
+                    self._end_message()
+                for call in message.tool_calls:
+                    self._announce(inside, call)
+                if inside and message.text:
+                    self._report(inside, message.text + "\n")
+            case ToolProgress(call_id, text):
+                self._report((*inside, call_id), text)
+            case ToolStarted(call):
+                self._update_call((*inside, call.id), {"status": "in_progress"})
+            case ToolSuspended(call):
+                content = _content([Text(fence(_visible(_wait_text(call))))])
+                self._update_call((*inside, *call.path), {"status": "pending", "content": content})
+            case ToolFinished(result):
+                self._finish((*inside, result.call_id), result)
+            case _ if inside:
+                pass
             case TextDelta(text):
                 self._piece(_TEXT, text)
             case ReasoningDelta(text):
                 self._piece(_THOUGHT, text)
             case AttemptDiscarded():
                 self._discard(event)
-            case MessageCompleted(message):
-                self._end_message()
-                for call in message.tool_calls:
-                    self._announce(call)
-            case ToolProgress():
-                self._report(event)
-            case ToolStarted(call):
-                if call.name == "run_command":
-                    self._commands.add(call.id)
-                self._update_call(call.id, {"status": "in_progress"})
-            case ToolFinished(result):
-                self._finish(result)
             case Steered(text):
                 self._say(_USER, Text(text))
             case TurnStarted():  # The last turn may have been cut off in mid-message.
                 self._end_message()
 
+    def withdraw_open_calls(self) -> None:
+        """A new prompt answers them without any event."""
+        for path in [*self._calls]:
+            self._finish(path, ToolResult(path[-1], "The call was withdrawn.", Outcome.INTERRUPTED))
+
     def note(self, text: str) -> None:
         self._say(_TEXT, Text(f"[{text}]\n\n"))
 
     def usage(self, used: int, size: int) -> None:
-        self._send({"sessionUpdate": "usage_update", "used": used, "size": size})
+        self.send({"sessionUpdate": "usage_update", "used": used, "size": size})
 
-    def describe(self, question: Question) -> Json:
+    def describe(self, path: CallPath, question: Question) -> Json:
         """For a permission request: a write's diff or else every argument, with nothing hidden."""
-        fields, change = _describe(question.call), question.change
+        if path not in self._calls:
+            self._announce(path[:-1], question.call)
+        shown_call, change = self._calls[path], question.change
+        fields = shown_call.describe(question.call)
         if change is None:
             given = fields.get("rawInput", {}).items()
             texts = [f"{k}:\n{v if isinstance(v, str) else json.dumps(v)}" for k, v in given]
@@ -99,26 +120,20 @@ class Narrator:
             diff = [_diff(change)] if len(change.old or "") + len(change.new) < _DIFF_CHARS else []
             # An editor's own view may hide control characters, and a change of line endings.
             texts = [] if diff and _visible(change.diff) == change.diff else [change.diff]
-        self._kept[question.call.id] = diff
+        shown_call.diff = diff
         shown = filter(None, [question.warning, *(fence(_visible(text)) for text in texts)])
         return {**fields, "content": _content(map(Text, shown)) + diff}
 
-    def replay(self, history: Iterable[Message]) -> Iterator[None]:
-        """Pauses after each message, so that the caller can wait for the editor."""
-        for message in history:
-            if message.source is Source.LOOP:
-                continue
-            self._end_message()
-            for part in message.parts:
-                match part:
-                    case Text() | Image() | File():
-                        self._chunk(_USER if message.role is Role.USER else _TEXT, part)
-                    case Reasoning(text) if text:
-                        self._chunk(_THOUGHT, Text(text))
-                    case ToolCall():
-                        self._announce(part)
-                    case ToolResult():
-                        self._finish(part)
+    def replay(self, turn: PastTurn) -> Iterator[None]:
+        """Pauses after each event, so that the caller can wait for the editor."""
+        self._end_message()
+        for part in turn.prompt.parts:
+            if isinstance(part, Content):
+                self._chunk(_USER, part)
+        self._end_message()
+        for event in events_in(turn):
+            if not isinstance(event, AttemptDiscarded | ToolStarted):  # They left no trace.
+                self.on_event(event)
             yield
 
     def _piece(self, kind: str, text: str) -> None:
@@ -130,9 +145,11 @@ class Narrator:
             self._chunk(kind, Text(text))
 
     def _discard(self, event: AttemptDiscarded) -> None:
-        """Nor can text be taken back, so the editor is told where the void part ends."""
+        """ACP cannot take text back, so the editor is told where the discarded part ends."""
         why = "" if event.error is None else f" The cause: {event.error}"
-        if _TEXT in self._ids:
+        if _TEXT in self._ids and event.error is None:
+            kind, what = _TEXT, "The reply above is discarded"
+        elif _TEXT in self._ids:
             kind, what = _TEXT, "The reply above broke off and is discarded"
         else:
             kind, what = _THOUGHT, "The request failed"
@@ -148,55 +165,86 @@ class Narrator:
         if kind not in self._ids:
             self._ids[kind] = os.urandom(12).hex()
         fields = {"messageId": self._ids[kind], "content": to_block(part), **extra}
-        self._send({"sessionUpdate": kind, **fields})
+        self.send({"sessionUpdate": kind, **fields})
 
     def _end_message(self) -> None:
         self._ids, self._held = {}, ""
 
-    def _announce(self, call: ToolCall) -> None:
-        self._send({"sessionUpdate": "tool_call", **_describe(call)})
+    def _announce(self, inside: CallPath, call: ToolCall) -> None:
+        # An id is unique in a session, though a model may use it again after a compaction.
+        stem = "/".join([*inside, call.id])
+        self._uses[stem] += 1
+        acp_id = stem if self._uses[stem] == 1 else f"{stem}~{self._uses[stem]}"
+        agent = self._calls[inside].label + " > " if inside in self._calls else ""
+        effect = None if inside else self.effect_of(call.name)
+        shown = self._calls[(*inside, call.id)] = _ShownCall(acp_id, agent + call.name, effect)
+        self.send({"sessionUpdate": "tool_call", **shown.describe(call)})
 
-    def _report(self, event: ToolProgress) -> None:
+    def _report(self, path: CallPath, text: str) -> None:
         """An update replaces a call's content, so each one has the recent output whole."""
-        recent = (self._progress.get(event.call_id, "") + event.text)[-_PROGRESS_CHARS:]
-        self._progress[event.call_id] = recent
-        self._update_call(event.call_id, {"content": [_aside(recent)], "_meta": to_meta(event)})
+        if shown := self._calls.get(path):
+            shown.progress = (shown.progress + text)[-_PROGRESS_CHARS:]
+            meta = to_meta(ToolProgress(shown.acp_id, text))
+            self._update_call(path, {"content": [_for_user(shown.progress)], "_meta": meta})
 
-    def _finish(self, result: ToolResult) -> None:
-        call_id, ok = result.call_id, result.outcome is Outcome.OK
-        kept, progress = self._kept.pop(call_id, []), self._progress.pop(call_id, "")
-        reported = [_aside(progress)] if progress and call_id not in self._commands else []
-        self._commands.discard(call_id)
+    def _finish(self, path: CallPath, result: ToolResult) -> None:
+        if (shown := self._calls.get(path)) is None:
+            return
+        for inner in [each for each in self._calls if each[:-1] == path]:  # Its agent's open calls.
+            self._finish(
+                inner, ToolResult(inner[-1], "The call was withdrawn.", Outcome.INTERRUPTED)
+            )
+        ok = result.outcome is Outcome.OK
+        # A command's result repeats its progress, and a write's progress repeats its diff.
+        is_repeat = shown.effect == "command" or shown.diff
+        reported = [_for_user(shown.progress)] if shown.progress and not is_repeat else []
         parts = [Text(fence(p.text)) if isinstance(p, Text) else p for p in result.parts]
         fields = {
             "status": "completed" if ok else "failed",
-            "content": _content(parts) + reported + (kept if ok else []),
-            "_meta": to_meta(ToolResult(result.call_id, (), result.outcome)),
+            "content": _content(parts) + reported + (shown.diff if ok else []),
+            "_meta": to_meta(ToolResult(shown.acp_id, (), result.outcome)),
         }
-        self._update_call(result.call_id, fields)
+        self._update_call(path, fields)
+        del self._calls[path]
 
-    def _update_call(self, call_id: str, fields: Json) -> None:
-        self._send({"sessionUpdate": "tool_call_update", "toolCallId": call_id, **fields})
+    def _update_call(self, path: CallPath, fields: Json) -> None:
+        if shown := self._calls.get(path):
+            self.send({"sessionUpdate": "tool_call_update", "toolCallId": shown.acp_id, **fields})
+
+
+@define
+class _ShownCall:
+    """A call that the editor knows, with what stays on show beside its result."""
+
+    acp_id: str
+    label: str
+    effect: str | None
+    progress: str = ""
+    diff: list[Json] = Factory(list)
+
+    def describe(self, call: ToolCall) -> Json:
+        fields: Json = {"toolCallId": self.acp_id, "name": call.name, "status": "pending"}
+        with contextlib.suppress(ValueError):
+            fields["rawInput"] = parse_arguments(call.arguments)
+        texts = (value for value in fields.get("rawInput", {}).values() if isinstance(value, str))
+        title = _visible(f"{self.label} {next(texts, '')}".strip()[: _TITLE_CHARS + 1], keep="")
+        title = title if len(title) <= _TITLE_CHARS else title[: _TITLE_CHARS - 3] + "..."
+        return {**fields, "title": title, "kind": _KINDS.get(self.effect or "", "other")}
+
+
+def _wait_text(call: PendingCall) -> str:
+    until = f"It waits until {call.until:%Y-%m-%d %H:%M:%S %Z}." if call.until else None
+    return "\n".join(filter(None, [call.question, until])) or "It waits for an answer."
 
 
 def _diff(change: Change) -> Json:
     return {"type": "diff", "path": str(change.path), "oldText": change.old, "newText": change.new}
 
 
-def _aside(text: str) -> Json:
+def _for_user(text: str) -> Json:
     """Shown with a call, though the model does not get it."""
     block = to_block(Text(fence(text))) | {"annotations": {"audience": ["user"]}}
     return {"type": "content", "content": block}
-
-
-def _describe(call: ToolCall) -> Json:
-    fields: Json = {"toolCallId": call.id, "name": call.name, "status": "pending"}
-    with contextlib.suppress(ValueError):
-        fields["rawInput"] = parse_arguments(call.arguments)
-    texts = (value for value in fields.get("rawInput", {}).values() if isinstance(value, str))
-    title = _visible(f"{call.name} {next(texts, '')}".strip()[: _TITLE_CHARS + 1], keep="")
-    title = title if len(title) <= _TITLE_CHARS else title[: _TITLE_CHARS - 3] + "..."
-    return {**fields, "title": title, "kind": _KINDS.get(call.name, "other")}
 
 
 def _content(parts: Iterable[Content]) -> list[Json]:

@@ -2,6 +2,7 @@
 
 import base64
 import sys
+from datetime import timedelta
 
 import jsonschema
 import pytest
@@ -13,8 +14,12 @@ from bareloop import (
     ConfigError,
     Image,
     Limits,
+    SlidingWindow,
     StreamHandler,
+    Suspend,
+    ToolContext,
     TurnEnded,
+    agent_tool,
     open_store,
     tool,
 )
@@ -360,3 +365,73 @@ async def test_a_cancel_of_the_server_is_bounded_if_nobody_reads(tmp_path, autoj
         nursery.cancel_scope.cancel()
     assert trio.current_time() - began == 2
     assert loop.history[-1].tool_results[0].outcome == "interrupted"
+
+
+def announced(editor):
+    return [each for each in editor.updates if each["sessionUpdate"] == "tool_call"]
+
+
+async def test_a_load_replays_what_compaction_dropped_and_no_call_id_repeats(tmp_path):
+    def reply(request):
+        is_prompt = request.messages[-1].role == "user"
+        return Call("echo", {"text": "a"}, id="same") if is_prompt else "Word " * 100
+
+    client, seen = ScriptedClient(default=reply), []
+    options = {"tools": [echo], "compactor": SlidingWindow(context_window=500, keep_first=False)}
+    async with open_store(tmp_path / "db") as store:
+        async with open_editor(client, tmp_path, store=store, **options) as editor:
+            session = await editor.new()
+            for n in range(12):
+                await editor.prompt(session, f"<{n}>")
+                seen += [each["toolCallId"] for each in announced(editor)]
+        async with open_editor(client, tmp_path, store=store, **options) as editor:
+            await editor.load(session)
+            assert editor.text("user_message_chunk") == "".join(f"<{n}>" for n in range(12))
+            assert [each["toolCallId"] for each in announced(editor)] == seen
+            await editor.load(session, "session/resume")
+            await editor.prompt(session, "More")
+            seen += [each["toolCallId"] for each in announced(editor)]
+    assert len(set(seen)) == 13
+
+
+@pytest.mark.parametrize("waits", [False, True])
+async def test_an_inner_agents_call_is_shown_and_answered(tmp_path, waits):
+    def make_loop(context):
+        async def approve(call):
+            if call.name == "helper":
+                return True
+            return Suspend("Really?") if waits else await context.approve(call)
+
+        inner = ScriptedClient(Say("Let me see.", Call("echo", {"text": "hi"})), "Echoed.")
+        helper = agent_tool(lambda: BareLoop(inner, tools=[echo]), name="helper", description="")
+        client = ScriptedClient(Call("helper", {"prompt": "Echo"}), "Done.")
+        return BareLoop(client, tools=[helper], approve=approve)
+
+    async with open_editor(None, tmp_path, make_loop=make_loop) as editor:
+        number = await editor.start(await editor.new(), "Go")
+        question = await editor.question()
+        outer, inner = announced(editor)
+        asked = question["params"]["toolCall"]
+        assert (asked["toolCallId"], asked["title"]) == (inner["toolCallId"], "helper > echo hi")
+        assert ("Really?" in str(asked), outer["toolCallId"] != inner["toolCallId"]) == (
+            waits,
+            True,
+        )
+        await editor.choose(question, "allow_once")
+        assert (await editor.answer(number))["stopReason"] == "end_turn"
+        assert (editor.text(), editor.statuses().count("completed")) == ("Done.", 2)
+        assert "Let me see." in str(editor.updates[-2])
+
+
+async def test_a_tool_sleeps_and_asks_and_the_next_message_answers_it(tmp_path, autojump_clock):
+    async def plan(context: ToolContext):
+        if context.wake is None:
+            return Suspend(until=timedelta(hours=1))
+        return f"Going to {context.wake.answer}." if context.wake.answer else Suspend("Where to?")
+
+    client = ScriptedClient(Call("plan"), lambda request: request.messages[-1].tool_results[0].text)
+    async with open_editor(client, tmp_path, tools=[plan]) as editor:
+        await editor.prompt(session := await editor.new(), "Plan a trip")
+        assert ("Where to?" in editor.text(), trio.current_time()) == (True, 3600)
+        await editor.prompt(session, "Lima")
+        assert editor.text() == "Going to Lima."

@@ -1,6 +1,7 @@
 """One session of the server: its loop, its prompts and its permission requests."""
 
-from collections.abc import Awaitable, Callable
+import math
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,20 +18,28 @@ from bareloop import (
     LimitExceeded,
     LimitKind,
     MessageCompleted,
+    PendingCall,
     Plugin,
     Prompt,
     StopReason,
+    Store,
+    Text,
     Tool,
     ToolCall,
     TurnCancelled,
     TurnEnded,
+    TurnOutput,
+    clock,
 )
-from bareloop.integrations.acp.content import from_block, to_meta
-from bareloop.integrations.acp.rpc import Code, Json, Peer, Request, RpcError, as_list, as_object
-from bareloop.integrations.acp.updates import Narrator
+from bareloop.integrations.acp.content import Content, from_block, to_meta
+from bareloop.integrations.acp.rpc import Code, Json, Peer, RpcError, RpcRequest, as_list, as_object
+from bareloop.integrations.acp.updates import CallPath, UpdateSender
 from bareloop.integrations.mcp import McpTools
 from bareloop.integrations.workspace import Ask, Permissions, Question
+from bareloop.tools.context import admitting
+from bareloop.tools.execution import CallContext
 
+_PAGE_TURNS = 50
 _STOP_REASONS = {
     StopReason.MAX_TOKENS: "max_tokens",
     StopReason.REFUSAL: "refusal",
@@ -65,9 +74,13 @@ class AcpContext:
     mcp: McpTools = field(factory=McpTools)
 
 
-class Conversation(Plugin):
-    """Updates come from its `event` hook, which, unlike the stream, goes on after a cancel."""
+class EditorSession(Plugin):
+    """Runs an editor's prompts, and puts to its user whatever a turn waits for.
 
+    Updates come from its `event` hook, which, unlike the stream, goes on after a cancel.
+    """
+
+    inheritable = is_guard = False
     loop: BareLoop
 
     def __init__(self, peer: Peer, session_id: str) -> None:
@@ -79,35 +92,49 @@ class Conversation(Plugin):
         #: Where its prompts run, while it is open.
         self.tasks: trio.Nursery | None = None
         self._peer = peer
-        self._narrator = Narrator(self._send)
+        self._updates = UpdateSender(self._send)
         self._permissions = Permissions(None, ask=self.ask, guarded=_Everything())
+        #: The wait of a tool whose question the user was shown, and answers with the next prompt.
+        self._open_question: str | None = None
         self._ending: TurnEnded | None = None
         self._latest: tuple[trio.CancelScope, trio.Event] | None = None
 
     def attach(self, loop: BareLoop) -> None:
         self.loop = loop
+        self._updates.effect_of = lambda name: next(
+            (t.effect for t in loop.tools if t.name == name), None
+        )
         self._permissions = Permissions(loop.tools, ask=self.ask, guarded=_Everything())
 
     def event(self, event: Event) -> None:
-        self._narrator.on_event(event)
+        self._updates.on_event(event)
         match event:
             case TurnEnded():
                 self._ending = event
             case MessageCompleted(usage=usage) if usage.input_tokens:
                 knows = self.loop.compactor or self.loop.client
                 if size := getattr(knows, "context_window", None):
-                    self._narrator.usage(usage.input_tokens + usage.output_tokens, size)
+                    self._updates.usage(usage.input_tokens + usage.output_tokens, size)
 
-    async def replay(self) -> None:
-        for _ in self._narrator.replay(self.loop.history):
-            await self._peer.drain()
+    async def replay(self, store: Store, *, silently: bool) -> None:
+        """Show the whole conversation. For an editor that has it, only note its call ids."""
+        self._updates.send = (lambda update: None) if silently else self._send
+        count = (await store.reader.head(self.id)).turns if self.loop.history else 0
+        for first in range(0, count, _PAGE_TURNS):
+            end = min(first + _PAGE_TURNS, count)
+            for turn in (await store.reader.page(self.id, before=end, limit=end - first)).turns:
+                self._updates.withdraw_open_calls()
+                for _ in self._updates.replay(turn):
+                    await self._peer.drain()
+        self._updates.send = self._send
+        self._open_question = next((each.id for each in self._questions()), None)
 
     def _send(self, update: Json) -> None:
         self._peer.notify("session/update", {"sessionId": self.id, "update": update})
 
     # Prompts
 
-    def accept(self, request: Request) -> Callable[[], Awaitable[None]]:
+    def accept(self, request: RpcRequest) -> Callable[[], Awaitable[None]]:
         """Gives the work to do. This is sync, so a cancel on the very next line finds its turn."""
         try:
             prompt = [from_block(block) for block in as_list(request.params.get("prompt"))]
@@ -145,24 +172,65 @@ class Conversation(Plugin):
         self.closing.cancel()
         self.tasks = None
 
-    async def _play(self, prompt: Prompt) -> str:
+    async def _play(self, prompt: list[Content]) -> str:
         while self.notes:
-            self._narrator.note(self.notes.pop(0))
-        events: EventStream[object]
+            self._updates.note(self.notes.pop(0))
+        question, self._open_question = self._open_question, None
+        text = "".join([part.text for part in prompt if isinstance(part, Text)])
+        is_answer = question is not None and bool(text) and await self.loop.resolve(question, text)
+        if not is_answer:
+            self._updates.withdraw_open_calls()
         try:
-            async with self.loop.turn_stream(prompt, plugins=[self]) as events:
-                async for _ in events:  # Read only so that a slow editor slows the model.
-                    await self._peer.drain()
+            output = await self._run(None if is_answer else prompt)
+            while output.pending and await self._attend_to(output.pending):
+                output = await self._run(None)
         except TurnCancelled:
             return "cancelled"
         except LimitExceeded as error:
             if error.limit is LimitKind.ROUNDS:
                 return "max_turn_requests"
             raise
-        reason = _STOP_REASONS.get(events.output.stop_reason, "end_turn")
+        reason = _STOP_REASONS.get(output.stop_reason, "end_turn")
         if reason == "refusal":  # To an editor, this means that the turn has left the history.
             await self.loop.rewind()
         return reason
+
+    async def _run(self, prompt: Prompt | None) -> TurnOutput[object]:
+        events: EventStream[object]
+        async with self.loop.turn_stream(prompt, plugins=[self]) as events:
+            async for _ in events:  # Read only so that a slow editor slows the model.
+                await self._peer.drain()
+        return events.output
+
+    async def _attend_to(self, pending: Sequence[PendingCall]) -> bool:
+        """Get an answer to one wait, or sleep until one runs out. False if the prompt must end."""
+        deadline = min([each.until for each in pending if each.until], default=None)
+        approval = next((each for each in pending if each.kind == "approval"), None)
+        if approval is None and (asking := next(self._questions(), None)):
+            self._open_question = asking.id
+            self._updates.note(
+                f"{asking.name} asks: {asking.question} Your next message answers it."
+            )
+            return False
+        if approval is None and deadline is None:
+            self._updates.note("The turn waits for an answer that an editor cannot give.")
+            return False
+        answer = None
+        with trio.move_on_after(
+            max((deadline - clock.now()).total_seconds(), 0) if deadline else math.inf
+        ):
+            if approval is None:
+                await trio.sleep_forever()
+            else:
+                answer = await self._ask_about(
+                    approval.path, Question(approval, warning=approval.question)
+                )
+        if approval is not None and answer is not None:
+            await self.loop.resolve(approval.id, answer)
+        return True
+
+    def _questions(self) -> Iterator[PendingCall]:
+        return (each for each in self.loop.pending if each.kind == "tool" and each.question)
 
     def _answer(self, reason: str) -> Json:
         return {"stopReason": reason} | ({"_meta": to_meta(self._ending)} if self._ending else {})
@@ -173,12 +241,19 @@ class Conversation(Plugin):
         return await self._permissions.approve(call)
 
     async def ask(self, question: Question) -> bool | Deny | Literal["always"]:
+        context = admitting.get()
+        path = context.path if isinstance(context, CallContext) else (question.call.id,)
+        return await self._ask_about(path, question)
+
+    async def _ask_about(
+        self, path: CallPath, question: Question
+    ) -> bool | Deny | Literal["always"]:
         names = {"allow_once": "Allow"}
         if question.always:
             names["allow_always"] = f"Allow {question.always} for this session"
         names["reject_once"] = "Deny"
         options = [{"optionId": kind, "kind": kind, "name": name} for kind, name in names.items()]
-        call = self._narrator.describe(question)
+        call = self._updates.describe(path, question)
         params = {"sessionId": self.id, "toolCall": call, "options": options}
         try:
             result = await self._peer.call("session/request_permission", params)
