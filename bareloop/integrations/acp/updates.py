@@ -182,7 +182,8 @@ class UpdateSender:
 
     def _report(self, path: CallPath, text: str) -> None:
         """An update replaces a call's content, so each one has the recent output whole."""
-        if shown := self._calls.get(path):
+        # A write reports its diff, which would take the place of the editor's own view of it.
+        if (shown := self._calls.get(path)) and not shown.diff:
             shown.progress = (shown.progress + text)[-_PROGRESS_CHARS:]
             meta = to_meta(ToolProgress(shown.acp_id, text))
             self._update_call(path, {"content": [_for_user(shown.progress)], "_meta": meta})
@@ -195,8 +196,7 @@ class UpdateSender:
                 inner, ToolResult(inner[-1], "The call was withdrawn.", Outcome.INTERRUPTED)
             )
         ok = result.outcome is Outcome.OK
-        # A command's result repeats its progress, and a write's progress repeats its diff.
-        is_repeat = shown.effect == "command" or shown.diff
+        is_repeat = shown.effect == "command"  # Its result has all of its progress.
         reported = [_for_user(shown.progress)] if shown.progress and not is_repeat else []
         parts = [Text(fence(p.text)) if isinstance(p, Text) else p for p in result.parts]
         fields = {
