@@ -87,6 +87,8 @@ class Claim:
         self.acquired = False
         #: The conversation's row, the position of its last whole snapshot, and its record count.
         self.row = self.start = self.length = 0
+        #: It still has rows of a fork or a delete that was cut short.
+        self.is_unsettled = False
         #: Tells the running turn from all others, which its id cannot: callers may reuse one.
         self.turn_mark = 0
         #: Lets the backend show other processes whether a turn is running.
@@ -214,6 +216,9 @@ class Backend(Protocol):
     def is_owned(self, alias: str) -> str:
         """SQL for whether the row of `bareloop_conversations` with this alias has a live owner."""
 
+    def fence(self, claim: Claim) -> str:
+        """SQL that ends a SELECT of the claim's row, and finds nothing once the claim is lost."""
+
     async def connect(self) -> None:
         """Create or upgrade the tables, or refuse a format that is newer."""
 
@@ -236,13 +241,14 @@ class Backend(Protocol):
         number of rows that its last statement touched, or `UNKNOWN`.
         """
 
-    async def copy(self, copy: Copy) -> bool:
-        """Fill an empty conversation, all or nothing. False if the source or the claim is gone."""
+    async def finish_copy(self, copy: Copy) -> bool:
+        """Make a conversation of rows that were copied. False if the source or claim is gone."""
 
     async def in_turn(self, row: int) -> bool:
         """Whether the conversation has a live owner that is running a turn."""
 
-    async def erase(self, claim: Claim) -> None: ...
+    async def scrub(self) -> None:
+        """Overwrite the database's own copies of deleted text, as far as that is possible."""
 
     async def send(self, session_id: str, command: Command) -> str:
         """Have an owner that is not this store `obey`.

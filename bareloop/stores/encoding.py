@@ -139,13 +139,11 @@ class ParsedRow(NamedTuple):
 
 
 def parse(
-    rows: Iterable[Sequence[Any]], first: int, what: str, whole: Collection[int] | None
+    rows: Iterable[Sequence[Any]], what: str, whole: Collection[int] | None
 ) -> list[ParsedRow]:
     """If `whole` is given, the snapshots at all other positions lose what they repeat."""
     parsed = []
-    for expected, (position, checksum, data) in enumerate(rows, first):
-        if position != expected:
-            raise damaged(what, f"record {expected} is missing")
+    for position, checksum, data in rows:
         if not isinstance(data, str) or zlib.crc32(data.encode()) != checksum:
             raise damaged(what, f"record {position} does not match its checksum")
         match json.loads(data):

@@ -45,7 +45,9 @@ async def open_store(
             await backend.connect()
             spawn(committer.run)
             with ExitStack() as on_exit:
-                yield Store(backend, committer, on_exit)
+                store = Store(backend, committer, spawn, on_exit)
+                await store._tidy()  # noqa: SLF001
+                yield store
         finally:
             await backend.aclose()
 

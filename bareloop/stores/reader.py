@@ -456,10 +456,10 @@ class Reader:
         while at < stop:
             end = min(at + _PAGE, stop)
             rows = await self._backend.read(_RECORDS, entry.row, at, end)
+            if absent := set(range(at, min(end, entry.length))) - {row[0] for row in rows}:
+                raise await self._missing(entry, f"record {min(absent)} is missing")
             is_large = sum(len(str(data)) for _, _, data in rows) > _QUICK_BYTES
-            page = await self._work(entry, is_large, parse, rows, at, what, whole)
-            if (found := at + len(page)) < min(end, entry.length):
-                raise await self._missing(entry, f"record {found} is missing")
+            page = await self._work(entry, is_large, parse, rows, what, whole)
             wanted = {
                 digest: None for row in page for _, digests in row.texts for digest in digests
             }
@@ -480,7 +480,8 @@ class Reader:
         return dict(await self._backend.read(query, entry.row, *digests))
 
     async def _missing(self, entry: Entry, how: str) -> Exception:
-        if (await self.find(entry.session_id)).row != entry.row:
+        now = await self.find(entry.session_id)
+        if now.row != entry.row or not now.length:
             return self.unknown(entry.session_id)  # It was deleted meanwhile.
         return damaged(self.describe(entry.session_id), how)
 

@@ -14,13 +14,6 @@ KNOWN = "(length <> 0 OR metadata <> '{}')"
 #: As `indexed_to`, it marks an empty conversation that has rows left of a fork or a delete.
 UNSETTLED = -1
 
-#: The tables that grow with a conversation's records, and their columns after `conversation`.
-TABLES_BY_POSITION = {
-    "bareloop_records": "position, checksum, data",
-    "bareloop_texts": "digest, position, data",
-    "bareloop_turns": "position, number, said, is_first, turn_key, totals",
-}
-
 #: These read the same on both databases.
 INDEXES_OF_FORMAT_3 = (
     "CREATE INDEX bareloop_inbox ON bareloop_conversations (moment, key, head) WHERE waiting = 1",

@@ -1,8 +1,8 @@
 """What can be done with stored conversations, whichever database holds them."""
 
 import builtins
-from collections.abc import AsyncIterator, Mapping
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import trio
@@ -11,22 +11,29 @@ from bareloop.conversation.records import Record
 from bareloop.errors import ConfigError, SessionError, SessionErrorKind
 from bareloop.protocols import Journal
 from bareloop.stores import catalog
-from bareloop.stores.backend import COMMAND_TIMEOUT, Backend, Claim, Command, Copy
+from bareloop.stores.backend import COMMAND_TIMEOUT, Backend, Claim, Command, Copy, Spawn
 from bareloop.stores.catalog import Conversation
 from bareloop.stores.committer import Committer
 from bareloop.stores.journal import Appender, StoredJournal, stamped
+from bareloop.stores.portions import Portions
 from bareloop.stores.reader import Reader, Transcript
 from bareloop.stores.rows import KNOWN, key_of, store_error
 from bareloop.stores.submissions import Submissions
 from bareloop.support import require_trio
 
+_TIDY_AFTER = 1  # By then the conversation has been released.
+
 
 class Store:
     """Many conversations in one database. Get one from `open_store`."""
 
-    def __init__(self, backend: Backend, committer: Committer, on_exit: ExitStack) -> None:
+    def __init__(
+        self, backend: Backend, committer: Committer, spawn: Spawn, on_exit: ExitStack
+    ) -> None:
         self._backend = backend
         self._committer = committer
+        self._portions = Portions(backend, committer)
+        self._spawn = spawn
         self._claims: dict[str, Claim] = {}
         #: Single turns and pages of them, for the runner and the front ends.
         self.reader = Reader(backend, committer, self._check_open)
@@ -45,9 +52,8 @@ class Store:
     async def open(self, session_id: str) -> AsyncIterator[Journal]:
         """Own a conversation, new or not, for as long as the block lasts."""
         async with self._own(session_id) as claim:
-            yield StoredJournal(
-                await Appender.load(claim, self._committer, self.reader), self.reader
-            )
+            appender = await Appender.load(claim, self._committer, self.reader)
+            yield StoredJournal(appender, self.reader)
 
     async def list(
         self,
@@ -97,11 +103,11 @@ class Store:
         async with self._own(new_id) as claim:
             await self._require_unused(new_id)
             appender = Appender(claim, source, live, self._committer, self.reader)
-            if not await self._backend.copy(
-                Copy(source.row, source.length, await appender.prepare(stamped(more)))
-            ):
-                claim.check()
-                raise self.reader.unknown(session_id)
+            copy = Copy(source.row, source.length, await appender.prepare(stamped(more)))
+            with self._tidying_after_a_failure():
+                if not await self._portions.copy(copy):
+                    claim.check()
+                    raise self.reader.unknown(session_id)
 
     async def annotate(self, session_id: str, metadata: Mapping[str, Any]) -> None:
         """Merge keys into a conversation's metadata, open or not. The value None removes a key.
@@ -119,7 +125,8 @@ class Store:
             return False
         async with self._own(session_id) as claim:
             listed = await self._is_listed(session_id)
-            await self._backend.erase(claim)
+            with self._tidying_after_a_failure():
+                await self._portions.erase(claim)
             return bool(listed)
 
     async def cancel(
@@ -171,6 +178,8 @@ class Store:
             if not await self._backend.acquire(claim):
                 raise self._owned(session_id, "is open elsewhere")
             claim.acquired = True
+            if claim.is_unsettled:
+                await self._portions.settle(claim)
             yield claim
         finally:
             claim.lose("this journal was closed when its `async with` block ended")
@@ -178,6 +187,26 @@ class Store:
                 await self._backend.release(claim)
             finally:
                 del self._claims[claim.key]
+
+    @contextmanager
+    def _tidying_after_a_failure(self) -> Iterator[None]:
+        async def tidy_soon() -> None:
+            await trio.sleep(_TIDY_AFTER)
+            await self._tidy()
+
+        try:
+            yield
+        except BaseException:
+            if not self.closed:
+                self._spawn(tidy_soon)
+            raise
+
+    async def _tidy(self) -> None:
+        """Remove what is left of forks and deletes that were cut short, in any process."""
+        with suppress(SessionError):  # The next store to be opened tries again.
+            for session_id in await self._portions.abandoned():
+                async with self._own(session_id) as claim:
+                    await self._portions.delete_if_unused(claim)
 
     async def _is_listed(self, session_id: str) -> bool | None:
         """None if the store has no trace of that id."""

@@ -27,7 +27,7 @@ from bareloop import (
     to_dict,
     tool,
 )
-from bareloop.stores.sqlite.lockfile import LockFile
+from bareloop.stores.committer import Committer
 from bareloop.testing import Call, Say, ScriptedClient
 from tests.stores import refunds
 from tests.stores.helpers import STALLING, open_journal, said
@@ -183,18 +183,16 @@ async def die_in_the_upgrade(pipe, path, statements):
         pipe.send("upgraded")
 
 
-async def die_in_a_fork_or_delete(pipe, path, action, commits):
-    @contextlib.contextmanager
-    def writing(*arguments, **options):
+async def die_in_a_fork_or_delete(pipe, location, action, commits):
+    async def change(*arguments):
         if next(count) == commits:
             pipe.send("dying")
             os.kill(os.getpid(), signal.SIGKILL)
-        with real(*arguments, **options) as is_writer:
-            yield is_writer
+        return await real(*arguments)
 
-    count, real = itertools.count(), LockFile.writing
-    async with open_store(path) as store:
-        LockFile.writing, bareloop.stores.sqlite.schema._PORTION = writing, 2
+    count, real = itertools.count(), Committer.change
+    async with open_store(location) as store:
+        Committer.change, bareloop.stores.portions._PORTION = change, 2
         await (store.fork("chat", "copy") if action == "fork" else store.delete("chat"))
     pipe.send("done")
 

@@ -19,6 +19,7 @@ from tests.stores.helpers import (
     open_journal,
     outcomes,
     refused,
+    said,
     sql,
     texts,
     until,
@@ -97,6 +98,34 @@ async def test_a_silent_owner_is_an_error_and_the_cancel_is_withdrawn(location, 
             os.kill(owner.process.pid, signal.SIGCONT)
             assert await store.cancel("chat", "second")
             assert (await owner.hear()).reason == "second"
+
+
+@pytest.mark.parametrize("action", ["fork", "delete"])
+async def test_a_fork_or_a_delete_that_is_killed_is_whole_or_leaves_nothing(location, action):
+    records = [said(f"{n} " * 600) for n in range(3)]
+    locks = "SELECT FROM pg_locks WHERE locktype = 'advisory'"
+    for commits in (1, 2, 4, 5, 100):
+        if action == "delete" or commits == 1:
+            await fill(location, *records)
+        with child(children.die_in_a_fork_or_delete, location, action, commits) as worker:
+            assert await worker.hear() == ("done" if commits == 100 else "dying")
+        if isinstance(location, str):  # The server takes a moment to notice the death.
+            await until(lambda: not sql(location, locks))
+        async with open_store(location) as store:
+            left = [await store.export(each.session_id) for each in await store.list()]
+        assert left == [records] * (0 if action == "delete" else 1 + (commits == 100))
+        for table in ("records", "turns", "texts"):
+            assert sql(location, f"SELECT count(*) FROM bareloop_{table}") == [(3 * len(left),)]
+
+
+async def test_the_next_owner_finds_nothing_of_a_fork_that_was_killed(location):
+    await fill(location, said("a"), said("b"), said("c"))
+    async with open_store(location) as store:
+        with child(children.die_in_a_fork_or_delete, location, "fork", 4) as worker:
+            assert await worker.hear() == "dying"
+        async with store.open("copy") as journal:
+            await journal.append([said("mine")])
+        assert texts((await store.read("copy")).messages) == ["mine"]
 
 
 async def export(location, session_id):

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import itertools
 import os
 import random
 import shutil
@@ -121,28 +120,6 @@ async def test_a_damaged_entry(path, harm):
         with refused("damaged"):
             await store.export(ODD_ID)
             await store.open(ODD_ID).__aenter__()
-
-
-@pytest.mark.parametrize("action", ["fork", "delete"])
-async def test_a_fork_or_a_delete_that_is_killed_is_whole_or_leaves_nothing(path, action):
-    records = [said(f"{n} " * (600 if n < 2 else 1)) for n in range(3)]
-    for commits in itertools.count():
-        store_path = path.with_name(f"{commits}.db")
-        await fill(store_path, *records)
-        with child(children.die_in_a_fork_or_delete, store_path, action, commits) as worker:
-            said_last = await worker.hear()
-        async with open_store(store_path) as store:
-            listed = await store.list()
-            assert [await store.export(each.session_id) for each in listed] == [records] * len(
-                listed
-            )
-        for table, rows in ("records", 3), ("turns", 3), ("texts", 2):
-            assert sql(store_path, f"SELECT count(*) FROM bareloop_{table}") == [
-                (rows * len(listed),)
-            ]
-        if said_last == "done":
-            break
-    assert commits > 5 and len(listed) == (2 if action == "fork" else 0)
 
 
 async def test_a_path_that_is_no_file(tmp_path):

@@ -31,7 +31,7 @@ from bareloop import (
 from bareloop.conversation.past import turns_of
 from bareloop.stores.reader import events_in
 from bareloop.testing import Call, Say, ScriptedClient
-from tests.stores.helpers import fill, refused, said, sql, texts
+from tests.stores.helpers import fill, refused, said, sql, texts, until
 
 
 @attrs.define
@@ -296,6 +296,31 @@ async def test_other_conversations_write_while_a_large_write_goes_on(location):
             await small.append([said("small")])
             seen.update(sql(location, "SELECT count(*) FROM bareloop_texts"))
     assert len(seen) > 3  # Small writes were made between its pieces.
+
+
+async def test_a_read_that_meets_a_delete_is_whole_or_finds_nothing(location):
+    async def keep_reading():
+        with pytest.raises(ConfigError, match="no conversation 'chat'"):
+            while True:
+                assert len(await store.reader.records("chat", 450)) == 650
+
+    await fill(location, *(said(str(n)) for n in range(1100)))
+    async with open_store(location) as store, trio.open_nursery() as nursery:
+        for _ in range(3):
+            nursery.start_soon(keep_reading)
+        await store.delete("chat")
+
+
+async def test_a_delete_that_is_cancelled_half_way_is_finished(location):
+    await fill(location, *(said(str(n)) for n in range(1500)))
+    async with open_store(location) as store:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(store.delete, "chat")
+            while await store.list():
+                pass
+            nursery.cancel_scope.cancel()
+        await until(lambda: not sql(location, "SELECT 1 FROM bareloop_conversations"))
+    assert not stored_bytes(location)
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,10 @@ class Postgres:
     def is_owned(self, alias: str) -> str:
         return f"(NOT {schema.gone(f'{alias}.owner')})"
 
+    def fence(self, claim: Claim) -> str:
+        # The row's lock makes a takeover wait for the commit.
+        return f"AND owner = {self._lease_of[claim].id} FOR NO KEY UPDATE"
+
     async def connect(self) -> None:
         await self._live_lease()
 
@@ -117,14 +121,14 @@ class Postgres:
         lease.holds()  # Or else the claims are lost: a freeze may have made this answer stale.
         return counts
 
-    async def copy(self, copy: Copy) -> bool:
+    async def finish_copy(self, copy: Copy) -> bool:
         claim = copy.write.claim
         lease = self._lease_of[claim]
         values = {"me": lease.id, "row": claim.row, "source": copy.source, "copied": copy.length}
 
         def commit(db: Database) -> bool:
             with db.pipeline():
-                db.execute(schema.COPY, values)
+                db.execute(schema.FINISH_COPY, values)
                 fenced = db.execute(schema.WRITE, _arrays([copy.write], lease.id, copy.length))
             return bool(fenced.fetchall())
 
@@ -134,11 +138,8 @@ class Postgres:
         lease = await self._live_lease()
         return bool(await lease.bulk.query(schema.IN_TURN, {"row": row}))
 
-    async def erase(self, claim: Claim) -> None:
-        lease = self._lease_of[claim]
-        values = {"row": claim.row, "me": lease.id}
-        if not await lease.bulk.query(schema.ERASE, values, repeatable=False):
-            raise store_error(f"{claim.session_id!r} was taken over before it could be deleted")
+    async def scrub(self) -> None:
+        pass  # That is up to the server.
 
     async def send(self, session_id: str, command: Command) -> str:
         return await self._commands.send(await self._live_lease(), session_id, command)

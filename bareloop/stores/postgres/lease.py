@@ -18,7 +18,7 @@ from bareloop.errors import SessionError
 from bareloop.stores.backend import BUSY_TIMEOUT, Claim, random_id, retry_while_busy
 from bareloop.stores.postgres import schema
 from bareloop.stores.postgres.connection import Address, Connection, Database, catch_up
-from bareloop.stores.rows import encode_id, store_error
+from bareloop.stores.rows import UNSETTLED, encode_id, store_error
 
 _BEATS_PER_LEASE = 4
 _RELEASE_PAUSES = (0, 0.01, 0.05, 0.25)  # Before each try, after which a task goes on trying.
@@ -40,7 +40,7 @@ class Lease:
         # This one covers a peer that vanishes while the server is busy sending to it.
         common = f"SET tcp_user_timeout = {milliseconds};"
         impatient = f"{common} SET lock_timeout = '100ms';"
-        #: For short statements, in order. Reads and deletions, which may be long, go apart.
+        #: For short statements, in order. Reads, which may be long, go apart.
         self.quick = Connection(address, f"{impatient} SET statement_timeout = '{BUSY_TIMEOUT}s'")
         self.bulk = Connection(address, impatient)
         # It carries only tiny messages: the server's timer stops while one is half received.
@@ -114,7 +114,8 @@ class Lease:
 
         if rows := await retry_while_busy(attempt):
             self.check()
-            [(claim.row, claim.start, claim.length)] = rows
+            [(claim.row, claim.start, claim.length, indexed_to)] = rows
+            claim.is_unsettled = indexed_to == UNSETTLED and not claim.length
             self.claims[claim.row] = claim
         return bool(rows)
 

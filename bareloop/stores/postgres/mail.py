@@ -29,6 +29,8 @@ class _Batch:
 
 
 class PostgresMail(Mail):
+    """Cuts each text into notices, and puts those that arrive together again."""
+
     def __init__(self, live_lease: Callable[[], Awaitable[Lease]], spawn: Spawn) -> None:
         super().__init__()
         self.closed = False

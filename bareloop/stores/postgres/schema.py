@@ -13,7 +13,6 @@ from bareloop.stores.rows import (
     HEAD_LENGTH,
     INDEXES_OF_FORMAT_3,
     KNOWN,
-    TABLES_BY_POSITION,
     check_format,
 )
 
@@ -163,7 +162,7 @@ INSERT INTO bareloop_conversations AS c (key, name, created, updated, owner)
 VALUES (%(key)s, %(name)s, {NOW}, {NOW}, %(me)s)
 ON CONFLICT (key) DO UPDATE SET owner = %(me)s, turn_mark = 0
 WHERE c.owner = %(me)s OR {gone("c.owner")}
-RETURNING id, start, length
+RETURNING id, start, length, indexed_to
 """
 
 # It gives the keys of the rows that it had to skip, so that one lock does not hold up the others.
@@ -219,38 +218,16 @@ SELECT id, length FROM bareloop_conversations
 WHERE id = ANY(%(ids)s) AND owner = %(me)s AND NOT {gone("owner")}
 """
 
-_COPY_TABLES = "".join(
-    f""", {table}_copy AS (
-        INSERT INTO {table} SELECT fenced.id, {columns} FROM fenced, {table}
-        WHERE conversation = %(source)s AND position < %(copied)s ON CONFLICT DO NOTHING
-    )"""
-    for table, columns in TABLES_BY_POSITION.items()
-)
-
 # A `WRITE` follows in the same transaction. It passes its fence only if this one has.
-COPY = f"""
-WITH fenced AS (
-    UPDATE bareloop_conversations AS c
-    SET length = %(copied)s, metadata = source.metadata
-    FROM bareloop_conversations AS source
-    WHERE source.id = %(source)s AND c.id = %(row)s AND c.length = 0
-        AND c.owner = %(me)s AND NOT {gone("c.owner")}
-    RETURNING c.id
-) {_COPY_TABLES}
-SELECT id FROM fenced
+FINISH_COPY = f"""
+UPDATE bareloop_conversations AS c SET length = %(copied)s, metadata = source.metadata
+FROM bareloop_conversations AS source
+WHERE source.id = %(source)s AND source.length >= %(copied)s
+    AND c.id = %(row)s AND c.length = 0 AND c.owner = %(me)s AND NOT {gone("c.owner")}
 """
 
 IN_TURN = f"""
 SELECT id FROM bareloop_conversations WHERE id = %(row)s AND turn_mark <> 0 AND NOT {gone("owner")}
-"""
-
-ERASE = """
-WITH fenced AS (
-    DELETE FROM bareloop_conversations WHERE id = %(row)s AND owner = %(me)s RETURNING id
-), erased AS (
-    DELETE FROM bareloop_records WHERE conversation = (SELECT id FROM fenced)
-)
-SELECT id FROM fenced
 """
 
 # The command is in a table because a notification is small.

@@ -1,9 +1,4 @@
-"""Conversations in a SQLite file, each owned through a lock in the file beside it.
-
-SQLite has one writer at a time, so a fork or a delete works in many short commits, between which
-other conversations write. Meanwhile its conversation counts as empty, and is marked `UNSETTLED`.
-If it is cut short, the rows that it left are removed by a sweep, or by the next owner.
-"""
+"""Conversations in a SQLite file, each owned through a lock in the file beside it."""
 
 import contextlib
 import errno
@@ -32,12 +27,9 @@ from bareloop.stores.backend import (
 from bareloop.stores.mail import Mail
 from bareloop.stores.rows import (
     FORMAT,
-    KNOWN,
-    TABLES_BY_POSITION,
     UNSETTLED,
     check_format,
     damaged,
-    decode_id,
     store_error,
 )
 from bareloop.stores.sqlite import lockfile, schema
@@ -50,21 +42,13 @@ Job = Callable[[sqlite3.Connection], T]
 
 _OLDEST_SQLITE = (3, 31)  # The first with generated columns.
 _SMALLEST_DATABASE = 512
-_SWEEP_EVERY = 0.5
+_SCRUB_EVERY = 0.5
 _SETTINGS = (
     "synchronous = FULL",
     "fullfsync = ON",  # Without it, macOS leaves a commit in the drive's cache.
     "secure_delete = ON",
     "journal_size_limit = 8000000",
 )
-_SET_INDEXED_TO = "UPDATE bareloop_conversations SET indexed_to = ? WHERE id = ?"
-_UNSETTLED_NAMES = f"""
-SELECT name FROM bareloop_conversations WHERE indexed_to <> length AND indexed_to = {UNSETTLED}
-"""
-_DELETE_IF_UNUSED = f"""
-DELETE FROM bareloop_conversations AS c WHERE id = ? AND NOT {KNOWN}
-AND NOT EXISTS (SELECT 1 FROM bareloop_submissions WHERE conversation = c.id)
-"""
 
 
 class Sqlite:
@@ -84,21 +68,25 @@ class Sqlite:
         self._not_writing = trio.Lock()  # So that a write never waits for a thousand opens.
         self.mail = Mail()
         self._spawn = spawn
-        self._sweeping = False
-        self._closed = False
+        self._will_scrub = False
+        self._is_connected = self._closed = False
 
     def is_owned(self, alias: str) -> str:
         return f"is_owned({alias}.id)"
 
+    def fence(self, claim: Claim) -> str:
+        return ""  # Its lock is lost only with the process, or by being released.
+
     async def connect(self) -> None:
         await self._run(lambda db: None)
         self._commands = SqliteCommands(self._locks, self.read, self._change, self._spawn)
-        await self._sweep()  # An earlier process may have had to leave it undone.
+        self._is_connected = True
+        await self.scrub()  # An earlier process may have had to leave it undone.
 
     async def aclose(self) -> None:
         self._closed = True
         try:
-            if hasattr(self, "_commands"):
+            if self._is_connected:
                 await self._commands.aclose()
         finally:
             for claim in list(self._claims):
@@ -130,9 +118,7 @@ class Sqlite:
             if not isinstance(start, int) or not isinstance(length, int):
                 raise damaged(self.where, f"the entry of {claim.session_id!r} is unreadable")
             if row == claim.row:
-                if indexed_to == UNSETTLED and not length:
-                    await self._remove_rows(claim)
-                    await self._change(_SET_INDEXED_TO, 0, row)
+                claim.is_unsettled = indexed_to == UNSETTLED and not length
                 claim.start, claim.length = start, length
                 claim.on_turn = partial(self._commands.on_turn, claim)
                 return True
@@ -157,30 +143,8 @@ class Sqlite:
         with self._explained():
             return await self._worker.run(self._as_writer(partial(schema.write, works)))
 
-    async def copy(self, copy: Copy) -> bool:
-        row, is_copied = copy.write.claim.row, False
-        try:
-            await self._change(_SET_INDEXED_TO, UNSETTLED, row)
-            portions = await self._run(partial(schema.portions, copy.source, copy.length))
-            for table, condition, values in portions:
-                copy.write.claim.check()
-                statement = (
-                    f"INSERT INTO {table} SELECT ?, {TABLES_BY_POSITION[table]} FROM {table} "
-                    f"WHERE conversation = ? AND {condition}"
-                )
-                await self._change(statement, row, copy.source, *values)
-            is_copied = await self._run(self._as_writer(partial(schema.finish_copy, copy)))
-        finally:
-            if not is_copied:
-                self._sweep_soon()
-        return is_copied
-
-    async def _remove_rows(self, claim: Claim) -> None:
-        """Remove what an `UNSETTLED` conversation holds."""
-        for table, condition, values in await self._run(partial(schema.portions, claim.row, 2**62)):
-            claim.check()
-            statement = f"DELETE FROM {table} WHERE conversation = ? AND {condition}"
-            await self._change(statement, claim.row, *values)
+    async def finish_copy(self, copy: Copy) -> bool:
+        return await self._run(self._as_writer(partial(schema.finish_copy, copy)))
 
     def _as_writer(self, job: Job[T]) -> Job[T]:
         """The job, made to raise `Busy` unless it is the only one that writes to the file."""
@@ -202,42 +166,19 @@ class Sqlite:
         with self._explained():
             return not self._closed and self._locks.in_turn(row)
 
-    async def erase(self, claim: Claim) -> None:
-        try:
-            await self._run(self._as_writer(partial(schema.begin_erasing, claim.row)))
-            await self._remove_rows(claim)
-            await self._change("DELETE FROM bareloop_conversations WHERE id = ?", claim.row)
-        except BaseException:
-            self._sweep_soon()
-            raise
-        await self._sweep()
-
-    async def _sweep(self) -> None:
-        """Remove rows that were left, and empty the log, which has copies of deleted text.
-
-        While a reader needs the log, it is tried again from time to time.
-        """
+    async def scrub(self) -> None:
+        """Empty the log, which has copies of deleted text: now, or once no reader needs it."""
         with contextlib.suppress(SessionError):
-            for (name,) in await self.read(_UNSETTLED_NAMES):
-                claim = Claim(decode_id(name))
-                try:
-                    if await self.acquire(claim):
-                        await self._change(_DELETE_IF_UNUSED, claim.row)
-                finally:
-                    self._unlock(claim)
             if await self._attempt(self._as_writer(schema.empty_the_log)):
                 return
-        self._sweep_soon()
+        if not self._will_scrub and not self._closed:
+            self._will_scrub = True
+            self._spawn(self._scrub_later)
 
-    def _sweep_soon(self) -> None:
-        async def sweep() -> None:
-            await trio.sleep(_SWEEP_EVERY)
-            self._sweeping = False
-            await self._sweep()
-
-        if not self._sweeping and not self._closed:
-            self._sweeping = True
-            self._spawn(sweep)
+    async def _scrub_later(self) -> None:
+        await trio.sleep(_SCRUB_EVERY)
+        self._will_scrub = False
+        await self.scrub()
 
     async def send(self, session_id: str, command: Command) -> str:
         with self._explained():

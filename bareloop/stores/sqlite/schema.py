@@ -6,17 +6,14 @@ import time
 from collections.abc import Iterator, Sequence
 
 from bareloop.stores.backend import Change, Claim, Copy, Write
-from bareloop.stores.encoding import batches
 from bareloop.stores.rows import (
     HEAD_LENGTH,
     INDEXES_OF_FORMAT_3,
     KNOWN,
-    UNSETTLED,
     encode_id,
 )
 
 APPLICATION_ID = int.from_bytes(b"brlp")
-_PORTION = 500
 
 # Step N leads from format N to the next. A step only adds, so that a process of the release before
 # it can go on with the conversations that it understands.
@@ -141,7 +138,6 @@ def write(works: Sequence[Write | Change], db: sqlite3.Connection) -> list[int]:
 
 
 def finish_copy(copy: Copy, db: sqlite3.Connection) -> bool:
-    """Make a conversation of the rows that were copied, unless the source was deleted meanwhile."""
     with transaction(db):
         query = "SELECT metadata FROM bareloop_conversations WHERE id = ? AND length >= ?"
         source = db.execute(query, [copy.source, copy.length]).fetchone()
@@ -150,34 +146,6 @@ def finish_copy(copy: Copy, db: sqlite3.Connection) -> bool:
         update = "UPDATE bareloop_conversations SET metadata = ? WHERE id = ?"
         db.execute(update, (*source, copy.write.claim.row))
         return True
-
-
-def begin_erasing(row: int, db: sqlite3.Connection) -> None:
-    """From this commit on, the conversation is gone for every reader."""
-    with transaction(db):
-        db.execute("DELETE FROM bareloop_submissions WHERE conversation = ?", [row])
-        db.execute(
-            "UPDATE bareloop_conversations SET indexed_to = ?, start = 0, length = 0, "
-            "metadata = '{}', totals = '{}', waiting = 0, deadline = NULL WHERE id = ?",
-            (UNSETTLED, row),
-        )
-
-
-def portions(row: int, length: int, db: sqlite3.Connection) -> list[tuple[str, str, list[object]]]:
-    """What a conversation holds below a position, in portions that are quick to copy or delete.
-
-    Each is a table, a condition and the condition's values.
-    """
-    found: list[tuple[str, str, list[object]]] = []
-    for table in ("bareloop_records", "bareloop_turns"):
-        query = f"SELECT coalesce(max(position), -1) FROM {table} WHERE conversation = ?"
-        end = min(length, db.execute(query, [row]).fetchone()[0] + 1)
-        for at in range(0, end, _PORTION):
-            found.append((table, "position >= ? AND position < ?", [at, min(at + _PORTION, end)]))
-    query = "SELECT digest FROM bareloop_texts WHERE conversation = ? AND position < ?"
-    for batch in batches([digest for (digest,) in db.execute(query, (row, length))]):
-        found.append(("bareloop_texts", f"digest IN ({', '.join('?' * len(batch))})", [*batch]))
-    return found
 
 
 def empty_the_log(db: sqlite3.Connection) -> bool:
