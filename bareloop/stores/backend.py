@@ -178,7 +178,7 @@ class Write(NamedTuple):
         return sum(len(row.data) for row in self.rows) + sum(len(p.data) for p in self.pieces)
 
 
-class Change(NamedTuple):
+class Statements(NamedTuple):
     """Statements that need no claim, each with its values, in the SQL of `Backend.read`."""
 
     statements: Sequence[tuple[str, Sequence[object]]]
@@ -234,7 +234,7 @@ class Backend(Protocol):
     async def release(self, claim: Claim) -> None:
         """Undo however much `acquire` did. Shielded, with a deadline; it never fails."""
 
-    async def write(self, works: Sequence[Write | Change]) -> list[int]:
+    async def write(self, works: Sequence[Write | Statements]) -> list[int]:
         """Make one durable commit, or soon raise `Busy`.
 
         Gives 1 for a write that passed the fence and 0 for one that did not, and for a change the

@@ -11,7 +11,7 @@ from attrs import field, frozen
 
 from bareloop.conversation.messages import Usage
 from bareloop.errors import ConfigError
-from bareloop.stores.backend import Backend, Change
+from bareloop.stores.backend import Backend, Statements
 from bareloop.stores.committer import Committer
 from bareloop.stores.encoding import decode_totals
 from bareloop.stores.reader import Reader
@@ -168,6 +168,6 @@ async def annotate(
         merged = {**decode_json(old, f"the metadata of {session_id!r}"), **changes}
         kept = {name: value for name, value in merged.items() if value is not None}
         new = encode_json(kept, "a conversation's metadata", MAX_METADATA_BYTES)
-        if await committer.change(Change([(swap, (new, row, old))])):
+        if await committer.change(Statements([(swap, (new, row, old))])):
             return True
     return False

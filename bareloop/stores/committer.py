@@ -15,7 +15,7 @@ from bareloop.stores.backend import (
     UNKNOWN,
     Backend,
     Busy,
-    Change,
+    Statements,
     Uncertain,
     Write,
     pause,
@@ -26,7 +26,7 @@ _COMMIT_BYTES = 4_000_000  # A commit takes no further write once it is this lar
 
 
 class _Pending:
-    def __init__(self, work: Write | Change) -> None:
+    def __init__(self, work: Write | Statements) -> None:
         self.work = work
         self.arrived = trio.current_time()
         self.sent = False
@@ -63,7 +63,7 @@ class Committer:
             raise
         claim.check()
 
-    async def change(self, work: Write | Change) -> int:
+    async def change(self, work: Write | Statements) -> int:
         """Returns what `Backend.write` gives for it. If cancelled, it may still be made."""
         pending = _Pending(work)
         self._fresh.append(pending)

@@ -8,7 +8,7 @@ there soon is one.
 
 from collections.abc import Sequence
 
-from bareloop.stores.backend import Backend, Change, Claim, Copy
+from bareloop.stores.backend import Backend, Claim, Copy, Statements
 from bareloop.stores.committer import Committer
 from bareloop.stores.encoding import batches
 from bareloop.stores.rows import KNOWN, UNSETTLED, decode_id, store_error
@@ -60,7 +60,7 @@ class Portions:
             f"AND NOT {KNOWN} "
             "AND NOT EXISTS (SELECT 1 FROM bareloop_submissions WHERE conversation = c.id)"
         )
-        await self._committer.change(Change([(statement, ())]))
+        await self._committer.change(Statements([(statement, ())]))
         await self._backend.scrub()
 
     async def abandoned(self) -> list[str]:
@@ -92,12 +92,14 @@ class Portions:
 
     async def _update(self, claim: Claim, columns: str, *earlier: str) -> None:
         update = f"UPDATE bareloop_conversations SET {columns} WHERE id IN {self._own(claim)}"
-        if not await self._committer.change(Change([(each, ()) for each in (*earlier, update)])):
+        if not await self._committer.change(
+            Statements([(each, ()) for each in (*earlier, update)])
+        ):
             raise store_error(f"{claim.session_id!r} was taken over meanwhile; try again")
 
     async def _change_unsettled(self, claim: Claim, statement: str, values: Sequence[str]) -> None:
         fence = self._own(claim, f"AND indexed_to = {UNSETTLED}")
-        await self._committer.change(Change([(f"{statement} AND EXISTS {fence}", values)]))
+        await self._committer.change(Statements([(f"{statement} AND EXISTS {fence}", values)]))
 
     def _own(self, claim: Claim, condition: str = "") -> str:
         """SQL that selects the claim's row, for as long as the claim holds."""

@@ -40,7 +40,7 @@ from bareloop.conversation.waits import PendingCall
 from bareloop.errors import ConfigError
 from bareloop.events import Event
 from bareloop.replay import events_of
-from bareloop.stores.backend import Backend, Change, IndexUpdate
+from bareloop.stores.backend import Backend, IndexUpdate, Statements
 from bareloop.stores.committer import Committer
 from bareloop.stores.encoding import ParsedRow, batches, decode, decode_totals, parse
 from bareloop.stores.export import Export
@@ -269,7 +269,7 @@ class Reader:
         ]
         statements.append((_SET_TOTALS, (*update[1:], entry.row, entry.length, entry.length)))
         for at in range(0, len(statements), _PAGE):
-            await self._committer.change(Change(statements[at : at + _PAGE]))
+            await self._committer.change(Statements(statements[at : at + _PAGE]))
         return entry._replace(totals=index.totals)
 
     async def _find_with_turn(self, session_id: str) -> tuple[Entry, bool]:

@@ -22,7 +22,7 @@ import trio
 from attrs import field, frozen
 
 from bareloop.errors import ConfigError, SessionError
-from bareloop.stores.backend import Backend, Change
+from bareloop.stores.backend import Backend, Statements
 from bareloop.stores.committer import Committer
 from bareloop.stores.rows import (
     MAX_WRITE_BYTES,
@@ -278,7 +278,7 @@ class Submissions:
 
     async def _change(self, *statements: tuple[str, tuple[object, ...]]) -> bool:
         self._check_open()
-        return bool(await self._committer.change(Change(statements)))
+        return bool(await self._committer.change(Statements(statements)))
 
     def _decode(self, text: str | None) -> Any:
         if text is None:

@@ -10,11 +10,11 @@ import trio
 from bareloop.errors import SessionError
 from bareloop.stores.backend import (
     UNKNOWN,
-    Change,
     Claim,
     Command,
     Copy,
     Spawn,
+    Statements,
     Uncertain,
     Write,
     retry_while_busy,
@@ -108,10 +108,10 @@ class Postgres:
         if lease is not None:
             await lease.release(claim)
 
-    async def write(self, works: Sequence[Write | Change]) -> list[int]:
+    async def write(self, works: Sequence[Write | Statements]) -> list[int]:
         lease = self._lease  # Any claim of an earlier one is lost, and does not get here.
         assert lease is not None
-        if all(isinstance(work, Change) for work in works):
+        if all(isinstance(work, Statements) for work in works):
             lease = await self._live_lease()
         lease.check()
         try:
@@ -145,7 +145,7 @@ class Postgres:
         return await self._commands.send(await self._live_lease(), session_id, command)
 
 
-def _write(works: Sequence[Write | Change], me: int, db: Database) -> list[int]:
+def _write(works: Sequence[Write | Statements], me: int, db: Database) -> list[int]:
     writes = [work for work in works if isinstance(work, Write)]
     # A pipeline is one transaction, and one round trip.
     with db.pipeline() if len(writes) < len(works) else contextlib.nullcontext():
@@ -153,7 +153,7 @@ def _write(works: Sequence[Write | Change], me: int, db: Database) -> list[int]:
         cursors = [
             [db.execute(sql.replace("?", "%s"), values) for sql, values in work.statements][-1]
             for work in works
-            if isinstance(work, Change)
+            if isinstance(work, Statements)
         ]
     stored, changed = {row for (row,) in fenced}, iter(cursors)
     return [
@@ -162,7 +162,9 @@ def _write(works: Sequence[Write | Change], me: int, db: Database) -> list[int]:
     ]
 
 
-async def _write_again(lease: Lease, works: Sequence[Write | Change], why: Uncertain) -> list[int]:
+async def _write_again(
+    lease: Lease, works: Sequence[Write | Statements], why: Uncertain
+) -> list[int]:
     """Settle a commit whose answer was lost. The fence stores each write once, whichever came."""
     writes = [work for work in works if isinstance(work, Write)]
     try:

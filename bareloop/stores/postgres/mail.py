@@ -21,7 +21,7 @@ logger = get_logger()
 _PIECE = 7500  # A notice must be under 8,000 bytes.
 
 
-class _Batch:
+class _Outbox:
     def __init__(self) -> None:
         self.pieces: list[tuple[int | str, str]] = []
         self.done = trio.Event()
@@ -36,7 +36,7 @@ class PostgresMail(Mail):
         self.closed = False
         self._live_lease = live_lease
         self._spawn = spawn
-        self._batch: _Batch | None = None
+        self._batch: _Outbox | None = None
         self._sending = trio.Lock()
         self._arriving: list[str] = []
         self._expected: tuple[object, ...] = ()
@@ -48,7 +48,7 @@ class PostgresMail(Mail):
             raise store_error("the store was closed when its `async with` block ended")
         if (batch := self._batch) is None:
             self._spawn(self._send_batch)
-            batch = self._batch = _Batch()
+            batch = self._batch = _Outbox()
         pieces = [text[at : at + _PIECE] for at in range(0, len(text) or 1, _PIECE)]
         batch.pieces += [
             (to, f"{box} {len(pieces) - n} {piece}") for n, piece in enumerate(pieces, 1)

@@ -16,11 +16,11 @@ from bareloop.errors import SessionError
 from bareloop.stores.backend import (
     BUSY_TIMEOUT,
     Busy,
-    Change,
     Claim,
     Command,
     Copy,
     Spawn,
+    Statements,
     Write,
     retry_while_busy,
 )
@@ -139,7 +139,7 @@ class Sqlite:
             self._commands.on_turn(claim, False)
             self._locks.release(claim)
 
-    async def write(self, works: Sequence[Write | Change]) -> list[int]:
+    async def write(self, works: Sequence[Write | Statements]) -> list[int]:
         with self._explained():
             return await self._worker.run(self._as_writer(partial(schema.write, works)))
 
@@ -203,36 +203,39 @@ class Sqlite:
             # SQLite would take a file of one byte for an empty one.
             if not stat.S_ISREG(self._file.st_mode) or 0 < self._file.st_size < _SMALLEST_DATABASE:
                 raise self._not_a_database()
-            db = sqlite3.connect(
-                path, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
-            )
-            undo.callback(db.close)
-            db.text_factory = partial(bytes.decode, errors="replace")  # Checksums find the damage.
-            for setting in _SETTINGS:
-                db.execute(f"PRAGMA {setting}")
-            version = self._format(db)  # It refuses another's file before any is put beside it.
+            # No lock file is put beside a file that is refused.
+            if self._file.st_size and not os.path.exists(path + "-lock"):
+                with contextlib.closing(_connect(path)) as db:
+                    self._format(db)
             self._locks = LockFile.open(path)
-            undo.callback(self._close, db)
-            db.create_function("now", 0, time.time)
-            db.create_function("is_owned", 1, self._locks.is_owned)
-            if version < FORMAT:
-                self._as_writer(self._upgrade)(db)
-            if db.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
-                raise store_error(
-                    f"{self.where} is on a file system where SQLite cannot keep its write-ahead "
-                    "log, such as a network share; put the store on a local disk"
-                )
-            self._format(db)  # The first read creates the log's files.
-            self._locks.protect()
-            db.execute("PRAGMA busy_timeout = 0")
+            undo.callback(self._locks.close)
+            # Until `protect`, only this lock keeps another process from removing the log.
+            with self._locks.writing(patience=BUSY_TIMEOUT) as is_writer:
+                if not is_writer:
+                    raise Busy(self.where, for_all=True)
+                db = undo.enter_context(contextlib.closing(_connect(path)))
+                self._prepare(db)
+                self._locks.protect()
             undo.pop_all()
         return db
 
-    def _upgrade(self, db: sqlite3.Connection) -> None:
-        with schema.transaction(db):
-            if not (version := self._format(db)):  # Another process may have been first.
+    def _prepare(self, db: sqlite3.Connection) -> None:
+        for setting in _SETTINGS:
+            db.execute(f"PRAGMA {setting}")
+        db.create_function("now", 0, time.time)
+        db.create_function("is_owned", 1, self._locks.is_owned)
+        if (version := self._format(db)) < FORMAT:
+            if not version:
                 os.chmod(self.where, 0o600)
-            schema.upgrade(db, version)
+            with schema.transaction(db):
+                schema.upgrade(db, self._format(db))  # An earlier release may have been first.
+        if db.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
+            raise store_error(
+                f"{self.where} is on a file system where SQLite cannot keep its write-ahead log, "
+                "such as a network share; put the store on a local disk"
+            )
+        self._format(db)  # The first read creates the log's files.
+        db.execute("PRAGMA busy_timeout = 0")
 
     def _close(self, db: sqlite3.Connection) -> None:
         with lockfile.opening:
@@ -289,3 +292,9 @@ class Sqlite:
         else:
             problem = f"{error}; check the file, its folder and their permissions"
         return store_error(f"cannot use the store {self.where}: {problem}")
+
+
+def _connect(path: str) -> sqlite3.Connection:
+    db = sqlite3.connect(path, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
+    db.text_factory = partial(bytes.decode, errors="replace")  # Checksums find the damage.
+    return db

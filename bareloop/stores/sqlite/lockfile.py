@@ -9,7 +9,7 @@ that searches a folder does. SQLite relies on such locks, and corrupts the datab
 So on Linux and macOS our locks belong to the descriptor instead, and they stand in for SQLite's:
 
 - We repeat the two shared locks by which SQLite tells other processes that the log is in use.
-- Every write, checkpoint and close holds `_WRITER`. That also avoids a bug of SQLite before
+- Every open, write, checkpoint and close holds `_WRITER`. That also avoids a bug of SQLite before
   3.51.3, in which a write and a checkpoint at the same instant corrupt the file.
 """
 

@@ -5,7 +5,7 @@ import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 
-from bareloop.stores.backend import Change, Claim, Copy, Write
+from bareloop.stores.backend import Claim, Copy, Statements, Write
 from bareloop.stores.rows import (
     HEAD_LENGTH,
     INDEXES_OF_FORMAT_3,
@@ -127,7 +127,7 @@ def add(claim: Claim, db: sqlite3.Connection) -> None:
     )
 
 
-def write(works: Sequence[Write | Change], db: sqlite3.Connection) -> list[int]:
+def write(works: Sequence[Write | Statements], db: sqlite3.Connection) -> list[int]:
     with transaction(db):
         return [
             _append(db, work)
