@@ -14,7 +14,7 @@ up gets every delta as it comes, one that lags gets them merged, and none can ho
 
 import contextlib
 import itertools
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import trio
@@ -86,22 +86,25 @@ class _Agent:
     def __init__(self) -> None:
         self.run: _Run | None = None
         self.streamed: list[int] = []
-        self.reports = defaultdict[str, deque[int]](deque)
+        self.reports: dict[str, list[int]] = {}
         #: The round and the key of each entry but the reports. Only an inner agent has them.
-        self.rounds = deque[tuple[int, int]]()
+        self.rounds: list[tuple[int, int]] = []
 
 
 class EventLog:
     """One turn's events from its start, as one process has them. Only for trio's thread."""
 
     def __init__(self) -> None:
+        #: No more will come, whether or not the turn has ended.
+        self.closed = False
         self._entries: dict[int, Event | _Run] = {}
         self._keys = itertools.count()
         self._agents = defaultdict[AgentPath, _Agent](_Agent)
         self._sinks: list[Callable[[Event], None]] = []
         self._cursors: list[EventLog] = []
-        self._readers = trio.lowlevel.ParkingLot()
-        self._closing = trio.Event()
+        # Every turn has a log and few have readers, so these are made by the first who waits.
+        self._news: trio.Event | None = None
+        self._closing: trio.Event | None = None
 
     def append(self, event: Event) -> None:
         path, inner = unwrap(event) if type(event) is AgentEvent else ((), event)
@@ -124,15 +127,15 @@ class EventLog:
                 self._entries.pop(each, None)
             agent.streamed.clear()
         if isinstance(inner, ToolProgress):
-            (reports := agent.reports[inner.call_id]).append(key)
+            (reports := agent.reports.setdefault(inner.call_id, [])).append(key)
             if len(reports) > _KEPT_REPORTS:
-                self._entries.pop(reports.popleft(), None)
+                self._entries.pop(reports.pop(0), None)
         elif inner is not event:
             agent.rounds.append((inner.round, key))
             while agent.rounds[0][0] <= inner.round - _KEPT_INNER_ROUNDS:
-                self._entries.pop(agent.rounds.popleft()[1], None)
-        if self._readers:
-            self._readers.unpark_all()
+                self._entries.pop(agent.rounds.pop(0)[1], None)
+        if self._news is not None:
+            self._news.set()
 
     @property
     def events(self) -> list[Event]:
@@ -145,17 +148,16 @@ class EventLog:
         self._entries = dict(zip(self._keys, kept, strict=False))
         self._agents.clear()
 
-    @property
-    def closed(self) -> bool:
-        """No more will come, whether or not the turn has ended."""
-        return self._closing.is_set()
-
     async def wait_closed(self) -> None:
-        await self._closing.wait()
+        if self._closing is None:
+            self._closing = trio.Event()
+        await (trio.lowlevel.checkpoint() if self.closed else self._closing.wait())
 
     def close(self) -> None:
-        self._closing.set()
-        self._readers.unpark_all()
+        self.closed = True
+        for event in self._news, self._closing:
+            if event is not None:
+                event.set()
         for cursor in self._cursors:
             cursor.close()
 
@@ -186,7 +188,9 @@ class EventLog:
         """Wait for events, and take them all out of this cursor. Gives none once it is closed."""
         await trio.lowlevel.checkpoint_if_cancelled()
         while not self._entries and not self.closed:
-            await self._readers.park()
+            if self._news is None or self._news.is_set():
+                self._news = trio.Event()
+            await self._news.wait()
         events = self.events
         self._entries.clear()
         self._agents.clear()
