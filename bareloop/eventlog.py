@@ -151,7 +151,9 @@ class EventLog:
     async def wait_closed(self) -> None:
         if self._closing is None:
             self._closing = trio.Event()
-        await (trio.lowlevel.checkpoint() if self.closed else self._closing.wait())
+        if self.closed:
+            self._closing.set()
+        await self._closing.wait()
 
     def close(self) -> None:
         self.closed = True

@@ -81,6 +81,7 @@ _SPARSE: dict[type, str] = {
     records.CallResolved: "by screened",
     records.CallStarted: "key retry",
     records.WaitEnded: "by",
+    records.TurnConfigured: "scheduled",
     events.TurnStarted: "usage",
     records.CallFinished: "whole",
 }

@@ -137,7 +137,7 @@ class TurnConfigured(_Timed):
     `tool_choice` is "auto", "none", "required" or "tool:" and a name. The last two hold in the
     round `choice_round` only. `guards` names the classes of
     the plugins that were given for this turn alone, without which it may not go on. `tools` are
-    the fields of the `ToolSpec`s that were.
+    the fields of the `ToolSpec`s that were. `scheduled` is the `at` that a runner was given.
     """
 
     timeout: float | None = None
@@ -147,6 +147,7 @@ class TurnConfigured(_Timed):
     metadata: dict[str, Any] = field(factory=dict, hash=False)
     guards: tuple[str, ...] = ()
     tools: tuple[dict[str, Any], ...] = field(default=(), hash=False)
+    scheduled: datetime | None = None
 
 
 @frozen

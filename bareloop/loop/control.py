@@ -9,6 +9,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Awaitable, Callable
+from datetime import datetime
 from enum import IntEnum, auto
 from typing import NamedTuple
 
@@ -60,6 +61,8 @@ class TurnControl:
         self._hands_over = hands_over
         #: Whether the turn itself ends the waits whose time has run out.
         self.acts_on_deadlines = True
+        #: The time for which the turn was submitted, for its journal.
+        self.scheduled: datetime | None = None
         #: Whether its caller goes on with it after a retryable `ApiError`. If so, an inner agent
         #: that meets one has not failed: its call stays open, and the turn raises that error.
         self.outlasts_outages = False

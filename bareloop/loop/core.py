@@ -434,6 +434,7 @@ class BareLoop:
             client=client,
             metadata=metadata,
             tools=tools,
+            scheduled=control.scheduled,
             stores_guards=not isinstance(control, AgentControl),  # Its parent gives them each time.
         )
         if missing := options.missing_guards([*options.plugins, *self.plugins]):

@@ -7,6 +7,7 @@ for the output type, and the turn refuses to go on until its guarding plugins ar
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 from attrs import evolve, field, frozen
@@ -44,10 +45,11 @@ class Options:
         output_type: object = None,
         metadata: Mapping[str, Any] | None = None,
         tools: Iterable[ToolSpec] = (),
+        scheduled: datetime | None = None,
         stores_guards: bool = False,
     ) -> "Options":
         """These options, with those that were given in their place."""
-        changes: dict[str, Any] = {}
+        changes: dict[str, Any] = {"scheduled": scheduled} if scheduled else {}
         require_number("timeout", timeout, optional=True)
         if timeout is not None:
             changes["timeout"] = account.elapsed + timeout if timeout < math.inf else None

@@ -65,6 +65,7 @@ from bareloop.secrets import get_logger
 from bareloop.serial import from_dict
 from bareloop.stores.rows import Damaged
 from bareloop.stores.store import Store
+from bareloop.tools.answers import answer_schema
 
 logger = get_logger("bareloop.runner")
 
@@ -104,7 +105,7 @@ class Job(Plugin):
     """Takes a request from wherever its journal leaves it to its `Ending`, or postpones it.
 
     A turn whose `ApiError` is retryable is put aside until it has failed for `retry_for` seconds.
-    `output_type` stands in for the request's schema.
+    `output_types` gives the type that was given with a turn id, if this process knows it.
     """
 
     inheritable = is_guard = False
@@ -116,7 +117,7 @@ class Job(Plugin):
         turn_id: str,
         *,
         retry_for: float = 0,
-        output_type: Any = None,
+        output_types: Callable[[str | None], Any] = lambda turn_id: None,
         plugins: Sequence[Plugin] = (),
     ) -> None:
         self.control = _JobControl(turn_id)
@@ -131,7 +132,7 @@ class Job(Plugin):
         self._store = store
         self._make_loop = make_loop
         self._retry_for = retry_for
-        self._output_type = output_type
+        self._output_types = output_types
         self._plugins = plugins
         self._preparing = trio.CancelScope()
         self._leaving = self._asking = False
@@ -337,15 +338,19 @@ class Job(Plugin):
 
     async def _play(self, loop: BareLoop) -> Ending:
         request, stored, prompt = self._request, self._stored, None
-        options: dict[str, Any] = {"output_type": self._output_type}
+        options: dict[str, Any] = {}
         # The journal keeps a turn's options, unless a release that wrote no position began it.
         if not stored.began or "position" not in request:
-            options = _options(request, self._output_type)
+            options = _options(request)
         if stored.began:
             options.pop("tool_choice", None)
         else:
             await self._store_answers(loop)
             prompt = await self._prompt(loop)
+        if output_type := self._known_type(options.get("output_type"), is_new=prompt is not None):
+            options["output_type"] = output_type
+        if "at" in request:
+            self.control.scheduled = datetime.fromtimestamp(request["at"], UTC)
         await trio.lowlevel.checkpoint_if_cancelled()  # From here on, `control` stops it.
         output = await loop.turn(
             prompt.parts if prompt else None,  # type: ignore[arg-type]
@@ -354,6 +359,16 @@ class Job(Plugin):
             **options,
         )
         return encode_ending(self._with_text(output))
+
+    def _known_type(self, schema: object, *, is_new: bool) -> Any:
+        """The type behind the turn's schema, whose validators can then send an answer back."""
+        turn_ids: list[str | None] = [self.control.turn_id]
+        if not is_new:
+            turn = last_turn(self._journal.load()).turn
+            turn_ids.append(turn.turn_id)
+            schema = schema or turn.options.output_schema
+        known = (each for each in map(self._output_types, turn_ids) if each is not None)
+        return next((each for each in known if answer_schema(each) == schema), None)
 
     async def _store_answers(self, loop: BareLoop) -> None:
         async def store(given: Resolution) -> bool:
@@ -478,9 +493,9 @@ def _waits_behind(
     return any(isinstance(innermost(each), CallSuspended | Snapshot) for each in newer)
 
 
-def _options(request: TurnRequest, output_type: Any) -> dict[str, Any]:
+def _options(request: TurnRequest) -> dict[str, Any]:
     return {
-        "output_type": output_type or request.get("output_schema"),
+        "output_type": request.get("output_schema"),
         "timeout": request.get("timeout"),
         "tool_choice": request.get("tool_choice"),
         "metadata": request.get("metadata"),

@@ -86,7 +86,7 @@ async def open_runner(
             make_loop,
             turn_id,
             retry_for=retry_for.total_seconds() if retry_for else 0,
-            output_type=engine.output_types.get((session_id, turn_id)),
+            output_types=lambda given_in: engine.output_types.get((session_id, given_in)),
             plugins=plugins,
         )
 
@@ -110,7 +110,7 @@ class LocalEngine:
         self.store = store
         self.scheduler: Scheduler | None = None
         #: The latest that were given here, by session id and turn id. No store can keep a type.
-        self.output_types: dict[tuple[str, str], object] = {}
+        self.output_types: dict[tuple[str, str | None], object] = {}
         self._table = store.submissions
         self._max_waiting = max_waiting
         self._closed = False
@@ -129,7 +129,7 @@ class LocalEngine:
         is_timer = request.get("at", 0) > clock.now().timestamp()
         most = 2**31 if is_timer or continues(request) else self._max_waiting
         if output_type is not None:
-            self.output_types.setdefault(ids, output_type)
+            self.output_types[ids] = output_type
             if len(self.output_types) > _REMEMBERED_TYPES:
                 del self.output_types[next(iter(self.output_types))]
         if await add_request(self.store, request, most=most):

@@ -126,7 +126,8 @@ def answer_id(wait_id: str, number: int) -> str:
 
 def wake_request(session_id: str, position: int) -> TurnRequest:
     """The part that acts on the deadlines of a journal of this length, whoever asks for it."""
-    return TurnRequest(session_id=session_id, turn_id=f"{_WAKE}{position}", prompt=None, wake=True)
+    turn_id = f"{_WAKE}{digest(position)[:24]}"  # A plain number could be the id of a user's turn.
+    return TurnRequest(session_id=session_id, turn_id=turn_id, prompt=None, wake=True)
 
 
 def continues(request: TurnRequest) -> bool:

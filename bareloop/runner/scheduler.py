@@ -184,7 +184,8 @@ class Scheduler:
         async def read() -> Briefing | None:
             # Another process may have worked on the line before this one came to own it.
             line = await table.line(session_id, _now(), scheduled=False)
-            if _runnable(line) != turn_id or not (found := await table.get(session_id, turn_id)):
+            found = await table.get(session_id, turn_id) if _runnable(line) == turn_id else None
+            if found is None or found.ending is not None:
                 return None
             if "prompt" not in found.data:
                 raise damaged(f"the request of the turn {turn_id!r}", "it has no prompt")

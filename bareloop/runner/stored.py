@@ -59,7 +59,7 @@ class StoredTurn:
         self.messages: list[Message] = []
         #: How many calls, at any depth, ran to their end.
         self.finished_calls = 0
-        #: When it ended in an `ApiError`, for each time since its last reply.
+        #: When it ended in an `ApiError`, for each time since the last reply of any of its agents.
         self.failures: list[datetime] = []
         self._store = store
         self._session_id = session_id
@@ -139,14 +139,15 @@ class StoredTurn:
         match record:
             case TurnResumed(turn_id):
                 self.part_id = turn_id
-            case MessageAdded(Message(Role.ASSISTANT)):
-                self.failures.clear()
             case TurnClosed(error=ApiError()):
                 self.failures.append(record.at or clock.now())
             case TurnClosed(stop_reason=StopReason.SUSPENDED):
                 self._is_complete = not self._whole  # A later part will answer its calls.
-        if isinstance(last := innermost(record), CallFinished):
-            self.finished_calls += has_run(last.result.outcome)
+        match innermost(record):
+            case MessageAdded(Message(Role.ASSISTANT)):
+                self.failures.clear()
+            case CallFinished(result):
+                self.finished_calls += has_run(result.outcome)
         return [_stamped(each, history, self.part_id or "", position) for each in events]
 
     def _is_foreign(self, record: Record) -> bool:

@@ -8,6 +8,7 @@ import os
 import sqlite3
 import sys
 
+import attrs
 import pytest
 import trio
 
@@ -321,6 +322,20 @@ async def test_what_the_last_release_left_in_line_goes_on(store, make_loop, clus
         await runner.resolve("old", "b", ToolResult("b", "Paris"))
         assert (await runner.find("old", "1").final_output()).text == "Found."
         assert (await runner.find("old", "3").output()).text == "Re: Next"
+
+
+async def test_an_output_types_validators_still_judge_after_an_answer(chats):
+    @attrs.frozen
+    class Fare:
+        euros: int
+
+        def __attrs_post_init__(self):
+            assert self.euros % 2, "fares are odd"
+
+    chat = chats(Call("refund", {"amount": 1}, "a"), '{"euros": 2}', '{"euros": 3}')
+    await (turn := await chat.submit("Fare?", output_type=Fare)).output()
+    await chat.resolve("a", True)
+    assert (await turn.final_output()).value == Fare(3)
 
 
 async def test_an_idle_conversation_holds_nothing(chats, runner, store):

@@ -52,6 +52,7 @@ async def test_a_timer_runs_at_its_time_and_holds_nothing_up(chats, runner):
     assert await text_of(chat.submit("Soon", at=at)) == "Re: Soon"
     added = [each for each in await runner.store.export(chat.name) if type(each) is MessageAdded]
     assert added[2].at >= at
+    assert (await runner.store.reader.head(chat.name)).history.turn.options.scheduled == at
     await distant.cancel()
     with pytest.raises(TurnCancelled):
         await distant.output()
