@@ -104,21 +104,19 @@ async def _delete(store: Store, session_id: str) -> None:
 
 async def _show(store: Store, console: Console, session_id: str, args: argparse.Namespace) -> None:
     head, records = await store.reader.head(session_id), await store.export(session_id)
-    timeline = Timeline(max(console.columns - (1 if args.plain else 11), 60))
-    entries = (each for at, record in enumerate(records) for each in timeline.entries(at, record))
+    timeline = Timeline(max(console.columns - (1 if args.plain else 11), 60), plain=args.plain)
     if args.json:
         whole = {
             "session_id": session_id,
             "status": head.status,
             "pending": [each.id for each in head.pending],
             "usage": asdict(head.usage),
-            "timeline": list(entries),
+            "timeline": [each.as_json() for each in timeline.entries(records)],
         }
         console.print(json.dumps(whole))
         return
-    for entry in entries:
-        for line in timeline.plain_lines(entry) if args.plain else timeline.lines(entry):
-            console.print(line)
+    for line in timeline.lines(records):
+        console.print(line)
         await console.keep_pace()
     if not args.plain:
         waits = "".join(f"; {each.name} waits{until(each.until)}" for each in head.pending)

@@ -10,188 +10,168 @@ from typing import Any, NamedTuple
 
 from attrs import asdict
 
-from bareloop import Deny, Message, Outcome, Role, Source, ToolCall, ToolResult, Usage
-from bareloop.cli.narrator import call_line, tokens, with_attachments
+from bareloop import Deny, Message, Outcome, Role, ToolCall, ToolResult, to_dict
+from bareloop.cli.narrator import call_line, tokens, until, with_attachments
 from bareloop.cli.text import describe, literal, one_line
 from bareloop.conversation import records as stored
 from bareloop.conversation.records import Record, usage_of
+from bareloop.conversation.rules import is_prompt
 
-# The types of entry that make up the conversation itself.
-_SAID = ("prompt", "steering", "note", "reply", "call", "result", "rewound", "compacted")
-_NO_TIME = " " * 8
+_NOTE_CHARS = 300
 
 
-class Happening(NamedTuple):
-    """One entry. `text` is for people, and may be empty. `facts` are JSON data."""
+class TimelineEntry(NamedTuple):
+    """A record, the calls of the agents that it happened in, and its `text` for people, if any."""
 
-    type: str
+    position: int
+    at: datetime | None
+    inside: tuple[ToolCall, ...]
+    record: Record
     text: str
-    facts: dict[str, Any]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "position": self.position,
+            "at": self.at and self.at.isoformat(),
+            "agent": [call.name for call in self.inside],
+            "path": [call.id for call in self.inside],
+            "text": self.text,
+            "usage": asdict(usage_of(self.record)),
+            "record": to_dict(self.record),
+        }
 
 
 class Timeline:
-    """Takes a journal's records in order, and words each one."""
+    """Words a journal's records. If it is `plain`, it leaves out all but the conversation."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, *, plain: bool) -> None:
         self._width = width
-        self._calls: dict[tuple[str, ...], ToolCall] = {}  # By their paths of call ids.
-        self._started: dict[tuple[str, ...], datetime | None] = {}
-        self._day = ""
+        self._plain = plain
+        # These go by a call's path of ids, since an id is only unique within one agent.
+        self._calls: dict[tuple[str, ...], ToolCall] = {}
+        self._running: set[tuple[str, ...]] = set()
 
-    def entries(self, position: int, record: Record) -> Iterator[dict[str, Any]]:
-        """What a record stands for, as JSON data."""
-        at, path, agent = record.at, tuple[str, ...](), []
-        while isinstance(record, stored.AgentRecord):
-            path, record = (*path, record.call_id), record.record
-            agent.append(self._call(path).name)
-        where = {"position": position, "at": _iso(at), "agent": agent, "path": path}
-        usage = usage_of(record)
-        spent = {"usage": asdict(usage)} if usage.input_tokens or usage.output_tokens else {}
-        for each in self._tell(record, path, at):
-            yield {**where, "type": each.type, "text": each.text, **each.facts, **spent}
-            spent = {}
+    def entries(self, records: Iterable[Record]) -> Iterator[TimelineEntry]:
+        for position, record in enumerate(records):
+            at, path, inside = record.at, tuple[str, ...](), tuple[ToolCall, ...]()
+            while isinstance(record, stored.AgentRecord):
+                inside = (*inside, self._call(path, record.call_id))
+                path, record = (*path, record.call_id), record.record
+            text = "\n".join(self._said(record, path))
+            if not self._plain and (note := self._note(record, path)):
+                text = f"[{one_line(note, _NOTE_CHARS)}]"
+            if not (isinstance(record, stored.Snapshot) and record.reason == "checkpoint"):
+                yield TimelineEntry(position, at, inside, record, text)
 
-    def lines(self, entry: dict[str, Any]) -> Iterator[str]:
-        """An entry with its local time, under the agents that it happened in."""
-        if not entry["text"] and "usage" not in entry:
-            return
-        at = entry["at"] and datetime.fromisoformat(entry["at"]).astimezone()
-        if entry["type"] == "prompt" and not entry["agent"] and entry["position"]:
-            yield ""
-        if at and self._day != f"{at:%Y-%m-%d %Z}":
-            yield (day := f"{at:%Y-%m-%d %Z}")
-            self._day = day
-        lead = "".join(f"  {literal(name)} | " for name in entry["agent"])
-        lines = entry["text"].split("\n") if entry["text"] else []
-        if usage := entry.get("usage"):
-            lines.append(f"[tokens: {tokens(Usage(**usage))}]")
-        for index, line in enumerate(lines):
-            yield f"{f'{at:%H:%M:%S}' if at and not index else _NO_TIME}  {lead}{line}".rstrip()
+    def lines(self, records: Iterable[Record]) -> Iterator[str]:
+        """Each entry with its local time, and under the agents that it happened in."""
+        day = None
+        for position, at, inside, record, text in self.entries(records):
+            is_new_turn = isinstance(record, stored.MessageAdded) and is_prompt(record.message)
+            if is_new_turn and position and not inside:
+                yield ""
+            if self._plain:
+                yield from [text] if text and not inside else []
+                continue
+            if (at := at and at.astimezone()) and day != at.date():
+                day = at.date()
+                yield f"{at:%Y-%m-%d %Z}"
+            if (usage := usage_of(record)).input_tokens or usage.output_tokens:
+                text = f"{text}\n[tokens: {tokens(usage)}]".removeprefix("\n")
+            time = f"{at:%H:%M:%S}" if at else ""
+            lead = "".join(f"  {literal(call.name)} | " for call in inside)
+            for line in text.split("\n") if text else ():
+                yield f"{time:8}  {lead}{line}".rstrip()
+                time = ""
 
-    def plain_lines(self, entry: dict[str, Any]) -> Iterator[str]:
-        """An entry as part of the bare conversation, which most are not."""
-        if entry["type"] in ("prompt", "steering") and not entry["agent"] and entry["position"]:
-            yield ""
-        if entry["type"] == "call" and not entry["agent"]:
-            yield one_line(f"-> {entry['name']} {entry['arguments']}", self._width)
-        elif entry["type"] in _SAID and not entry["agent"] and entry["text"]:
-            yield entry["text"]
+    def _call(self, path: tuple[str, ...], call_id: str) -> ToolCall:
+        return self._calls.get((*path, call_id)) or ToolCall(call_id, call_id)
 
-    def _call(self, path: tuple[str, ...]) -> ToolCall:
-        return self._calls.get(path) or ToolCall(path[-1], path[-1])
-
-    def _tell(
-        self, record: Record, path: tuple[str, ...], at: datetime | None
-    ) -> Iterator[Happening]:
+    def _said(self, record: Record, path: tuple[str, ...]) -> Iterator[str]:
+        """The lines of a record that is part of the conversation itself."""
         match record:
             case stored.MessageAdded(message):
-                yield from self._tell_messages([message], path)
-            case stored.CallSuspended(call):
-                wanted = "its tool's answer" if record.external else "approval"
-                wanted = "an answer" if (*path, call.id) in self._started else wanted
-                text = f"{call.name} waits for {wanted}"
-                if record.until:
-                    text += f" until {record.until.astimezone():%Y-%m-%d %H:%M:%S}"
-                text += f": {record.question}" if record.question else ""
-                facts = {"question": record.question, "until": _iso(record.until)}
-                yield self._aside("wait", text, call_id=call.id, **facts)
-            case stored.CallResolved(call, result, by=by):
-                is_edit, self._calls[*path, call.id] = call != self._call((*path, call.id)), call
-                verdict = "approved" if result is None else "answered"
-                verdict = "denied" if result and result.outcome is Outcome.DENIED else verdict
-                text = f"{call.name} {verdict}{f' by {by}' if by else ''}"
-                text += f", as {call.arguments}" if is_edit else ""
-                yield self._aside("answer", text, call_id=call.id, by=by, answer=verdict)
-            case stored.WaitEnded(call_id, _, None):
-                text = f"{self._call((*path, call_id)).name} woke at its deadline"
-                yield self._aside("deadline", text, call_id=call_id)
-            case stored.WaitEnded(call_id, _, answer, by=by):
-                name, said = self._call((*path, call_id)).name, _answer(answer)
-                text = f"{name} answered{f' by {by}' if by else ''}: {said}"
-                yield self._aside("answer", text, call_id=call_id, by=by, answer=said)
-            case stored.CallStarted(call_id):
-                is_again = (key := (*path, call_id)) in self._started
-                self._started.setdefault(key, at)
-                text = f"{self._call(key).name} is entered again" if is_again else ""
-                yield self._aside("started", text, call_id=call_id, again=is_again)
+                yield from self._message(message, path)
             case stored.CallFinished(result):
-                yield self._result(result, path, at)
-            case stored.AttemptFailed(error):
-                yield self._aside("attempt_failed", f"attempt failed: {describe(error)}")
-            case stored.AnswerRefused(_, correction):
-                yield self._aside("answer_refused", f"answer sent back: {correction.text}")
-            case stored.SetupChanged(changes):
-                yield self._aside("setup", f"set-up: {_setup(changes)}", changes=changes)
-            case stored.TurnConfigured(metadata=metadata) if metadata:
-                yield self._aside("metadata", f"metadata: {_answer(metadata)}", metadata=metadata)
-            case stored.StateChanged(name):
-                yield self._aside("state", "", name=name)
-            case stored.UsageSpent():
-                yield self._aside("usage", "")
-            case stored.TurnResumed():
-                yield self._aside("resumed", "the turn goes on")
-            case stored.TurnClosed(_, reason, error):
-                text = f"turn ended: {reason}{f': {describe(error)}' if error else ''}"
-                is_news = reason != "suspended"
-                yield self._aside("ended", text * is_news, stop_reason=reason)
-            case stored.Forked():
-                yield self._aside("forked", "forked from another conversation")
+                yield from self._message(Message(Role.TOOL, [result]), path)
             case stored.Snapshot("seeded", messages):
-                yield from self._tell_messages(messages, path)
+                for message in messages:
+                    yield from self._message(message, path)
             case stored.Snapshot("rewound"):
-                yield self._aside("rewound", "the last turn was dropped here", before=record.before)
+                yield "[the last turn was dropped here]"
             case stored.Snapshot("compacted"):
-                yield self._aside("compacted", "the history was compacted here")
+                yield "[the history was compacted here]"
 
-    def _tell_messages(
-        self, messages: Iterable[Message], path: tuple[str, ...]
-    ) -> Iterator[Happening]:
-        for message in messages:
-            if message.role is Role.USER:
-                kind = {None: "prompt", Source.STEER: "steering"}.get(message.source, "note")
-                yield Happening(
-                    kind, f"> {with_attachments(message)}", {"turn_id": message.turn_id}
+    def _message(self, message: Message, path: tuple[str, ...]) -> Iterator[str]:
+        if message.role is Role.USER:
+            yield f"> {with_attachments(message)}"
+        elif message.role is Role.ASSISTANT and message.text:
+            yield message.text.rstrip("\n")
+        if message.partial:
+            yield "[stopped]"
+        for call in message.tool_calls:
+            self._calls[*path, call.id] = call
+            self._running.discard((*path, call.id))
+            line = f"-> {call.name} {call.arguments}" if self._plain else call_line(call)
+            yield one_line(line, self._width)
+        for result in message.tool_results:
+            name = self._call(path, result.call_id).name
+            if result.outcome is Outcome.OK:
+                yield one_line(f"<- {name}: {result.text or 'done'}", self._width)
+            else:
+                said = result.text.removeprefix("Denied: ")
+                yield one_line(f"<- {name} {result.outcome}: {said}", _NOTE_CHARS)
+
+    def _note(self, record: Record, path: tuple[str, ...]) -> str | None:
+        """What any other record says happened, unless that goes without saying."""
+        match record:
+            case stored.CallSuspended(call, question=question):
+                is_approval = not record.external and (*path, call.id) not in self._running
+                wanted = f"{'approval' if is_approval else 'an answer'}{until(record.until)}"
+                return f"{call.name} waits for {wanted}{f': {question}' if question else ''}"
+            case stored.CallResolved(call, None, by=by):
+                is_edit = call != self._call(path, call.id)
+                return f"{call.name} approved{_by(by)}" + f", as {call.arguments}" * is_edit
+            case stored.CallResolved(call, ToolResult(outcome=outcome), by=by):
+                return (
+                    f"{call.name} {'denied' if outcome is Outcome.DENIED else 'answered'}{_by(by)}"
                 )
-            elif message.role is Role.ASSISTANT:
-                text = message.text.rstrip("\n") + "\n[stopped]" * message.partial
-                yield Happening("reply", text.lstrip("\n"), {"stop_reason": message.stop_reason})
-            for call in message.tool_calls:
-                self._calls[*path, call.id] = call
-                facts = {"call_id": call.id, "name": call.name, "arguments": call.arguments}
-                yield Happening("call", one_line(call_line(call), self._width), facts)
-            for result in message.tool_results:
-                yield self._result(result, path, None)
-
-    def _result(self, result: ToolResult, path: tuple[str, ...], at: datetime | None) -> Happening:
-        key, is_ok = (*path, result.call_id), result.outcome is Outcome.OK
-        name, began = self._call(key).name, self._started.pop(key, None)
-        said = result.text.removeprefix("Denied: ") or "done"
-        text = f"<- {name}: {said}" if is_ok else f"<- {name} {result.outcome}: {said}"
-        facts = {
-            "call_id": result.call_id,
-            "name": name,
-            "outcome": result.outcome,
-            "result": result.text,
-            "seconds": (at - began).total_seconds() if at and began else None,
-        }
-        return Happening("result", one_line(text, self._width if is_ok else 300), facts)
-
-    def _aside(self, type: str, text: str, **facts: object) -> Happening:
-        return Happening(type, text and f"[{one_line(text, 300)}]", facts)
+            case stored.WaitEnded(call_id, _, None):
+                return f"a timer woke {self._call(path, call_id).name}"
+            case stored.WaitEnded(call_id, _, answer, by=by):
+                return f"{self._call(path, call_id).name} answered{_by(by)}: {_answer(answer)}"
+            case stored.CallStarted(call_id) if (*path, call_id) in self._running:
+                return f"{self._call(path, call_id).name} is entered again"
+            case stored.CallStarted(call_id):
+                self._running.add((*path, call_id))
+            case stored.AttemptFailed(error):
+                return f"attempt failed: {describe(error)}"
+            case stored.AnswerRefused(_, correction):
+                return f"answer sent back: {correction.text}"
+            case stored.SetupChanged(changes):
+                return f"set-up: {_setup(changes)}"
+            case stored.TurnConfigured(metadata=metadata) if metadata:
+                return f"metadata: {_answer(metadata)}"
+            case stored.TurnResumed():
+                return "the turn goes on"
+            case stored.TurnClosed(_, reason, error) if reason != "suspended":
+                return f"turn ended: {reason}{f': {describe(error)}' if error else ''}"
+            case stored.Forked():
+                return "forked from another conversation"
+        return None
 
 
-def _iso(time: datetime | None) -> str | None:
-    return time.isoformat() if time else None
+def _by(who: str | None) -> str:
+    return f" by {who}" if who else ""
 
 
 def _answer(answer: object) -> str:
-    if isinstance(answer, Deny):
-        return f"denied: {answer.reason}"
-    if isinstance(answer, ToolResult):
-        return answer.text
-    return (
-        answer.arguments if isinstance(answer, ToolCall) else json.dumps(answer, ensure_ascii=False)
-    )
+    match answer:
+        case Deny(reason):
+            return f"denied: {reason}"
+        case ToolResult(text=text) | ToolCall(arguments=text):
+            return text
+    return json.dumps(answer, ensure_ascii=False)
 
 
 def _setup(changes: dict[str, Any]) -> str:

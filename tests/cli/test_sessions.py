@@ -1,10 +1,11 @@
 import json
 import stat
+from datetime import timedelta
 
 import trio
 
-from bareloop import from_dict
-from bareloop.testing import Call, Stall
+from bareloop import BareLoop, Suspend, ToolContext, from_dict, open_store, tool
+from bareloop.testing import Call, ScriptedClient, Stall
 
 
 def sessions(cli, *args, **options):
@@ -27,6 +28,41 @@ def test_list_show_export_delete(cli, server):
     missing = sessions(cli, "show", "trip")
     assert missing.returncode == 2
     assert "no session 'trip'" in missing.stderr
+
+
+def test_the_timeline_has_timers_answers_and_what_was_rewound(cli):
+    @tool
+    def remind(context: ToolContext):
+        if context.wake is None:
+            return Suspend(until=timedelta(0))
+        return "asked" if context.wake.answer else Suspend("Really?")
+
+    async def prepare():
+        async with open_store(cli.folder / "s.db") as store, store.open("s") as journal:
+            client = ScriptedClient(Call("remind"), "Done.", "Other.")
+            loop = BareLoop(client, tools=[remind], journal=journal)
+            await loop.turn("go")
+            [asked] = (await loop.turn(None)).pending
+            await loop.resolve(asked.id, {"sure": True}, by="bo\x1b")
+            await loop.turn(None)
+            await loop.rewind()
+            loop.system = "Be brief."
+            await loop.turn("again")
+
+    trio.run(prepare)
+    lines = [line[10:] for line in sessions(cli, "show", "--store", "s.db", "s").stdout.split("\n")]
+    story = [
+        "[a timer woke remind]",
+        "[remind is entered again]",
+        "[remind waits for an answer: Really?]",
+        '[remind answered by bo\\x1b: {"sure": true}]',
+        "Done.",
+        "[the last turn was dropped here]",
+        "> again",
+    ]
+    places = [lines.index(each) for each in story]
+    assert places == sorted(places)
+    assert "system prompt of 9 characters" in lines[places[-1] + 1]
 
 
 def test_an_open_session_can_be_read_but_not_taken(cli, server):

@@ -91,9 +91,9 @@ def test_an_inner_agents_call_is_shown_answered_after_a_restart_and_told_of(cli,
     assert re.search("(?s:.*)".join(story), text), text
     assert "70 in, 7 out" in text
     shown = json.loads(cli.run("sessions", "show", "s", "--json", model=False).stdout)
-    [answer] = [each for each in shown["timeline"] if each["type"] == "answer"]
-    assert (answer["agent"], answer["by"], answer["answer"]) == (["clerk"], "ann", "approved")
-    spent = [each["usage"]["input_tokens"] for each in shown["timeline"] if "usage" in each]
+    [answer] = [each for each in shown["timeline"] if each["record"]["type"] == "call_resolved"]
+    assert (answer["agent"], answer["record"]["by"]) == (["clerk"], "ann")
+    spent = [each["usage"]["input_tokens"] for each in shown["timeline"]]
     assert sum(spent) == shown["usage"]["input_tokens"]
 
 
