@@ -114,6 +114,8 @@ class Questions:
         asking = literal(f"Your answer{until(call.until)}, or Enter to decline:")
         while (line := await self._read(shown, asking)) is None:
             shown = []
+        if self._chat:  # The editor has erased it.
+            self._narrator.screen.say("user", f"> {line}")
         return line.strip() or Deny("The user declined to answer.")
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from attrs import asdict
 
 from bareloop import Deny, Message, Outcome, Role, ToolCall, ToolResult, to_dict
-from bareloop.cli.narrator import call_line, tokens, until, with_attachments
+from bareloop.cli.narrator import call_line, tokens, with_attachments
 from bareloop.cli.text import describe, literal, one_line
 from bareloop.conversation import records as stored
 from bareloop.conversation.records import Record, usage_of
@@ -127,7 +127,9 @@ class Timeline:
         match record:
             case stored.CallSuspended(call, question=question):
                 is_approval = not record.external and (*path, call.id) not in self._running
-                wanted = f"{'approval' if is_approval else 'an answer'}{until(record.until)}"
+                wanted = "approval" if is_approval else "an answer"
+                if record.until:
+                    wanted += f" until {record.until.astimezone():%Y-%m-%d %H:%M:%S}"
                 return f"{call.name} waits for {wanted}{f': {question}' if question else ''}"
             case stored.CallResolved(call, None, by=by):
                 is_edit = call != self._call(path, call.id)

@@ -2,12 +2,14 @@
 
 import json
 import re
+import sys
 
 import pytest
 
 from bareloop import Usage
 from bareloop.testing import Call, Cut, Say
 from tests.cli.terminal import CTRL_D, ESC
+from tests.outside import ROOT
 
 TOOLS = """
 import pathlib
@@ -110,6 +112,21 @@ def test_a_tools_question_is_answered_and_a_sleeper_wakes(cli, server, flags, ch
     assert [result(each) for each in server.requests[1:]] == ["heard 'Lima'", "rested"]
     assert "nap waits until" in terminal.text
     assert "the time is up" in terminal.text
+
+
+def test_an_mcp_servers_questions_are_asked(cli, server):
+    args = [str(ROOT / "tests/integrations/mcp/sdk_server.py"), str(cli.folder)]
+    (cli.folder / "mcp.json").write_text(
+        json.dumps({"s": {"command": sys.executable, "args": args}})
+    )
+    server.add(Call("s__book"), "Booked.")
+    chat = cli.chat("--mcp", "mcp.json", "--no-guard-mcp")
+    chat.send("go")
+    for question, answer in ("How many?", "2"), ("For whom?", '{"name": "Ann"}'):
+        chat.see(question)
+        chat.send(answer)
+    chat.see("Booked.")
+    assert result(server.requests[1]) == "2 for Ann", chat.text
 
 
 def test_esc_leaves_a_long_sleep_and_a_prompt_withdraws_it(cli, server, flags):
