@@ -148,6 +148,8 @@ class Narrator(Plugin):
     def replay(self, turn: PastTurn) -> None:
         is_typed = turn.prompt.source is None
         self.screen.say("user" if is_typed else "note", f"> {with_attachments(turn.prompt)}")
+        if due := turn.options.scheduled:
+            self.screen.say("note", f"[begun by a timer for {local_time(due)}]")
         for event in events_in(turn):
             if not isinstance(event, ReasoningDelta):
                 self.event(event)
@@ -252,13 +254,17 @@ class _Inset:
         self._outer.progress(piece)
 
 
+def local_time(time: datetime) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
 def until(deadline: datetime | None) -> str:
     """Such as " until 14:05:00", in local time, and with the date unless it is today's."""
     if deadline is None:
         return ""
     local = deadline.astimezone()
     is_today = local.date() == clock.now().astimezone().date()
-    return f" until {local:%H:%M:%S}" if is_today else f" until {local:%Y-%m-%d %H:%M}"
+    return f" until {local:%H:%M:%S}" if is_today else f" until {local_time(local)}"
 
 
 def tokens(usage: Usage) -> str:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from attrs import asdict
 
 from bareloop import Deny, Message, Outcome, Role, ToolCall, ToolResult, to_dict
-from bareloop.cli.narrator import call_line, tokens, with_attachments
+from bareloop.cli.narrator import call_line, local_time, tokens, with_attachments
 from bareloop.cli.text import describe, literal, one_line
 from bareloop.conversation import records as stored
 from bareloop.conversation.records import Record, usage_of
@@ -129,7 +129,7 @@ class Timeline:
                 is_approval = not record.external and (*path, call.id) not in self._running
                 wanted = "approval" if is_approval else "an answer"
                 if record.until:
-                    wanted += f" until {record.until.astimezone():%Y-%m-%d %H:%M:%S}"
+                    wanted += f" until {local_time(record.until)}"
                 return f"{call.name} waits for {wanted}{f': {question}' if question else ''}"
             case stored.CallResolved(call, None, by=by):
                 is_edit = call != self._call(path, call.id)
@@ -152,8 +152,9 @@ class Timeline:
                 return f"answer sent back: {correction.text}"
             case stored.SetupChanged(changes):
                 return f"set-up: {_setup(changes)}"
-            case stored.TurnConfigured(metadata=metadata) if metadata:
-                return f"metadata: {_answer(metadata)}"
+            case stored.TurnConfigured(metadata=metadata, scheduled=due):
+                facts = [f"begun by a timer for {local_time(due)}"] if due else []
+                return "; ".join(facts + [f"metadata: {_answer(metadata)}"] * bool(metadata))
             case stored.TurnResumed():
                 return "the turn goes on"
             case stored.TurnClosed(_, reason, error) if reason != "suspended":

@@ -1,10 +1,10 @@
 import json
 import stat
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import trio
 
-from bareloop import BareLoop, Suspend, ToolContext, from_dict, open_store, tool
+from bareloop import BareLoop, Suspend, ToolContext, from_dict, open_runner, open_store, tool
 from bareloop.testing import Call, ScriptedClient, Stall
 
 
@@ -63,6 +63,22 @@ def test_the_timeline_has_timers_answers_and_what_was_rewound(cli):
     places = [lines.index(each) for each in story]
     assert places == sorted(places)
     assert "system prompt of 9 characters" in lines[places[-1] + 1]
+
+
+def test_a_turn_that_a_timer_began_is_marked(cli):
+    async def prepare():
+        client = ScriptedClient("Good morning.")
+        async with (
+            open_store(cli.folder / "s.db") as store,
+            open_runner(store, lambda journal: BareLoop(client, journal=journal)) as runner,
+        ):
+            turn = await runner.submit("s", "Wake up", at=datetime(2020, 6, 15, 12, tzinfo=UTC))
+            await turn.output()
+
+    trio.run(prepare)
+    mark = "[begun by a timer for 2020-06-1"
+    assert mark in sessions(cli, "show", "--store", "s.db", "s").stdout
+    cli.chat("--store", "s.db", "-s", "s").see(mark)
 
 
 def test_an_open_session_can_be_read_but_not_taken(cli, server):
