@@ -38,7 +38,7 @@ _ARGUMENTS = {
 }
 _NO_FLAG = re.compile(
     r"; [^;]*ReplyLimits\(\w+=\.\.\.\)| or verify="
-    r"|, or give the StreamHandler a longer timeout"
+    r"|, or (?:use a|give the) StreamHandler (?:to do so automatically|a longer timeout)"
 )
 _WAYS_OUT = {
     ApiErrorKind.AUTH: ("--api-key-env", "NAME sends the key in that environment variable"),
