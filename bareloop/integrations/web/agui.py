@@ -26,7 +26,7 @@ from bareloop import (
     ToolStarted,
 )
 from bareloop.conversation.past import PastTurn
-from bareloop.integrations.web.chat import Chat, ChatCall, NewPrompt, id_of, notes_of
+from bareloop.integrations.web.chat import ChatCall, NewPrompt, WebChat, id_of, notes_of
 from bareloop.integrations.web.content import (
     CONTEXT_TAG,
     Json,
@@ -52,15 +52,13 @@ from bareloop.support import run_in_thread_if_large
 # What a run asks for
 
 
-async def act(chat: Chat, body: Json) -> Writer:
+async def act(chat: WebChat, body: Json) -> Writer:
     """Do what a run asks for, and give the function that streams what comes of it."""
     messages, tools = objects(body.get("messages"), "messages"), checked_tools(body.get("tools"))
     encoder = AguiEncoder(chat, checked_id(body.get("runId"), "runId"), messages)
     resume, last = objects(body.get("resume") or [], "resume"), next(reversed(messages), {})
-    verdicts = [await _verdict(chat, each) for each in resume]
-    if None in verdicts:
-        return encoder.refuse_resume
-    answers = [each for each in verdicts if each]
+    # An interrupt that the chat does not have is passed over, as the specification asks.
+    answers = [found for each in resume if (found := await _verdict(chat, each))]
     state = await chat.read()
     results = {str(each.get("toolCallId")): each for each in messages if each.get("role") == "tool"}
     ours = [message_id(id_of(turn)) for turn in state.turns]
@@ -70,7 +68,8 @@ async def act(chat: Chat, body: Json) -> Writer:
 
     if last.get("role") == "user":
         id, previous = checked_message_id(last.get("id")), next(reversed(theirs[:-1]), None)
-        old = await chat.search(id, stop_at=previous) if previous else await chat.find(id)
+        # Without an earlier message, it is either the first one, or all that the client sends.
+        old = await chat.search(id, stop_at=previous, before=None if previous else 1)
         parts = _read_content(last.get("content"))
         is_same = old and visible_parts(old.prompt) == visible_parts(checked_prompt(parts))
         if old and is_same and notes_of(old).get("run") == encoder.run_id:
@@ -86,8 +85,8 @@ async def act(chat: Chat, body: Json) -> Writer:
                 ours = await _prompt_before(chat, old)
             else:
                 # A new prompt closes whatever waits, so only a real answer needs to go first.
-                for (_, call, answer), given in zip(answers, resume, strict=True):
-                    if given.get("status") == "resolved":
+                if any(each.get("status") == "resolved" for each in resume):
+                    for _, call, answer in answers:
                         await chat.answer(call, answer)
                 awaited = (it for it in await chat.awaited_results() if it.id in results)
                 asked = await chat.ask(
@@ -115,11 +114,11 @@ async def act(chat: Chat, body: Json) -> Writer:
     return encoder.write
 
 
-async def _prompt_before(chat: Chat, turn: PastTurn) -> list[str]:
+async def _prompt_before(chat: WebChat, turn: PastTurn) -> list[str]:
     return [message_id(id_of(each)) for each in (await chat.read(before=turn.number)).turns]
 
 
-async def _verdict(chat: Chat, given: Json) -> tuple[PastTurn, ChatCall, Any] | None:
+async def _verdict(chat: WebChat, given: Json) -> tuple[PastTurn, ChatCall, Any] | None:
     """None if the chat never had that interrupt."""
     if (found := await chat.find_wait(id := given.get("interruptId"))) is None:
         return None
@@ -178,7 +177,7 @@ def _reply_id(turn_id: str, number: int) -> str:
     return f"{answer_id(turn_id)}-{number}"
 
 
-def _messages(chat: Chat, turn: PastTurn, replies: int | None) -> Iterator[Json]:
+def _messages(chat: WebChat, turn: PastTurn, replies: int | None) -> Iterator[Json]:
     """A prompt and its answer, or the first `replies` of that."""
     turn_id, calls, number = id_of(turn), chat.calls_of(turn), 0
     yield {
@@ -206,7 +205,7 @@ def _messages(chat: Chat, turn: PastTurn, replies: int | None) -> Iterator[Json]
 
 
 def _inner_messages(
-    chat: Chat, turn_id: str, call_id: str, event: Event, position: int | None
+    chat: WebChat, turn_id: str, call_id: str, event: Event, position: int | None
 ) -> Iterator[Json]:
     """The id of the call that an inner agent works for is its `subagentRunId`."""
     match event:
@@ -228,7 +227,7 @@ def _reply(id: str, reply: Message, calls: dict[str, ToolCall]) -> Json:
     return present(id=id, role="assistant", content=reply.text or None, toolCalls=written or None)
 
 
-def _result(chat: Chat, turn_id: str, result: ToolResult, *, is_the_pages: bool = False) -> Json:
+def _result(chat: WebChat, turn_id: str, result: ToolResult, *, is_the_pages: bool = False) -> Json:
     content = chat.failure_of(result, is_the_pages=is_the_pages) or _content(result.parts)
     id = f"result-{digest(turn_id, result.call_id)}"
     return {"id": id, "role": "tool", "toolCallId": result.call_id, "content": content}
@@ -259,7 +258,7 @@ def _part(part: Text | Image | File) -> Json:
 class AguiEncoder(StreamEncoder):
     """A snapshot is the only way to take anything back, or to add what a client has missed."""
 
-    def __init__(self, chat: Chat, run_id: str, messages: list[Json]) -> None:
+    def __init__(self, chat: WebChat, run_id: str, messages: list[Json]) -> None:
         super().__init__(chat, "")
         self.run_id = run_id
         #: The client's messages differ from the journal's, so it gets those at the end.
@@ -281,9 +280,6 @@ class AguiEncoder(StreamEncoder):
         self.turn_id = turn_id or ""
         self.is_stale = self.replays = True
         return self.write if turn_id else self._write_nothing
-
-    async def refuse_resume(self, send: SendFrames) -> None:
-        await send([self._started(), error_frame("This chat has no such interrupt.")])
 
     async def _write_nothing(self, send: SendFrames) -> None:
         await send([self._started(), self._run("RUN_FINISHED")])

@@ -28,7 +28,7 @@ from bareloop import (
     ToolStarted,
 )
 from bareloop.conversation.past import PastTurn, Step
-from bareloop.integrations.web.chat import Chat, ChatCall, ChatState, NewPrompt, id_of
+from bareloop.integrations.web.chat import ChatCall, ChatState, NewPrompt, WebChat, id_of
 from bareloop.integrations.web.content import (
     Json,
     answer_id,
@@ -62,7 +62,7 @@ _FINISH_REASONS = {
 # What a page posts
 
 
-async def act(chat: Chat, body: Json) -> Writer:
+async def act(chat: WebChat, body: Json) -> Writer:
     """Do what the last message asks for, and give the function that streams what comes of it."""
     messages = objects([body["message"]] if "message" in body else body.get("messages"), "messages")
     last = next(reversed(messages), {})
@@ -115,7 +115,7 @@ def _result_in(part: Json, call: ChatCall) -> ToolResult | None:
     return None
 
 
-async def _unsent_answers(chat: Chat, earlier: list[Json]) -> dict[str, Any]:
+async def _unsent_answers(chat: WebChat, earlier: list[Json]) -> dict[str, Any]:
     """The results of the page's tools that it kept until the user wrote again."""
     results = {}
     for message in earlier:
@@ -126,7 +126,7 @@ async def _unsent_answers(chat: Chat, earlier: list[Json]) -> dict[str, Any]:
     return results
 
 
-async def _answer(chat: Chat, message: Json) -> Writer:
+async def _answer(chat: WebChat, message: Json) -> Writer:
     parts = _tool_parts(message)
     turn = await chat.recent(lambda each: answer_id(id_of(each)) == message.get("id"))
     calls = {each.id: each for each in chat.calls_of(turn)} if turn else {}
@@ -159,7 +159,7 @@ async def _answer(chat: Chat, message: Json) -> Writer:
 # The stored chat
 
 
-def ui_messages(chat: Chat, state: ChatState) -> Iterator[Json]:
+def ui_messages(chat: WebChat, state: ChatState) -> Iterator[Json]:
     def exchange(id: str, prompt: Message, metadata: Json, parts: list[Json]) -> Iterator[Json]:
         said = [
             {"type": "text", "text": each.text} if isinstance(each, Text) else file_part(each)
@@ -176,7 +176,7 @@ def ui_messages(chat: Chat, state: ChatState) -> Iterator[Json]:
             yield from exchange(each.turn_id, each.prompt, {"status": "queued"}, [])
 
 
-def _parts(chat: Chat, turn: PastTurn, metadata: Json) -> list[Json]:
+def _parts(chat: WebChat, turn: PastTurn, metadata: Json) -> list[Json]:
     calls, parts = chat.calls_of(turn), list[Json]()
     for step in turn.steps:
         parts += _parts_of_step(chat, step, [each for each in calls if each.step is step])
@@ -186,7 +186,7 @@ def _parts(chat: Chat, turn: PastTurn, metadata: Json) -> list[Json]:
     return parts
 
 
-def _parts_of_step(chat: Chat, step: Step, calls: list[ChatCall]) -> Iterator[Json]:
+def _parts_of_step(chat: WebChat, step: Step, calls: list[ChatCall]) -> Iterator[Json]:
     if step.message.role is Role.USER:
         yield _steering(step.message.text)
         return
@@ -212,7 +212,7 @@ def _parts_of_step(chat: Chat, step: Step, calls: list[ChatCall]) -> Iterator[Js
         yield from (_tool_part(chat, each) for each in asked)
 
 
-def _tool_part(chat: Chat, each: ChatCall) -> Json:
+def _tool_part(chat: WebChat, each: ChatCall) -> Json:
     call, result = each.past.call, each.past.result
     part = {"type": f"tool-{call.name}", "toolCallId": each.id, "input": input_of(call)}
     part["providerExecuted"] = not each.is_the_pages
@@ -228,7 +228,7 @@ def _tool_part(chat: Chat, each: ChatCall) -> Json:
 # What stored messages and the stream have in common
 
 
-def _outcome(chat: Chat, result: ToolResult, *, is_the_pages: bool = False) -> Json:
+def _outcome(chat: WebChat, result: ToolResult, *, is_the_pages: bool = False) -> Json:
     if result.outcome is Outcome.DENIED:
         return {"state": "output-denied"}
     if failure := chat.failure_of(result, is_the_pages=is_the_pages):
@@ -240,7 +240,7 @@ def _outcome(chat: Chat, result: ToolResult, *, is_the_pages: bool = False) -> J
     return {"state": "output-available", "output": output}
 
 
-def _agent_parts(chat: Chat, call_id: str, event: Event, position: int | None) -> Iterator[Json]:
+def _agent_parts(chat: WebChat, call_id: str, event: Event, position: int | None) -> Iterator[Json]:
     """An inner agent's replies and results. One that comes again has the same id, and replaces."""
     match event:
         case MessageCompleted(reply) if position is not None:
@@ -284,7 +284,7 @@ def _enclosures(reply: Message) -> Iterator[Json]:
 class AiSdkEncoder(StreamEncoder):
     """Every call is first marked as the server's, so that a page runs one only when it is due."""
 
-    def __init__(self, chat: Chat, turn_id: str) -> None:
+    def __init__(self, chat: WebChat, turn_id: str) -> None:
         super().__init__(chat, turn_id)
         self._in_step = False  # From a step's start until its reply is complete.
         self._has_parts = False

@@ -24,10 +24,10 @@ from bareloop.adapters import open_plain_nursery, require_extra, require_number
 from bareloop.integrations.bridge import Bridge
 from bareloop.integrations.web import agui, ai_sdk, page
 from bareloop.integrations.web.access import Authorize, Guard, Identify, Visitor, is_loopback
-from bareloop.integrations.web.chat import Chat, Policy, title_of
+from bareloop.integrations.web.chat import Policy, WebChat, title_of
 from bareloop.integrations.web.content import Json, checked_id, explain, logger
 from bareloop.integrations.web.transport import (
-    EventStream,
+    SseResponse,
     Writer,
     encode_json,
     read_json,
@@ -336,21 +336,21 @@ class _Routes:
         chat = await self._chat(visitor, request.path_params["id"])
         return _json(await page.answer(chat, await read_json(request, self._max_body)))
 
-    async def _chat(self, visitor: Visitor, id: object) -> Chat:
+    async def _chat(self, visitor: Visitor, id: object) -> WebChat:
         await visitor.require(session_id := checked_id(id, "A chat's id"))
         lock = self._locks.setdefault(session_id, trio.Lock())
-        return Chat(self._runner, session_id, visitor, self._policy, lock)
+        return WebChat(self._runner, session_id, visitor, self._policy, lock)
 
     async def _stream(
         self, act: Callable[[], Awaitable[Writer]], *, is_ai_sdk: bool = True
-    ) -> EventStream:
+    ) -> SseResponse:
         """The watcher's place is taken first, so that a refusal leaves nothing behind."""
         if self._watchers >= self._max_watchers:
             raise HTTPException(429, "Too many chats are being watched. Try again in a moment.")
         failure = ai_sdk.error_frame(_CUT_OFF) if is_ai_sdk else agui.error_frame(_CUT_OFF)
         self._watchers += 1
         try:
-            return EventStream(await act(), self._release, failure, is_ai_sdk)
+            return SseResponse(await act(), self._release, failure, is_ai_sdk)
         except BaseException:
             self._release()
             raise

@@ -221,7 +221,7 @@ class NewPrompt:
 
 
 @frozen
-class Chat:
+class WebChat:
     """A conversation, for one request. `lock` orders the changes that this process makes to it."""
 
     runner: Runner
@@ -248,15 +248,17 @@ class Chat:
             return await self.runner.store.reader.turn(self.id, turn_id)
         return None
 
-    async def find(self, id: str) -> PastTurn | None:
-        """The stored turn of the message with this id."""
-        return (await self._versions(id, []))[0]
+    async def search(
+        self, id: str, *, stop_at: str | None = None, before: int | None = None
+    ) -> PastTurn | None:
+        """The stored turn of the message with this id.
 
-    async def search(self, id: str, *, stop_at: str | None = None) -> PastTurn | None:
-        """As `find`, also for the versions that earlier releases numbered at random."""
-        if found := await self.find(id):
+        Earlier releases named versions at random. Those are looked for backwards, from the turn
+        numbered `before` to the message `stop_at`.
+        """
+        if found := (await self._versions(id, []))[0]:
             return found
-        before, limit = None, 1
+        limit = 1
         while turns := (await self.read(limit=limit, before=before)).turns:
             for turn in reversed(turns):
                 if (known := message_id(id_of(turn))) in (id, stop_at):

@@ -24,7 +24,7 @@ from bareloop import (
 from bareloop.conversation.past import PastTurn, Step
 from bareloop.eventlog import unwrap
 from bareloop.events import AgentEvent
-from bareloop.integrations.web.chat import Chat, ChatCall, id_of, replies_of
+from bareloop.integrations.web.chat import ChatCall, WebChat, id_of, replies_of
 from bareloop.integrations.web.content import Json, explain
 from bareloop.integrations.web.transport import SendFrames
 from bareloop.stores.reader import events_in
@@ -33,7 +33,7 @@ from bareloop.stores.reader import events_in
 class StreamEncoder(ABC):
     """Encodes the answer to one prompt, and knows what the browser has of it."""
 
-    def __init__(self, chat: Chat, turn_id: str) -> None:
+    def __init__(self, chat: WebChat, turn_id: str) -> None:
         self.chat = chat
         self.turn_id = turn_id
         #: The number of replies that the browser has, and whether the last one has calls.

@@ -36,7 +36,7 @@ _FORMULA = re.compile(
     r"\$\$(?:[^$]|\$(?!\$))+\$\$"
     r"|\\\[(?:\\\\|(?!\\[\[\]]).)++\\\]"
     r"|\\\((?:\\\\|(?!\\[()]).)++\\\)"
-    r"|\\begin\{([a-zA-Z]{1,20}\*?)\}(?:(?!\\(?:begin|end)\{\1\}).)++\\end\{\1\}"
+    r"|\\begin\{([a-zA-Z]{1,20}\*?)\}(?:(?!\\(?:begin|end)\{\1\}).){1,10000}+\\end\{\1\}"
     r"|\$(?=\S)[^$`\n]++(?<=\S)\$(?!\w)"
     r"|\$(?= [^$`\n]*[\\_^])[^$`\n]++(?<= )\$(?! ?\d)",
     re.S,
@@ -84,7 +84,12 @@ class MarkdownStream:
 
 
 def _html(tokens: Sequence[Token], source: str, *, colours: bool = True) -> str:
-    if any(token.level >= _MAX_NESTING - 1 for token in tokens):  # The parser dropped the rest.
+    is_cut = any(token.level >= _MAX_NESTING - 1 for token in tokens)  # The parser gave up there.
+    # A long address that many links refer to would be written out for each of them.
+    attributes = (
+        it for token in tokens for each in token.children or () for it in each.attrs.values()
+    )
+    if is_cut or sum(len(str(each)) for each in attributes) > 20 * len(source) + 10_000:
         return f'<p dir="auto">{escape(source)}</p>'
     parser = _parser()
     return str(parser.renderer.render(tokens, parser.options, {"colours": colours}))

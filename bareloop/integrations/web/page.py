@@ -6,7 +6,7 @@ of a turn or a call. The `live` stream adds what is not stored, and says when th
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import trio
@@ -24,6 +24,7 @@ from bareloop import (
     LoopError,
     Message,
     MessageCompleted,
+    Outcome,
     Reasoning,
     ReasoningDelta,
     Role,
@@ -32,16 +33,17 @@ from bareloop import (
     ToolCall,
     ToolCallStarted,
     ToolProgress,
+    ToolResult,
     TurnEnded,
 )
 from bareloop.conversation.past import PastTurn
 from bareloop.integrations.web.ai_sdk import read_part
 from bareloop.integrations.web.chat import (
     PAGE_TURNS,
-    Chat,
     ChatCall,
     ChatState,
     NewPrompt,
+    WebChat,
     id_of,
     notes_of,
     replies_of,
@@ -84,7 +86,7 @@ def number_in(query: QueryParams, name: str) -> int | None:
 # Actions
 
 
-async def ask(chat: Chat, body: Json) -> Json:
+async def ask(chat: WebChat, body: Json) -> Json:
     """A new message. With `seen` it is an edit, which keeps the files, or else a regenerate."""
     id, text, seen = checked_message_id(body.get("id")), body.get("text"), body.get("seen")
     parts: list[Any] = [read_part(each) for each in objects(body.get("files", []), "files")]
@@ -102,7 +104,7 @@ async def ask(chat: Chat, body: Json) -> Json:
     return {"turn": asked.turn_id, "notice": notice}
 
 
-async def answer(chat: Chat, body: Json) -> Json:
+async def answer(chat: WebChat, body: Json) -> Json:
     turn = None
     if found := await chat.find_wait(id := body.get("id")):
         # An edit is not checked now, which could take as long as another call runs.
@@ -115,7 +117,7 @@ async def answer(chat: Chat, body: Json) -> Json:
 # The view
 
 
-async def view(chat: Chat, query: QueryParams) -> Json | None:
+async def view(chat: WebChat, query: QueryParams) -> Json | None:
     """The last turns, or those `before` a number. None if the view with that `tag` still holds.
 
     A page that names its last `turn`, with its `number` and how many of its `steps` are final, gets
@@ -166,7 +168,7 @@ async def view(chat: Chat, query: QueryParams) -> Json | None:
     )
 
 
-async def _tag(chat: Chat) -> str:
+async def _tag(chat: WebChat) -> str:
     """Idle pages ask for this all the time, so it reads no record."""
     line, stored = await chat.runner.queued(chat.id), None
     with contextlib.suppress(ConfigError):
@@ -175,7 +177,7 @@ async def _tag(chat: Chat) -> str:
     return digest(stored, [(each.turn_id, each.state) for each in line], chat.visitor.tag)
 
 
-async def _refusal(chat: Chat, turn_id: str, *, is_answer: bool) -> str | None:
+async def _refusal(chat: WebChat, turn_id: str, *, is_answer: bool) -> str | None:
     """Why a prompt or an answer that was in line has left no trace in the journal."""
     turn = chat.runner.find(chat.id, turn_id)
     if await turn.has_ended() and (is_answer or not await chat.turn(turn_id)):
@@ -189,10 +191,10 @@ async def _refusal(chat: Chat, turn_id: str, *, is_answer: bool) -> str | None:
     return None
 
 
-def _turns(chat: Chat, state: ChatState, known_steps: int | None) -> list[Json]:
+def _turns(chat: WebChat, state: ChatState, known_steps: int | None) -> list[Json]:
     turns = []
     for turn in state.turns:
-        steps = _Steps(chat, turn, state.line)
+        steps = _Steps(chat, turn, state)
         shown = present(
             number=turn.number,
             id=id_of(turn),
@@ -233,10 +235,11 @@ def _file(part: Image | File) -> Json:
 class _Steps:
     """Gives the steps of the agents in one turn, each as a list of parts."""
 
-    def __init__(self, chat: Chat, turn: PastTurn, line: Sequence[QueuedTurn]) -> None:
+    def __init__(self, chat: WebChat, turn: PastTurn, state: ChatState) -> None:
         self.calls = {id(each.past): each for each in chat.calls_of(turn)}
         self._chat = chat
-        self._answers_in_line = {each.wait_id: each.answer for each in line if each.wait_id}
+        self._is_abandoned = state.status_of(turn) == "unfinished"
+        self._answers_in_line = {it.wait_id: it.answer for it in state.line if it.wait_id}
 
     def of(self, turns: Iterable[PastTurn], skipped: int = 0) -> list[list[Json]]:
         steps = []
@@ -261,10 +264,13 @@ class _Steps:
         past = call.past
         shown: Json = {"type": "call", "id": call.id, "name": past.call.name, "status": past.state}
         shown |= {"input": input_of(past.call), "steps": self.of(past.agent)}
-        if past.result is not None:
-            failure = self._chat.failure_of(past.result, is_the_pages=call.is_the_pages)
-            outcome = {"failure": failure} if failure else {"output": past.result.text}
-            return shown | {"status": past.result.outcome} | outcome
+        result = past.result
+        if self._is_abandoned and past.state == "running":  # Its process died.
+            result = ToolResult(call.id, "It may have had its effect.", Outcome.INTERRUPTED)
+        if result is not None:
+            failure = self._chat.failure_of(result, is_the_pages=call.is_the_pages)
+            outcome = {"failure": failure} if failure else {"output": result.text}
+            return shown | {"status": result.outcome} | outcome
         if call.pending is None:
             return shown
         wait = {"id": call.approval_id, "isEditable": self._chat.policy.allow_edits}
@@ -314,7 +320,7 @@ def _sections(pieces: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
 # The live stream
 
 
-async def live(chat: Chat, query: QueryParams) -> Writer:
+async def live(chat: WebChat, query: QueryParams) -> Writer:
     """Sends at most one update for each frame, with all that has happened since the last."""
     turn_id = query.get("turn", "")
     if (turn := await chat.turn(turn_id)) is None:
@@ -340,7 +346,7 @@ async def live(chat: Chat, query: QueryParams) -> Writer:
 
 
 @define
-class _Draft:
+class _ReplyDraft:
     """A reply that is being written: its `pieces`, and the sections that the page has of it."""
 
     agent: str
@@ -378,8 +384,8 @@ class _Updates:
     _flags: Json = Factory(dict)
     _notice: str = ""
     _progress: dict[str, str] = Factory(dict)
-    _drafts: dict[str, _Draft] = Factory(dict)  # By agent.
-    _changed: dict[tuple[str, int], _Draft] = Factory(dict)
+    _drafts: dict[str, _ReplyDraft] = Factory(dict)  # By agent.
+    _changed: dict[tuple[str, int], _ReplyDraft] = Factory(dict)
 
     def note(self, outer: Event) -> None:
         agent, event = innermost(outer)
@@ -419,8 +425,8 @@ class _Updates:
         )
         return update | {"drafts": drafts}
 
-    def _draft(self, agent: str) -> _Draft:
+    def _draft(self, agent: str) -> _ReplyDraft:
         if agent not in self._drafts:
-            self._drafts[agent] = _Draft(agent, self.replies.get(agent, 0))
+            self._drafts[agent] = _ReplyDraft(agent, self.replies.get(agent, 0))
         draft = self._drafts[agent]
         return self._changed.setdefault((agent, draft.reply), draft)

@@ -79,6 +79,9 @@ async def read_json(request: Request, limit: int) -> Json:
 
 def _drop_history(data: bytearray, limit: int) -> None:
     """Delete the oldest `messages` from the start of a JSON body, until it is within the limit."""
+    # A huge file that is still arriving is cut to just over the limit. Its message is then either
+    # dropped as history, once the next one begins, or refused.
+    del data[max(data.rfind(b'"'), data.rfind(b"\\")) + limit + 8 :]
     if not (opening := _MESSAGES.search(data)):
         return
     starts, depth, at = [], 0, opening.end()
@@ -96,7 +99,7 @@ def _drop_history(data: bytearray, limit: int) -> None:
 
 
 @frozen
-class EventStream:
+class SseResponse:
     """A response that lasts until `write` returns or its reader leaves. Then it calls `release`.
 
     If it is cut off, the last frame is `failure`: to a client, a stream that merely ends looks like

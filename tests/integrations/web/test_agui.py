@@ -87,7 +87,7 @@ async def test_an_interrupt_is_resumed_once(js, payload, ran):
             ]
         assert site.ran == ran
         unknown = [{"interruptId": "nope", "status": "cancelled"}]
-        assert (await run(js, site, resume=unknown))[0]["type"] == "RUN_ERROR"
+        assert (await run(js, site, resume=unknown))[0]["result"] == {"status": "done"}
 
 
 async def test_a_new_prompt_in_place_of_an_answer(js):

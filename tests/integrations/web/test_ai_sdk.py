@@ -268,9 +268,10 @@ async def test_a_history_that_is_over_the_limit_does_not_block_a_message(js):
             const send = (size) => kept.c.sendMessage({text: '"]}[', files: [
               {type: "file", mediaType: "text/plain", url: `data:,${"x".repeat(size)}`}]});
             for (let n = 0; n < 4; n++) await send(80_000);
+            await send(900_000);
+            const {message} = kept.c.error;
             await kept.c.sendMessage({text: "hi"});
-            await send(100_000);
-            return kept.c.error.message""",
+            return message""",
         )
         assert "100,000 bytes" in refusal
         assert words(await site.browser.messages())[-4:] == ['"]}[', "Fine", "hi", "Fine"]

@@ -114,3 +114,15 @@ async def test_an_attachment_that_the_provider_refuses_gives_way(status, kept):
         assert (await site.browser.say(user("look", file)))[-1]["type"] == "error"
         await site.browser.say("next")
         assert words(await site.browser.messages()) == [*kept, "next", "Fine"]
+
+
+async def test_a_message_that_an_earlier_release_had_edited_can_be_edited_again():
+    async with open_site(model=ScriptedClient(default="Fine")) as site:
+        for id in "abc":
+            await (await site.runner.submit("c", id, turn_id=f"{id}~0123456789abcdef")).output()
+        await site.browser.say(user("new c", id="c"), messageId="c")
+        assert words(await site.browser.messages())[::2] == ["a", "b", "new c"]
+        for texts in {"a": "a", "b": "new b"}, {"a": "new a"}:
+            async with run_of(site.browser, "r", **texts) as frames:
+                await frames.until("RUN_FINISHED")
+            assert words(await site.browser.messages())[::2] == list(texts.values())

@@ -112,3 +112,8 @@ def test_no_text_becomes_markup_of_its_own():
 @pytest.mark.parametrize("piece", ["> ", "- ", "*a ", "[", "[a](", "\\(", "$$\n\\[", "\\begin{a}"])
 def test_marks_without_end_lose_no_text(piece):
     assert "finale" in render(piece * 2000 + "finale")
+
+
+def test_references_to_a_long_address_do_not_multiply_the_text():
+    text = "[a] " * 300 + "\n\n[a]: https://a.test/" + "x" * 2000
+    assert len(render(text)) < 25 * len(text)

@@ -30,6 +30,7 @@ export class Chat {
   #loading = Promise.resolve();
   #nextLoad = null;
   #timer;
+  #followed; // The id of the turn that runs, if the page is in view.
   #stream = null;
   #closed = false;
   #on;
@@ -167,9 +168,9 @@ export class Chat {
   #follow() {
     const last = this.turns?.at(-1);
     const turn = last?.status === "running" && !document.hidden ? last.id : null;
-    if (!turn) tabs.leaveQueue();
+    if (turn !== this.#followed) (turn ? tabs.joinQueue : tabs.leaveQueue)();
+    this.#followed = turn;
     if (turn === (this.#stream?.turn ?? null)) return;
-    if (turn && turn !== this.live?.turn) tabs.joinQueue();
     this.#stream?.abort();
     this.#stream = turn && Object.assign(new AbortController(), { turn });
     if (turn) this.#read(this.#stream);

@@ -6,6 +6,7 @@ import re
 import signal
 from datetime import UTC, datetime, timedelta
 
+from bareloop import CallStarted, Message, MessageAdded, ToolCall
 from bareloop.testing import Call, Say, Stall, fault_server_in_thread
 from tests.integrations.web.process import FACTORY, open_serve
 from tests.integrations.web.site import DEADLINE
@@ -143,10 +144,29 @@ def test_stop_is_kept_until_the_server_is_back(site, tab):
     expect(tab.page.get_by_role("status")).to_be_empty()
 
 
+def test_a_call_that_a_crash_cut_off_and_one_that_never_ran_have_their_own_words(site, tab):
+    calls = [ToolCall(name, name, "{}") for name in ("slow", "broken")]
+    said = Message("user", "Go", turn_id="t"), Message("assistant", calls, turn_id="t")
+
+    async def leave_open():
+        async with site.runner.store.open(tab.chat_id) as journal:
+            await journal.append([*map(MessageAdded, said), CallStarted("slow")])
+
+    site.run(leave_open)
+    tab.wait_for("unfinished")
+    states = tab.state_of(tab.page.get_by_role("group"))
+    expect(states).to_have_text(["Interrupted", "Not started yet"])
+    site.model.add("Fine")
+    tab.ask("Never mind")
+    expect(states).to_have_text(["Interrupted", "Not run"])
+
+
 def test_a_page_that_is_behind_cannot_drop_what_it_has_not_seen(site, tab):
     site.model.add("A", "B")
     tab.ask("One")
     tab.page.route("**/view?*", lambda route: route.fulfill(status=204))
+    with tab.page.expect_request("**/view?*"):  # Any earlier one has been answered by then.
+        pass
     site.run(lambda: site.browser.say("Two", tab.chat_id))
     tab.button("Regenerate").click()
     expect(tab.problem).to_contain_text("The chat has changed")
