@@ -15,7 +15,7 @@ from typing import Annotated, Any, Unpack
 import trio
 from attrs import define, evolve
 
-from bareloop.conversation.history import History
+from bareloop.conversation.history import History, Status
 from bareloop.conversation.messages import Role, StopReason, ToolResult
 from bareloop.conversation.records import Snapshot, TurnClosed
 from bareloop.conversation.rules import unfinished, user_message
@@ -88,7 +88,7 @@ def agent_tool(
         if not isinstance(context, CallContext):
             raise ConfigError(f"{name} runs only inside a turn; test its agent by itself")
         user_message(prompt, "")  # A blank one is the model's mistake, and not the program's.
-        family = _admit(name, context)
+        family = _family_for(name, context)
         inner = session if isinstance(session, Session) else session()
         delegation = _Delegation(inner, context, inherit, on_event, is_new=not is_ready_made)
         with _waiting_for(inner, name, context, family):
@@ -132,7 +132,7 @@ class _Delegation(Plugin):
     async def run(self, prompt: str) -> str | ToolResult | Suspend:
         context, inner = self._context, self._inner
         if context.is_reentry and not self._embedded:
-            return unfinished(context.call.id, began=True)
+            return unfinished(context.call.id, began=True)  # Its history did not last.
         try:
             if isinstance(inner, BareLoop):
                 return await self._run_loop(inner, prompt)
@@ -140,19 +140,26 @@ class _Delegation(Plugin):
                 _require_loop(inner)
             return await self._run_session(prompt)
         except Exception as error:
+            if self._can_outlast(error) or self._was_refused_its_start(error):
+                self._outer.stalled[context.call.id] = error
+                return Suspend()  # The call stays open, and the outer turn raises the error.
             if self._is_for_the_caller(error):
                 context.fail(error)
-            elif isinstance(error, ApiError) and self._can_outlast(error):
-                self._outer.stalled[context.call.id] = error
-                return Suspend()
             await self._outer.turn.proceed()
             raise
 
     def _can_outlast(self, error: BaseException | None) -> bool:
+        """Whether this is an outage after which the outer turn's caller will try again."""
         tool, control = self._context.tool, self._outer.turn.control
         may_retry = self._embedded and tool is not None and tool.on_crash == "retry"
         is_outage = isinstance(error, ApiError) and error.retryable
         return may_retry and is_outage and control.outlasts_outages
+
+    def _was_refused_its_start(self, error: Exception) -> bool:
+        """Whether a mistake in the program, which a deploy can mend, kept it from going on."""
+        agent = self._context.agent if self._context.is_reentry else None
+        is_unfinished = agent is not None and agent.status is not Status.IDLE
+        return is_unfinished and isinstance(error, ConfigError)
 
     def _is_for_the_caller(self, error: Exception) -> bool:
         """Whether an error ends the outer turn too. Any other is the model's to deal with."""
@@ -169,7 +176,7 @@ class _Delegation(Plugin):
         agent = context.agent if context.is_reentry else None
         if agent is not None and agent.turn.turn_id is None:
             agent = None  # The crash came before its prompt was stored.
-        ending = agent.ending if agent and not agent.queued else None
+        ending = agent.ending if agent and not (agent.queued or agent.calls) else None
         is_over = ending and ending.stop_reason is not StopReason.SUSPENDED
         if agent and ending and is_over and not self._can_outlast(ending.error):
             return _stored_answer(agent, ending)
@@ -258,7 +265,7 @@ def _waiting_for(
             del _waits[key]
 
 
-def _admit(name: str, context: ToolContext) -> _Family:
+def _family_for(name: str, context: ToolContext) -> _Family:
     """The family of a new agent, or an error if it is one too many."""
     if not (callers := _inside.get()):
         return _families.setdefault((context.session_id, context.turn_id, context.round), _Family())

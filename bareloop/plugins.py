@@ -108,8 +108,8 @@ def overrides(plugin: Plugin, name: str) -> bool:
 
 
 def guard_names(plugins: Iterable[Plugin]) -> tuple[str, ...]:
-    """The classes of those plugins without which a turn could do what it otherwise would not."""
-    deciding = ("model", "admit", "call", "review")
+    """The classes of those plugins without which a turn would not be the same turn."""
+    deciding = ("model", "admit", "call", "review", "extra_tools")
     guards = [p for p in plugins if p.is_guard and any(overrides(p, name) for name in deciding)]
     return tuple(dict.fromkeys([type(plugin).__name__ for plugin in guards]))
 

@@ -17,14 +17,13 @@ _FRESH_SHARE = 0.2
 
 def cleared(messages: Sequence[Message], budget: int) -> list[Message] | None:
     """The history without its old results, if that is enough to fit the budget."""
-    shorter, fresh = list(messages), 0
+    shorter, fresh, is_read = list(messages), 0, False
     for at in reversed(range(len(messages))):
+        is_read |= messages[at].role is Role.ASSISTANT  # The model has read all before its reply.
         if (message := messages[at]).role is Role.TOOL:
             fresh += estimate_tokens([message])
-            # The model has yet to read the results that the history ends in.
-            is_unread = all(later.role is Role.USER for later in shorter[at + 1 : at + 2])
             results = tuple(map(_cleared, message.tool_results))
-            if fresh > _FRESH_SHARE * budget and not is_unread and results != message.parts:
+            if fresh > _FRESH_SHARE * budget and is_read and results != message.parts:
                 shorter[at] = evolve(message, parts=results)
     return shorter if estimate_tokens(shorter) <= budget else None
 

@@ -39,7 +39,7 @@ class Window:
         self.history = history
         self._counted: Sequence[Message] = ()
         self._count = self._tokens = 0
-        self._tools: tuple[ToolSpec, ...] = ()
+        self._tools: tuple[ToolSpec, ...] | None = None
         # Until a request is sent, the journal knows best what goes along with the messages.
         lengths = {name: length // BYTES_PER_TOKEN for name, (_, length) in history.setup.items()}
         self._tool_tokens = lengths.get("tools", 0)

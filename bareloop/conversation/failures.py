@@ -24,14 +24,13 @@ ERRORS: dict[str, tuple[type[BaseException], tuple[str, ...]]] = {
 def storable_error(error: BaseException) -> BaseException:
     """A copy without frames. An exception from users' code may hold anything, so only its name."""
     if isinstance(error, LoopError):
-        data = error_to_dict(error)
-        return error_from_dict(data | {"message": hide_credentials(data["message"])})
+        return error_from_dict(error_to_dict(error))
     return LoopError(f"the turn's code raised {type(error).__name__}")
 
 
 def error_to_dict(error: BaseException) -> dict[str, Any]:
     tag = next(tag for tag, (cls, _) in ERRORS.items() if isinstance(error, cls))
-    data: dict[str, Any] = {"type": tag, "message": str(error)}
+    data: dict[str, Any] = {"type": tag, "message": hide_credentials(str(error))}
     for name in ERRORS[tag][1]:
         value = getattr(error, name)
         if name == "earlier":

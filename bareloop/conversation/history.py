@@ -62,7 +62,13 @@ from bareloop.conversation.records import (
     WaitEnded,
     innermost,
 )
-from bareloop.conversation.rules import as_reply, is_prompt, user_message
+from bareloop.conversation.rules import (
+    RESULT_CHARS,
+    as_reply,
+    is_prompt,
+    storable_result,
+    user_message,
+)
 from bareloop.conversation.states import States
 from bareloop.conversation.text import valid_unicode
 from bareloop.conversation.waits import PendingCall
@@ -320,8 +326,8 @@ class History:
 
     def has_answered(self, wait_id: str) -> bool:
         """Whether this is the id of a call or a wait that needs no answer any more."""
-        if wait_id in self.calls and self.calls[wait_id].last is None:
-            return False
+        if wait_id in self.calls and isinstance(self.calls[wait_id].last, CallSuspended | None):
+            return self._waited.get(wait_id, False)  # Its approval, if its tool now waits.
         if wait_id in self._ids or self._waited.get(wait_id, False):
             return True
         return any(c.entry.early and c.entry.early.wait_id == wait_id for c in self.open_calls())
@@ -370,17 +376,20 @@ class History:
             return [TurnResumed(turn_id), MessageAdded(user_message(_GO_ON, turn_id, Source.LOOP))]
         raise ConfigError("there is no unfinished turn to go on with; give a prompt, not None")
 
-    def closing(self, *, may_quote: bool = False) -> list[Record]:
+    def closing(
+        self, *, may_quote: bool = False, max_chars: int | None = RESULT_CHARS
+    ) -> list[Record]:
         """The records that answer every open call, and then let queued steering in.
 
         No `call` hook will see these results, so they quote nothing unless `may_quote` says that
         there is no such hook.
         """
-        answers: list[Record] = [
-            CallFinished(result_of_withdrawn(entry, self.agents.get(call_id), may_quote=may_quote))
+        results = [
+            result_of_withdrawn(entry, self.agents.get(call_id), may_quote=may_quote)
             for call_id, entry in self.calls.items()
             if not isinstance(entry.last, CallFinished)
         ]
+        answers = [CallFinished(storable_result(each, max_chars)) for each in results]
         return [*answers, *map(MessageAdded, self.queued)]
 
     def repairs(self) -> list[Record]:
@@ -390,7 +399,8 @@ class History:
         for call_id, entry in self.calls.items():
             agent = self.agents.get(call_id)
             if self.is_cut_off(call_id) and not (entry.start and entry.start.retry):
-                records.append(CallFinished(result_of_withdrawn(entry, agent, may_quote=False)))
+                result = result_of_withdrawn(entry, agent, may_quote=False)
+                records.append(CallFinished(storable_result(result, RESULT_CHARS)))
                 lost += 1
             elif agent is not None:
                 records += [AgentRecord(call_id, each) for each in agent.repairs()]

@@ -7,7 +7,7 @@ from attrs import evolve
 
 from bareloop.conversation.messages import Outcome, Role, Source, Text, ToolCall, ToolResult
 from bareloop.conversation.records import CallFinished, CallResolved, OpenCall
-from bareloop.conversation.rules import is_prompt, storable_result, unfinished
+from bareloop.conversation.rules import is_prompt, unfinished
 from bareloop.conversation.text import excerpt
 from bareloop.conversation.thinking import without_reasoning
 
@@ -16,22 +16,17 @@ if TYPE_CHECKING:
 
 _QUOTED_ARGUMENTS = 10_000
 _QUOTED_PER_LINE = 500
-_QUOTED_IN_ALL = 20_000
 
 
 def result_of_withdrawn(entry: OpenCall, agent: "History | None", *, may_quote: bool) -> ToolResult:
-    """Without `may_quote` it holds only fixed text, tools' names and outcomes."""
+    """It has no cap yet. Without `may_quote`, it holds nothing that a `call` hook should see."""
     call_id = entry.call.id
     if isinstance(entry.last, CallResolved) and (given := entry.last.result):
-        if entry.last.screened:
-            return given
-        return storable_result(given, _QUOTED_IN_ALL) if may_quote else without_text(given)
+        return given if entry.last.screened or may_quote else without_text(given)
     result = unfinished(call_id, began=entry.start is not None)
     if agent is not None:
         result = with_work_of(agent, result, may_quote=may_quote)
-    if may_quote and entry.start:
-        result = with_edit_noted(entry, result)
-    return storable_result(result, _QUOTED_IN_ALL)
+    return with_edit_noted(entry, result) if may_quote and entry.start else result
 
 
 def without_text(result: ToolResult) -> ToolResult:

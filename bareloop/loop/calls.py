@@ -53,7 +53,6 @@ from bareloop.loop.decisions import (
     overdue,
     result_of,
 )
-from bareloop.protocols import Request
 from bareloop.secrets import hide_credentials
 from bareloop.support import call_user, open_plain_nursery, require_result
 from bareloop.tools.context import ToolContext
@@ -184,6 +183,7 @@ class _Batch:
     def _context_of(self, entry: OpenCall) -> CallContext:
         context = CallContext(entry.call, self._rounds)
         context.tool, context.sleeps = self._rounds.tools.get(entry.call.name), entry.sleeps
+        context.agent = self._history.agents.get(entry.call.id)
         if entry.start is not None:
             context.is_reentry, context.key = True, entry.start.key or context.key
         if entry.wait is not None and entry.answer is not None:
@@ -360,17 +360,16 @@ def _suspension(call: ToolCall, waits: Sequence[Suspend], wait_id: str | None) -
     )
 
 
-def refuse_impossible(
-    rounds: "Rounds", reply: Message, stored: Message, request: Request
-) -> list[Record]:
+def refuse_impossible(rounds: "Rounds", reply: Message, stored: Message) -> list[Record]:
     """Answers for the calls of a reply that can never run.
 
     They are stored with the reply, whose stored form no longer shows what was wrong with them.
     Only a tool that the request offered may be called, so a hook that withholds one is a guard.
     """
     records: list[Record] = []
-    offered = dict.fromkeys([spec.name for spec in request.tools if spec.name in rounds.tools])
     for call, stored_call in zip(reply.tool_calls, stored.tool_calls, strict=True):
+        request = rounds.named_in.get(call.name, rounds.request)  # A hook may have asked twice.
+        offered = [spec.name for spec in request.tools if spec.name in rounds.tools]
         if reply.stop_reason is StopReason.MAX_TOKENS:
             result = ToolResult(call.id, _CUT_OFF, Outcome.ERROR)
         elif reply.stop_reason in REFUSALS:

@@ -33,14 +33,14 @@ from bareloop.errors import ConfigError
 from bareloop.events import Compacted, Event
 from bareloop.loop.calls import screen
 from bareloop.loop.control import TurnControl
-from bareloop.loop.decisions import answer_record, check_runnable, find_open_wait
+from bareloop.loop.decisions import MAX_WHOLE_CHARS, answer_record, check_runnable, find_open_wait
 from bareloop.loop.limits import Limits
 from bareloop.loop.options import Options, TurnTools
 from bareloop.loop.rounds import Rounds
 from bareloop.loop.turn import EventStream, Play, Settle, Turn
 from bareloop.loop.writer import AgentWriter, JournalWriter
 from bareloop.output import OutputType, T, TurnOutput
-from bareloop.plugins import Hooks, Plugin, checked
+from bareloop.plugins import Hooks, Plugin, checked, overrides
 from bareloop.protocols import ApiClient, Compactor, Journal, RoundHandler, ToolSpec
 from bareloop.support import Protected, require_attribute, require_trio
 from bareloop.tools.context import Approve, ToolContext, read_state
@@ -60,7 +60,6 @@ class AgentControl(TurnControl):
     def __init__(self, caller: CallContext, turn_id: str | None, *, embedded: bool) -> None:
         self._outer = caller.rounds.turn.control
         super().__init__(turn_id, may_suspend=embedded and self._outer.may_suspend)
-        self.acts_on_deadlines = self._outer.acts_on_deadlines
         self.caller = caller
         self.embedded = embedded
         self.acts_on_deadlines = self._outer.acts_on_deadlines
@@ -325,8 +324,9 @@ class BareLoop:
             elif is_edit or (found.entry.wait and found.entry.wait.external):
                 check_runnable(record, _inner_tool(tools, found), is_edit=is_edit)
             return record
-        if found.inside or options.missing_guards(plugins):
-            return record  # Not all of its hooks are here, so the turn will see to it.
+        hooks = Hooks(plugins, lambda: None).calls
+        if found.inside or options.missing_guards(plugins) or not hooks:
+            return record  # Its hooks may be elsewhere, so the turn will see to it.
         context = ToolContext(
             record.call,
             self.session_id,
@@ -336,10 +336,8 @@ class BareLoop:
         )
         context.tool = tools.get(record.call.name)
         context.stored_states, context.provide = history.states, self.provide
-        result = await screen(Hooks(plugins, lambda: None).calls, context, record.result)
-        return evolve(
-            record, result=storable_result(result, self.limits.result_chars), screened=True
-        )
+        result = await screen(hooks, context, record.result)
+        return evolve(record, result=storable_result(result, MAX_WHOLE_CHARS), screened=True)
 
     @trio.lowlevel.enable_ki_protection
     async def rewind(self, to: str | None = None, *, with_next_write: bool = False) -> None:
@@ -426,6 +424,7 @@ class BareLoop:
         message = None if prompt is None else user_message(prompt, control.turn_id)
         opening = [MessageAdded(message)] if message else history.resuming(control.turn_id)
 
+        is_inner = isinstance(control, AgentControl)  # Its parent gives it its plugins each time.
         options = evolve(Options() if message else self._options, stored=account.options).updated(
             account,
             output_type=output_type,
@@ -435,7 +434,7 @@ class BareLoop:
             metadata=metadata,
             tools=tools,
             scheduled=control.scheduled,
-            stores_guards=not isinstance(control, AgentControl),  # Its parent gives them each time.
+            stores_guards=not is_inner,
         )
         if missing := options.missing_guards([*options.plugins, *self.plugins]):
             raise ConfigError(
@@ -446,10 +445,11 @@ class BareLoop:
         if message and (check := getattr(rounds.client, "check", None)):
             check(message)
 
-        if message:  # The turn before may have left calls open.
-            guards = rounds.hooks.calls or history.turn.options.guards
-            writer.record(*history.closing(may_quote=not guards))
-        self._writer, self._options, self._window = writer, rounds.options, rounds.window
+        if message and (history.calls or history.queued):  # The turn before left these open.
+            may_quote = not self._may_have_call_hooks(rounds.hooks.plugins)
+            writer.record(*history.closing(may_quote=may_quote, max_chars=rounds.result_chars()))
+        self._writer, self._window = writer, rounds.window
+        self._options = Options() if is_inner else rounds.options
         writer.attach(rounds.turn)
         changes = [*([] if message else writer.repairs), *writer.record(*opening)]
         writer.repairs = []
@@ -507,6 +507,12 @@ class BareLoop:
             self._writer.record(*own.closing())
             writer.record(Snapshot("seeded", tuple(own.messages), states=dict(own.states)))
         return writer
+
+    def _may_have_call_hooks(self, plugins: Sequence[Plugin]) -> bool:
+        """Whether these plugins have one, or the last turn's, which a restart may have lost."""
+        last = self._last_options()
+        plugins = [*last.plugins, *plugins]
+        return bool(last.missing_guards(plugins)) or any(overrides(p, "call") for p in plugins)
 
     def _last_options(self) -> Options:
         return evolve(self._options, stored=self._writer.history.turn.options)

@@ -74,9 +74,10 @@ class Admission:
             return None
         made = context.call
         read = context.call = await self._as_read()
-        self.waits += [Suspend()] * is_external
         if refusal := await self._ask_hooks():
             return refusal
+        if is_external:
+            self.waits.append(Suspend())
         for approval in approvals:
             if approval.current() in asked:  # An inner agent may share its parent's.
                 continue
@@ -114,6 +115,7 @@ class Admission:
             asked, agreed = asked + 1, agreed + 1
             if context.call is not before:
                 agreed, edits = 1, edits + 1
+                self.waits.clear()  # They were about other arguments, and each hook is asked again.
                 if edits > _MAX_EDITS:
                     return result_of(before, _NO_AGREEMENT)
         return None

@@ -15,7 +15,7 @@ from attrs import evolve, field, frozen
 from bareloop.conversation.records import TurnAccount, TurnConfigured
 from bareloop.conversation.waits import json_copy
 from bareloop.errors import ConfigError
-from bareloop.plugins import Plugin, checked, guard_names
+from bareloop.plugins import Plugin, checked, guard_names, overrides
 from bareloop.protocols import ApiClient, ToolSpec
 from bareloop.support import require_attribute, require_number
 from bareloop.tools.answers import schema_to_store
@@ -81,9 +81,13 @@ class Options:
         return self.output_type
 
     def plugins_with(self, given: Sequence[Plugin]) -> list[Plugin]:
-        """The turn's plugins, with those that were given again in place of the earlier ones."""
+        """The turn's plugins, with those that were given again in place of the earlier ones.
+
+        An adapter, such as the bridge's, serves the caller that gave it and no later one.
+        """
         again = {type(each) for each in given}
-        return [*[p for p in self.plugins if p.is_guard and type(p) not in again], *given]
+        lasting = [each for each in self.plugins if each.is_guard or not overrides(each, "wrap")]
+        return [*[each for each in lasting if type(each) not in again], *given]
 
     def missing_guards(self, plugins: Iterable[Plugin]) -> list[str]:
         present = {type(each).__name__ for each in plugins}

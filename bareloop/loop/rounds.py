@@ -64,15 +64,18 @@ class Rounds:
         self.limits = loop.limits
         self.provide: Sequence[object] = (*loop.provide, *(outer.provide if outer else ()))
         self.draft = Draft(turn)
-        #: The calls whose agents met an outage and are to go on later, with their errors.
-        self.stalled: dict[str, ApiError] = {}
+        #: The calls whose agents cannot go on now but may later, with the errors that say why.
+        self.stalled: dict[str, Exception] = {}
         self.window = window
         self.options = options
         self._schema = None if turn.output_type is None else answer_schema(turn.output_type)
         self._all_tools = TurnTools(loop.tools, hooks.plugins, options.stored.tools)
         #: The tools of this round, by name.
         self.tools: Mapping[str, Tool] = self._all_tools.checked(self.history.states, self.provide)
-        self._sent: Request | None = None  # This round's request, as the hooks left it.
+        #: This round's latest request, as far in as the `model` hooks have passed it.
+        self.request = Request(())
+        #: For each tool that the model named in this round, the request that it was answering.
+        self.named_in: dict[str, Request] = {}
         if tool_choice is not None:
             choice = self._all_tools.current().choose(tool_choice)
             self.options = options.choosing(choice, turn.round + 1)
@@ -90,7 +93,10 @@ class Rounds:
         return self.options.client or self.loop.client
 
     async def play(self, opening: Sequence[Change]) -> StopReason:
-        """Do what the history says, until that is to stop or to wait."""
+        """Do what the history says, until that is to stop or to wait.
+
+        `opening` is what `BareLoop` recorded as the turn began, such as its prompt.
+        """
         turn, writer, history = self.turn, self.writer, self.history
         await writer.save()
         writer.publish(opening)
@@ -105,7 +111,7 @@ class Rounds:
                 if history.calls:
                     return StopReason.SUSPENDED
             elif history.queued and (history.turn.between_rounds or history.ending):
-                await writer.commit(*history.closing())
+                await writer.commit(*map(MessageAdded, history.queued))
             elif history.ending is not None:
                 if turn.control.end_unless_steered(history.ending.stop_reason):
                     return history.ending.stop_reason
@@ -127,14 +133,14 @@ class Rounds:
         self.limits.require(LimitKind.CALLS, calls, f"one reply makes {calls:,} calls")
 
         large = is_large(reply.message.parts)
-        message, stored, refusals = await run_in_thread_if_large(self._examine, reply, large=large)
+        message, stored, not_run = await run_in_thread_if_large(self._examine, reply, large=large)
         reason = message.stop_reason or reply.stop_reason
         is_answer = reason in REFUSALS or not (calls or reason is StopReason.PAUSE)
         if is_answer and (correction := await self._review(message, stored, reason)):
             return await self._refuse_answer(stored, correction)
 
         self.draft.accept(reply, message)
-        changes = writer.record(MessageAdded(stored), *refusals) if stored else []
+        changes = writer.record(MessageAdded(stored), *not_run) if stored else []
         writer.record_usage()
         if stored is None and is_answer:  # It was blank, so no message shows that the turn is over.
             writer.record_ending(reason)
@@ -159,7 +165,8 @@ class Rounds:
         is_over = not turn.control.leaves_unfinished
         waits = reason is StopReason.SUSPENDED or turn.control.ending.error in self.stalled.values()
         if is_over and not waits:
-            changes = writer.record(*history.closing(may_quote=not self.hooks.calls))
+            closing = history.closing(may_quote=not self.hooks.calls, max_chars=self.result_chars())
+            changes = writer.record(*closing)
         else:
             changes = writer.record(*history.repairs())
         writer.record_usage()
@@ -178,6 +185,9 @@ class Rounds:
 
     async def _check_limits(self) -> None:
         limits, account = self.limits, self.history.turn
+        if account.refusals:
+            what = f"the answer was not accepted ({account.refusals[-1].record.correction.text})"
+            limits.require(LimitKind.OUTPUT_RETRIES, account.corrections, what)
         if limits.repeats is not None:
             repeats = count_repeats(account, self.history.messages)
             limits.require(LimitKind.REPEATS, repeats, "the model keeps making the same call")
@@ -202,7 +212,7 @@ class Rounds:
     def _next_round(self) -> None:
         turn = self.turn
         turn.round += 1
-        turn.value = self._sent = None
+        turn.value, self.named_in = None, {}
         self.tools = self._all_tools.checked(self.history.states, self.provide)
         if (kept := self.limits.kept_rounds) is not None:
             turn.feed.log.forget(turn.round - kept)
@@ -228,7 +238,6 @@ class Rounds:
         """The last step before each attempt, once the hooks have had their say."""
         await self._check_tokens()
         if not request.aside:
-            self._sent = request
             self.window.count_setup(request)
             self.writer.record_setup(request, model_of(client))
 
@@ -320,11 +329,7 @@ class Rounds:
         message = self._identified(reply.message, reply.stop_reason, reply.usage)
         if (stored := storable(message)) is None:
             return message, None, []
-        return (
-            message,
-            stored,
-            refuse_impossible(self, message, stored, self._sent or self._request()),
-        )
+        return message, stored, refuse_impossible(self, message, stored)
 
     async def _review(self, message: Message, stored: Message | None, reason: StopReason) -> str:
         """What to tell the model if its answer will not do, and otherwise an empty string."""
@@ -360,8 +365,6 @@ class Rounds:
         changes = self.writer.record(AnswerRefused(answer, note))
         await self.save_usage()
         self.writer.publish(changes)
-        what = f"the answer was not accepted ({correction})"
-        self.limits.require(LimitKind.OUTPUT_RETRIES, self.history.turn.corrections, what)
         await trio.lowlevel.checkpoint()  # A client or a plugin may never block.
 
 
@@ -396,6 +399,8 @@ class _Asking:
             require_attribute("ask's client", client, "send", "the result of open_client")
         if self._aside:
             request = evolve(request, aside=True, stream=request.stream and self._stream)
+        if not request.aside:
+            self._rounds.request = request
         if not self._hooks:
             return get_reply(self._rounds, client, request)
         rest = _Asking(self._rounds, self._hooks[1:], client, request.aside)

@@ -129,9 +129,11 @@ class Attempts:
             if draft:
                 draft.attempt, draft.model = attempt, model_of(self._client)
             try:
-                return await attempt.run(self._client, request)
+                reply = await attempt.run(self._client, request)
             finally:
                 self._began += attempt.paused
+            rounds.named_in |= {call.name: request for call in reply.message.tool_calls}
+            return reply
         except ApiError as error:
             self._failed(error)
             raise

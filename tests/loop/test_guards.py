@@ -253,6 +253,25 @@ async def test_a_call_hook_cannot_overturn_a_denial():
         "X-Api-Key: hunter2",
         "Command '['mysql', '--password', 'hunter2']' failed",
         "Incorrect key sk-proj-hunter2hunter2hunter2",
+        "Incorrect key gsk_hunter2hunter2hunter2",
+        "Incorrect key ya29.hunter2hunter2hunter2",
+        "dial app:hunter2@tcp(db:3306)/shop",
+        "Command 'curl -u app:hunter2 https://example.com' failed",
+        "Command '['curl', '--user', 'app:hunter2']' failed",
+        "Command 'mysql -uapp -phunter2 shop' failed",
+        "called with auth=('app', 'hunter2')",
+        "env STRIPE_KEY=hunter2 DB_PASS=hunter2",
+        "env {'STRIPE_KEY': 'hunter2'}",
+        "headers [(b'x-api-key', b'hunter2')]",
+        r'body "{\"password\": \"hunter2\"}"',
+        "body <Password>hunter2</Password>",
+        "near CREATE USER app WITH PASSWORD 'hunter2'",
+        "near CREATE USER app IDENTIFIED BY 'hunter2'",
+        "GET /login?next=%2Fv1%3Fapi_key%3Dhunter2",
+        "GET /weather?q=Lima&appid=hunter2",
+        "POST https://api.telegram.org/bot123456:hunter2hunter2hunter2/sendMessage",
+        "POST https://hooks.slack.com/services/T01/B01/hunter2",
+        "POST https://discord.com/api/webhooks/123/hunter2",
     ],
 )
 async def test_credentials_in_an_exception_reach_no_model_store_or_log(text, caplog):
@@ -272,6 +291,7 @@ async def test_credentials_in_an_exception_reach_no_model_store_or_log(text, cap
     [
         "unexpected token: ')' at https://example.com:8443/a?page=2, tell ann@example.com",
         "the password is too short, and max_tokens=5 is too few",
+        "missing ['password', 'token', 'id'] for sort_key=id, so pass=2 of mkdir -parents fails",
     ],
 )
 async def test_other_error_texts_stay_as_they_are(text):

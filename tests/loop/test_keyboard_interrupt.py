@@ -1,7 +1,6 @@
 """A real SIGINT before each line of bareloop that a turn runs."""
 
 import gc
-import itertools
 import signal
 import sys
 
@@ -17,19 +16,22 @@ async def act():
     return "done"
 
 
-async def interrupt_at(line, streamed):
-    """Whether the turn had that many lines. Each place counts once, to keep this quick."""
-    places, seen, raised = set(), [], False
+async def interrupt_at(place, streamed):
+    """Whether the turn came to that place. With None, it gives all the places that it came to."""
+    places, seen, raised = {}, [], False
     client = ScriptedClient(Say("Look", Call("act"), Call("act")), default="Fine.")
     loop = BareLoop(client, tools=[act], on_event=seen.append)
 
     def trace(frame, event, _):
-        module = frame.f_globals.get("__name__", "")
-        if not module.startswith(("bareloop.", "contextlib")) or ".testing" in module:
+        if place is None:
+            module = frame.f_globals.get("__name__", "")
+            if not module.startswith(("bareloop.", "contextlib")) or ".testing" in module:
+                return None
+        elif frame.f_code is not place[0]:
             return None
-        if event == "line" and (place := (frame.f_code, frame.f_lineno)) not in places:
-            places.add(place)
-            if len(places) == line:
+        if event == "line":
+            places[frame.f_code, frame.f_lineno] = None
+            if place in places:
                 sys.settrace(None)
                 signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
         return trace
@@ -49,13 +51,13 @@ async def interrupt_at(line, streamed):
     finally:
         sys.settrace(before)
 
-    assert raised == (len(places) >= line)
+    assert raised == (place in places)
     assert sum(isinstance(event, TurnEnded) for event in seen) == bool(seen)
     shown = "".join(event.text for event in seen if isinstance(event, TextDelta))
     assert "".join(m.text for m in loop.history if m.role == "assistant") == shown
     loop.client = ScriptedClient("Next.")  # It is strict, so this checks the history.
     assert (await loop.turn("And now?")).text == "Next."
-    return raised
+    return raised if place else places
 
 
 # As anywhere in Python, the signal can land between making a coroutine and awaiting it.
@@ -64,11 +66,13 @@ async def interrupt_at(line, streamed):
 def test_it_passes_bare_and_the_next_turn_works(streamed):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        lines = next(n for n in itertools.count(1) if not trio.run(interrupt_at, n, streamed))
+        trio.run(interrupt_at, None, streamed)  # Only a first turn imports and fills caches.
+        places = trio.run(interrupt_at, None, streamed)
+        lines = sum(trio.run(interrupt_at, place, streamed) for place in places)
     finally:
         signal.signal(signal.SIGINT, previous)
     gc.collect()
-    assert lines > 300
+    assert lines > 0.9 * len(places) > 300
 
 
 async def test_users_code_can_be_interrupted_while_it_blocks():

@@ -304,7 +304,8 @@ class World:
         assert await loop.resolve(call.id, answer or Deny())
 
 
-async def test_no_call_runs_without_consent_and_no_limit_is_passed(autojump_clock):
+async def test_no_call_runs_without_consent_and_no_limit_is_passed(autojump_clock, caplog):
+    caplog.set_level("CRITICAL", "bareloop")  # Each crash would have its tracebacks formatted.
     payments = inner_waits = 0
     for seed in range(30):
         world = World(seed)
