@@ -136,7 +136,8 @@ class TurnConfigured(_Timed):
 
     `tool_choice` is "auto", "none", "required" or "tool:" and a name. The last two hold in the
     round `choice_round` only. `guards` names the classes of the plugins that were given for this
-    turn alone, without which it may not go on. `tools` are this turn's own `ToolSpec`s, as JSON. `scheduled` is the `at` that a runner was given.
+    turn alone, without which it may not go on. `tools` are this turn's own `ToolSpec`s, as JSON.
+    `scheduled` is the `at` that a runner was given.
     """
 
     timeout: float | None = None
