@@ -199,7 +199,7 @@ def _turns(chat: WebChat, state: ChatState, known_steps: int | None) -> list[Jso
             number=turn.number,
             id=id_of(turn),
             messageId=message_id(id_of(turn)),
-            prompt=_prompt(turn.prompt) if known_steps is None else None,
+            prompt=_prompt(turn) if known_steps is None else None,
             steps=steps.of([turn], known_steps or 0),
             status=state.status_of(turn),
             error=state.error_of(turn),
@@ -210,9 +210,10 @@ def _turns(chat: WebChat, state: ChatState, known_steps: int | None) -> list[Jso
     return turns
 
 
-def _prompt(prompt: Message) -> Json:
-    files = [_file(each) for each in visible_parts(prompt) if not isinstance(each, Text)]
-    return {"text": visible_text(prompt), "files": files}
+def _prompt(turn: PastTurn) -> Json:
+    files = [_file(each) for each in visible_parts(turn.prompt) if not isinstance(each, Text)]
+    at = turn.options.scheduled
+    return {"text": visible_text(turn.prompt), "files": files, "at": at and at.isoformat()}
 
 
 def _queued(turn: QueuedTurn) -> Json:

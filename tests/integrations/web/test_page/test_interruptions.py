@@ -182,4 +182,5 @@ def test_a_turn_that_a_timer_begins_is_shown(site, tab):
     expect(tab.texts).to_have_text(["Awake"])
     expect(tab.prompts).to_have_text(["Wake up", "Much later"])
     expect(tab.page.get_by_text(re.compile("Scheduled for .*2099"))).to_be_visible()
+    expect(tab.page.get_by_role("article", name="You").first).to_contain_text("Scheduled for")
     expect(tab.button("Stop")).to_be_hidden()
