@@ -21,7 +21,7 @@ from bareloop.plugins import Plugin
 from bareloop.support import paced, run_in_thread_if_large
 from bareloop.tools.definition import Tool, tool
 from bareloop.tools.execution import CallContext
-from bareloop.tools.raw_schemas import compile_search
+from bareloop.tools.patterns import compile_search
 
 #: How long a search may spend matching. Reading the past does not count, and can be cancelled.
 MATCH_SECONDS = 5.0

@@ -19,16 +19,12 @@ from typing import Any
 from bareloop.conversation.text import JsonOutline
 from bareloop.errors import ConfigError
 from bareloop.tools.corrections import JsonReader, Mismatch, Schema, is_multiple, map_schemas, shown
+from bareloop.tools.patterns import compile_for_schema
 
 #: The processor time that the patterns of one check may take, beyond what its size needs.
 PATTERN_SECONDS = 0.25
-#: The size of a schema's patterns with their repeats written out, which is how they are compiled.
-MAX_PATTERN_SIZE = 30_000
 #: How many parts of its schema a check may apply, to begin with and for each value in the data.
 BASE_STEPS, STEPS_PER_VALUE = 20_000, 500
-_PATTERN_TOKEN = re.compile(
-    r"\\.|\[\^?\]?(?:\[:\^?[\w &.=:/-]+:\]|\\.|[^\]\\])*+\]?|\{(?P<least>\d{1,30})[,\d]*\}|.", re.S
-)
 #: Each has the same form as a keyword of draft 7.
 _NEWER_KEYWORDS = {
     **dict.fromkeys(["$defs", "dependentSchemas"], "properties"),
@@ -58,7 +54,7 @@ def reader_for(schema: Mapping[str, Any], label: str) -> JsonReader:
 @functools.lru_cache(256)
 def _reader_for(text: str) -> JsonReader:
     schema = _respelled(json.loads(text))
-    patterns = _compile(_check_schema(schema))
+    patterns = compile_for_schema(_check_schema(schema))
     return JsonReader(schema, lambda data: _Check(patterns, data).run(schema))
 
 
@@ -140,54 +136,6 @@ def _check_schema(schema: Schema) -> set[str]:
         raise ValueError("with patternProperties, use additionalProperties, not unevaluated ones")
     patterns = {part["pattern"] for part in parts.values() if "pattern" in part}
     return patterns.union(*(part.get("patternProperties", ()) for part in parts.values()))
-
-
-def _compile(patterns: set[str]) -> dict[str, Any]:
-    """As in JavaScript, `$` allows no line break after it, and `\\d` and `\\w` are ASCII."""
-    if not patterns:
-        return {}
-    import regex
-
-    if sum(map(_written_out_size, patterns)) > MAX_PATTERN_SIZE:
-        raise ValueError("its patterns repeat too much; use minLength and maxLength for that")
-    compiled = {}
-    for pattern in patterns:
-        text = _PATTERN_TOKEN.sub(lambda token: r"\Z" if token[0] == "$" else token[0], pattern)
-        needs_unicode = re.search(r"\\[pP]|\(\?\w*u", pattern)
-        try:
-            compiled[pattern] = regex.compile(text, 0 if needs_unicode else regex.ASCII)
-        except Exception as exc:
-            raise ValueError(f"the pattern {pattern!r} is invalid: {exc}") from None
-    return compiled
-
-
-def compile_search(pattern: str) -> Any:
-    """A model's pattern, for a search with a `timeout`. A bad one is a `ValueError`."""
-    import regex
-
-    if _written_out_size(pattern) > MAX_PATTERN_SIZE:
-        raise ValueError("it is too long, or repeats too much")
-    try:
-        return regex.compile(pattern, regex.MULTILINE | regex.IGNORECASE)
-    except Exception as exc:
-        raise ValueError(str(exc)) from None
-
-
-def _written_out_size(pattern: str) -> int:
-    if re.search(r"(?<!\\)(?:\\\\)*+\(\?[\w-]{0,20}[xV#]", pattern):  # They change the syntax.
-        raise ValueError(f"the pattern {pattern!r} has a comment or a flag that JSON Schema lacks")
-    groups, last = [0], 0  # The size of each open group, and of what a repeat would apply to.
-    for token in _PATTERN_TOKEN.finditer(pattern):
-        if token[0] == "(":
-            groups.append(0)
-        elif token["least"] or token[0] == "+":
-            groups[-1] += last * int(token["least"] or 1)
-        else:
-            last = groups.pop() + 1 if token[0] == ")" and len(groups) > 1 else 1
-            groups[-1] += last
-        if groups[-1] > MAX_PATTERN_SIZE:
-            break
-    return sum(groups)
 
 
 class _Check:

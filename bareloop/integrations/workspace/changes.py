@@ -29,13 +29,13 @@ class Change:
     diff: str = field(repr=False, eq=False)
 
 
-def change_of(folder: Path, place: Path, old: bytes | None, new: bytes) -> Change:
+def change_of(path: Path, place: Path, old: bytes | None, new: bytes) -> Change:
     before = None if old is None else _old_text(old)
     try:
         after = shown(new)
     except Refused:
         after = new.decode(errors="backslashreplace")
-    return Change(folder / place, before, after, _unified_diff(str(place), before, after))
+    return Change(path, before, after, _unified_diff(str(place), before, after))
 
 
 def _old_text(data: bytes) -> str:

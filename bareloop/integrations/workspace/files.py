@@ -5,12 +5,13 @@ A write must not erase what the user has saved meanwhile, so it is refused in tw
 - The file differs from the version that the model last read or wrote, as `WorkspaceReads` has it.
   An edit may still go ahead, since it leaves the rest of the file as it now is.
 - The file changed while the write waited for approval. `Permissions` notes the version that it
-  showed in its `Suspend`. For another approver, the file's time is compared with that of the wait.
+  showed in its `Suspend`. Otherwise, the file's time is compared with the start of the wait.
 """
 
 import functools
 import hashlib
 import io
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
@@ -26,7 +27,7 @@ from bareloop.integrations.workspace.changes import MAX_EDIT_BYTES, Change, chan
 from bareloop.integrations.workspace.root import Refused, Root, check_cancelled, refusal
 from bareloop.integrations.workspace.sensitive import has_consent
 from bareloop.integrations.workspace.text import SAMPLE_BYTES, TextFormat
-from bareloop.integrations.workspace.walk import IGNORED_NOTE, Walk, children, label
+from bareloop.integrations.workspace.walk import Walk, children, label
 
 MAX_LINE_CHARS = 1_000_000
 MAX_REMEMBERED = 500
@@ -34,6 +35,9 @@ _CRLF = "\r\n"
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+#: When each call was put to the guards, by the system's own clock, which the disk goes by.
+asked_at = weakref.WeakKeyDictionary[ToolContext, float]()
 
 
 def _explained(function: Callable[P, T]) -> Callable[P, T | ToolResult]:
@@ -56,6 +60,10 @@ class WorkspaceReads:
 
     def version_of(self, path: Path) -> str | None:
         return self.versions.get(_digest(bytes(path)))
+
+    def is_current(self, path: Path, data: bytes) -> bool:
+        """Whether the conversation has seen no other version of this file."""
+        return self.version_of(path) in (None, _digest(data))
 
     def remember(self, path: Path, version: str) -> None:
         if self is not _NO_CONVERSATION:
@@ -156,7 +164,7 @@ class Files:
         form, old, stored, note = TextFormat(), None, "", ""
         with suppress(FileNotFoundError), self.root.open_file(place) as file:
             old = file.read(MAX_EDIT_BYTES + 1)
-        if old is not None and self._is_stale(place, old, reads, context):
+        if old is not None and not reads.is_current(self.root.path / place, old):
             raise Refused("it has changed since you last saw it; read it again first")
         with suppress(Refused, UnicodeError):  # What is not text is replaced by UTF-8.
             form = TextFormat.of(old or b"")
@@ -172,7 +180,7 @@ class Files:
         if newline == _CRLF or ("\r" in stored and "\r" not in content):
             content = texts.ended_like(content, stored, newline)
             note += f", keeping its {'CRLF ' * (newline == _CRLF)}line endings" * ("\r" in content)
-        self._save(place, old, data := form.encode(content), context)
+        self._save(place, old, data := form.encode(content), reads, context)
         reads.remember(self.root.path / place, _digest(data[: MAX_EDIT_BYTES + 1]))
         if data == old:
             hint = " To convert its line endings, replace them with edit_file."
@@ -211,48 +219,37 @@ class Files:
             new_text = texts.unescape(new_text, text).translate(letters)
             texts.refuse_mixing(new_text, text)
         text, count = texts.replace(text, old_text, new_text, everywhere=replace_all)
-        self._save(place, data, edited := form.encode(text), context)
+        self._save(place, data, edited := form.encode(text), reads, context)
         # If someone else has changed the file, the model still has not seen that change.
-        if reads.version_of(self.root.path / place) in (None, _digest(data)):
+        if reads.is_current(self.root.path / place, data):
             reads.remember(self.root.path / place, _digest(edited[: MAX_EDIT_BYTES + 1]))
         return f"Replaced {count} occurrence{'s' * (count > 1)} in {place}."
 
     def _resolve_to_read(self, path: str, context: ToolContext | None) -> Path:
-        place = self.root.resolve(path)
-        if self.root.leads_to_secret(path) and self.previews is None and not has_consent(context):
-            raise Refused("it may hold secrets, and the user has not approved this")
-        return place
-
-    def _is_stale(
-        self, place: Path, old: bytes, reads: WorkspaceReads, context: ToolContext | None
-    ) -> bool:
-        path = self.root.path / place
-        if seen := reads.version_of(path):
-            return seen != _digest(old)
-        wait = context and context.suspension
-        return bool(wait and wait.at and path.stat().st_ctime > wait.at.timestamp())
+        may_be_secret = self.previews is not None or has_consent(context)
+        return self.root.resolve(path) if may_be_secret else self.root.resolve_ordinary(path)
 
     def _save(
-        self, place: Path, old: bytes | None, new: bytes, context: ToolContext | None
+        self,
+        place: Path,
+        old: bytes | None,
+        new: bytes,
+        reads: WorkspaceReads,
+        context: ToolContext | None,
     ) -> None:
         self.root.refuse_store(place)
-        note = {
-            "file": str(self.root.path / place),
-            "version": None if old is None else _digest(old),
-        }
+        path, version = self.root.path / place, None if old is None else _digest(old)
+        note = {"file": str(path), "version": version}
         if self.previews is not None:
-            self.previews.append(Preview(change_of(self.root.path, place, old, new), note))
+            self.previews.append(Preview(change_of(path, place, old, new), note))
             return
-        shown = context.suspension.note if context and context.suspension else None
-        if isinstance(shown, dict) and shown.get("file") == note["file"] and shown != note:
+        if context and _changed_since_asked(path, note, reads, context):
             raise Refused("it has changed while the approval waited; read it again first")
         if self.is_sandboxed and self.root.write_warning(place) and not has_consent(context):
             raise Refused("it is protected, and the user has not approved this")
         self.root.replace(place, new)
-        if context is not None and not self.root.is_secret(place):
-            context.report(
-                shorten(change_of(self.root.path, place, old, new).diff, self.max_output)
-            )
+        if context and not self.root.is_secret(place):
+            context.report(shorten(change_of(path, place, old, new).diff, self.max_output))
 
     @_explained
     def list_files(self, path: str = ".", pattern: str | None = None) -> str:
@@ -262,7 +259,7 @@ class Files:
             path: The folder, relative to the workspace.
             pattern: A glob to search for, such as *.py or tests/*.json. Skips what git ignores.
         """
-        place = self.root.resolve(path)
+        place = self.root.resolve_ordinary(path)
         walk = Walk(self.root, place, pattern) if pattern else None
         found: list[str] = []
         size = 0
@@ -272,9 +269,21 @@ class Files:
                 if (size := size + len(found[-1]) + 1) > self.max_output:
                     found[-1] = "[There are more. Give a narrower path or pattern.]"
                     break
-        if found or not walk:
-            return "\n".join(found) or "[The folder is empty.]"
-        return "[Nothing matches.]" + f"\n[{IGNORED_NOTE}]" * walk.skipped
+        if walk:
+            found += walk.notes(has_matches=bool(found))
+        return "\n".join(found) or "[The folder is empty.]"
+
+
+def _changed_since_asked(
+    path: Path, note: dict[str, str | None], reads: WorkspaceReads, context: ToolContext
+) -> bool:
+    wait = context.suspension
+    if wait and isinstance(wait.note, dict) and wait.note.get("file") == note["file"]:
+        return bool(wait.note != note)
+    if note["version"] in (None, reads.version_of(path)):  # There is nothing unseen to lose.
+        return False
+    since = wait.at.timestamp() if wait and wait.at else asked_at.get(context)
+    return since is not None and path.stat().st_ctime > since
 
 
 def _digest(data: bytes) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, Self
@@ -11,7 +12,7 @@ from attrs import evolve, field, fields, frozen
 from bareloop import ConfigError, Tool, ToolCall, ToolContext, ToolResult, tool
 from bareloop.conversation.arguments import parse_arguments
 from bareloop.integrations.workspace.commands import Shell
-from bareloop.integrations.workspace.files import Files, Preview
+from bareloop.integrations.workspace.files import Files, Preview, asked_at
 from bareloop.integrations.workspace.root import Refused, Root, is_repository, real_paths
 from bareloop.integrations.workspace.sandbox import Sandbox
 from bareloop.integrations.workspace.search import MAX_SECONDS, Search
@@ -44,17 +45,21 @@ class WorkspaceTool(Tool):
     #: The name of its method, since the tool may be renamed.
     method: str = field(repr=False)
 
+    def bind(self, arguments: dict[str, Any], context: ToolContext | None) -> Callable[[], Any]:
+        if context is not None:  # The loop binds a call before it asks any guard.
+            asked_at.setdefault(context, time.time())
+        return super().bind(arguments, context)
+
     def preview(self, call: ToolCall, context: ToolContext | None) -> Preview | ToolResult:
         """What a write would do, or its error.
 
         The tool's own code runs without its last step, so what is shown is what will be done.
         """
+        context = context or ToolContext()
+        asked_at[context] = time.time()  # The user is about to see the file as it is now.
         previews: list[Preview] = []
         function = getattr(evolve(self.files, previews=previews), self.method)
-        bound = evolve(self, function=function).bind(
-            parse_arguments(call.arguments), context or ToolContext()
-        )
-        result = bound()
+        result = evolve(self, function=function).bind(parse_arguments(call.arguments), context)()
         return result if isinstance(result, ToolResult) else previews[0]
 
 

@@ -17,16 +17,16 @@ from bareloop.conversation.arguments import parse_arguments
 from bareloop.integrations.workspace.changes import Change
 from bareloop.integrations.workspace.folder import Workspace, WorkspaceTool
 from bareloop.integrations.workspace.prefixes import names_secret, prefix_of, words_of
-from bareloop.integrations.workspace.root import Refused, Root, real_paths
+from bareloop.integrations.workspace.root import SECRET_WARNING, Refused, Root, real_paths
 from bareloop.integrations.workspace.sensitive import consented
 from bareloop.tools.context import admitting
 
 _WRITES = "writes in the workspace"
 _EXACT = "this exact command"
-_SECRET = "This file may hold secrets."
 _OUTSIDE = "This command runs outside the sandbox."
 _NOBODY = Deny("nobody is there to approve this; the user can pass --allow.")
-# A wrapper that was made with `@tool` declares nothing, but must not get past the guard.
+# A wrapper that was made with `@tool` declares nothing, but must not get past the guard. It is
+# known by its own name, or by that of its function, which `functools.wraps` keeps.
 _EFFECT_OF_WRAPPER = {
     "write_file": "write",
     "edit_file": "write",
@@ -51,7 +51,7 @@ class Question:
     @property
     def text(self) -> str:
         """The warning, and then the diff or the command. It is fit to store, as a `Suspend` is."""
-        if self.change and self.warning != _SECRET:
+        if self.change and self.warning != SECRET_WARNING:
             body = self.change.diff
         else:
             body = str(parse_arguments(self.call.arguments).get("command", ""))
@@ -122,7 +122,8 @@ class Permissions:
         if ours:
             ours.files.root.protected |= self._protected  # The sandbox must know them too.
         effect = (tool and tool.effect) or (known and known.effect)
-        effect = effect or _EFFECT_OF_WRAPPER.get(call.name)
+        for name in call.name, getattr(tool and tool.function, "__name__", ""):
+            effect = effect or _EFFECT_OF_WRAPPER.get(name)
 
         if ours and effect == "write":
             return await self._write(call, ours, context)
@@ -137,7 +138,7 @@ class Permissions:
             and ours.method == "read_file"
             and await trio.to_thread.run_sync(_is_secret, call, ours)
         ):
-            return await self._decide(Question(call, warning=_SECRET), context)
+            return await self._decide(Question(call, warning=SECRET_WARNING), context)
         if effect == "write" or call.name in self._guarded:
             return await self._decide(Question(call, always=call.name), context, (call.name,))
         return True
@@ -164,7 +165,7 @@ class Permissions:
             self._granted.add(grant)
         if self._ask is None and grant not in self._granted:
             return _NOBODY
-        secret = _SECRET if await trio.to_thread.run_sync(_is_secret, call, tool) else None
+        secret = SECRET_WARNING if await trio.to_thread.run_sync(_is_secret, call, tool) else None
         approved = None
         while True:  # The user is asked again if the file changes while they think.
             preview = await trio.to_thread.run_sync(tool.preview, call, context)

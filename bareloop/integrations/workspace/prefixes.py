@@ -24,7 +24,8 @@ _LAUNCHER = r"(?:(?:uv|poetry|pdm|pipenv) run |npx )?(?:[\w./-]*/)?(?:python[\d.
 
 #: Prefixes, and the options that may follow them.
 _HARMLESS_OPTIONS = {
-    r"ls|cat|head|tail|wc|echo|pwd|which|stat|du|sleep|(?:git|hg) status": r"-.*",
+    r"ls|cat|head|tail|wc|echo|pwd|which|stat|du|sleep|git status": r"-.*",
+    r"hg status": r"-[Amardcuinq]+",
     r"mkdir|touch": r"-p",
     r"grep": r"-[inlcvwoEFHh]+|-[ABC]\d*",  # Not -r, which would read secret files too.
     r"git (?:log|diff|show|blame|ls-files|rev-parse)": (
@@ -33,8 +34,11 @@ _HARMLESS_OPTIONS = {
     ),
     r"git (?:add|commit)": r"-[Aamuq]+|--(?:all|message=.*)?",
     r"pytest|unittest": r"-[qvxsk]+|--(?:lf|ff|co|no-header|quiet|verbose|(?:tb|maxfail)=\w+)",
-    r"mypy|pyright|flake8|pylint|tsc|eslint|ruff (?:check|format)|black|prettier": (
-        r"-[qv]|--(?:check|diff|strict|quiet|noEmit)"
+    # These three write files unless an option stops them, so it is part of the prefix.
+    r"(?:ruff format|black) --(?:check|diff)|tsc --noEmit": r"-[qv]|--(?:check|diff|quiet|strict)",
+    r"ruff format|black|tsc": r"-[qv]|--(?:quiet|strict)",
+    r"mypy|pyright|flake8|pylint|eslint|ruff check|prettier": (
+        r"-[qv]|--(?:check|diff|strict|quiet)"
     ),
     r"jest|vitest|rspec|ctest|(?:npm|pnpm|yarn|bun) (?:test|run [a-z][\w:-]*)"
     r"|(?:cargo|go|dotnet) (?:test|build|check|clippy|vet)": (
@@ -72,9 +76,14 @@ def names_secret(words: tuple[str, ...], root: Root) -> bool:
 
 
 def _expanded(words: tuple[str, ...], root: Root) -> list[str] | None:
-    """The words, the paths within them, and what their globs match. None if that is too much."""
+    """The words, the paths within them, and what their globs match.
+
+    None if that is too much, or if only the shell can tell, as with `~+` and `[[:alpha:]]`.
+    """
     named = []
     for word in words:
+        if re.search(r"\A~[-+\d]|\[.*\[[:=.]", word):
+            return None
         for part in {word, *re.split("[=:@]", word)[1:]}:  # As in --file=PATH and HEAD:PATH.
             part = os.path.expanduser(part)
             matches = glob.iglob(part.replace("[^", "[!"), root_dir=root.path)
@@ -86,6 +95,6 @@ def _expanded(words: tuple[str, ...], root: Root) -> list[str] | None:
 
 def _is_ordinary(path: str, root: Root) -> bool:
     try:
-        return not (root.write_warning(root.resolve(path)) or root.leads_to_secret(path))
+        return not root.write_warning(root.resolve_ordinary(path))
     except Refused:
         return False

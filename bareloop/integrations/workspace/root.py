@@ -23,6 +23,8 @@ from bareloop.integrations.workspace.sensitive import (
     looks_secret,
 )
 
+SECRET_WARNING = "This file may hold secrets."
+
 
 class Refused(Exception):
     """Why a file tool did nothing. The message is written for the model."""
@@ -82,7 +84,9 @@ class Root:
         return self.is_secret(path) or self.is_secret(self._real(path))
 
     def write_warning(self, place: Path) -> str | None:
-        """Why a write here gives more power than other writes, if it does."""
+        """Why a write here needs more care than other writes, if it does."""
+        if self.is_secret(place):
+            return SECRET_WARNING
         if controls_git(self.path / place):
             return "Files under .git can make git run commands."
         if is_within(self.path / place, self.protected):
@@ -91,10 +95,15 @@ class Root:
 
     def read(self, path: str, max_bytes: int) -> bytes:
         """The start of a file that is no secret."""
-        if self.leads_to_secret(path):
-            raise Refused("it may hold secrets")
-        with self.open_file(self.resolve(path)) as file:
+        with self.open_file(self.resolve_ordinary(path)) as file:
             return file.read(max_bytes)
+
+    def resolve_ordinary(self, path: str) -> Path:
+        """`resolve`, for a path that is no secret."""
+        place = self.resolve(path)
+        if self.leads_to_secret(path):
+            raise Refused("it may hold secrets, and the user has not approved this")
+        return place
 
     def resolve(self, path: str) -> Path:
         """Where `path` really leads, relative to the root."""

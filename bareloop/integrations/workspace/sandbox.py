@@ -3,8 +3,8 @@
 The command sees the machine's files through these layers, of which the deeper path wins:
 
 1. Everything is read-only.
-2. The home and run folders are empty, but for the tools that are installed there. The temporary
-   folders are empty too, and what is written to them is gone when the command ends.
+2. All but the system's own folders are empty, except for the tools that are installed there. The
+   temporary folders are empty too, and what is written to them is gone when the command ends.
 3. The workspace can be written, except for git's own files and the protected paths.
 4. Each secret file, store and socket is covered. They are looked for anew for every command.
 
@@ -19,6 +19,7 @@ process stays in the group that `open_child` ends, so the command gets SIGTERM f
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -39,6 +40,7 @@ from bareloop.integrations.workspace.sensitive import (
     belongs_to_store,
     controls_git,
     is_git_folder,
+    is_git_settings,
 )
 from bareloop.integrations.workspace.walk import UNSEARCHED
 from bareloop.secrets import hide_credentials
@@ -48,12 +50,17 @@ _ISOLATION = """
     --unshare-user --unshare-pid --unshare-net --unshare-ipc --cap-drop ALL
     --ro-bind / / --dev /dev --proc /proc --setenv TMPDIR /tmp
 """
+_SYSTEM_FOLDERS = re.compile(r"s?bin|lib\w*|usr|etc|opt|nix|gnu|snap|sys|dev|proc")
 _TOOLS_AT_HOME = """
     .local/lib .local/share/uv/python .local/share/uv/tools .local/share/pipx .local/share/mise
     .pyenv .nvm .volta .bun .asdf .rbenv .sdkman .rustup .cargo/registry .cargo/git go/pkg
     .m2/repository .config/git/ignore
 """
 _SYSTEM_SECRETS = "/etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/ssh /etc/ssl/private"
+# The sections of git's settings that it needs without a network. Any other may hold a token.
+_LOCAL_GIT_SETTINGS = re.compile(
+    r"\s*\[(?:core|extensions|index|init|safe|user|branch|remote|submodule|filter|diff)\b", re.I
+)
 # Kills the sandbox once our end of its stdin closes, as it does when this process is killed.
 # bubblewrap's --die-with-parent would follow the thread that started it, which trio soon retires.
 _WATCHDOG = 'exec 3<&0 </dev/null; (read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@" 3<&-'
@@ -74,11 +81,6 @@ class Sandbox:
         self._root = root
         self._program = _working_bubblewrap()
         self._home = home = Path.home().resolve()
-        scratch = _existing("/tmp", "/var/tmp", tempfile.gettempdir())
-        private = _existing("/home", "/root", "/run", "/var/run", "/mnt", "/media", home)
-        self._emptied = {x for x in scratch | private if not x.is_relative_to(root.path)}
-        self._emptied.discard(Path("/"))
-        self._read_only = (self._emptied & private) - scratch
         project = root.project().path
         if home.is_relative_to(project):  # A repository of dotfiles must not reveal the home.
             project = root.path
@@ -88,6 +90,13 @@ class Sandbox:
         elsewhere = [x for x in (git, git.parent.parent) if not x.is_relative_to(project)]
         self._surveyed = [project, *filter(is_git_folder, elsewhere)]
         self._shown = {*self._surveyed, *_tool_folders(home)}
+        scratch = _existing("/tmp", "/var/tmp", tempfile.gettempdir())
+        tops = {x for x in Path("/").iterdir() if os.path.isdir(x) and not x.is_symlink()}
+        others = (x for x in tops - self._shown if not _SYSTEM_FOLDERS.fullmatch(x.name))
+        private = _existing(home, *others)
+        self._emptied = {x for x in scratch | private if not x.is_relative_to(root.path)}
+        self._emptied.discard(Path("/"))
+        self._read_only = self._emptied - scratch
         self._preparing = trio.Lock()
         self._running = 0
         #: What the survey found when no command was running.
@@ -265,12 +274,19 @@ def _cover(path: Path, scratch: Path | None) -> list[str]:
     """Without a `scratch` folder, the path is never read."""
     if path.is_dir():
         return ["--tmpfs"]
-    if scratch and path.name in ("config", ".gitconfig") and path.is_file() and controls_git(path):
+    if scratch and is_git_settings(path, path.name) and path.is_file():
         # Git does not work without its settings, so it gets a copy without their credentials.
         with suppress(OSError), tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy:
-            copy.write(os.fsencode(hide_credentials(os.fsdecode(path.read_bytes()))))
+            copy.write(os.fsencode(_without_credentials(os.fsdecode(path.read_bytes()))))
             return ["--ro-bind", copy.name]
     return ["--ro-bind", os.devnull]  # A device cannot be opened through such a mount.
+
+
+def _without_credentials(git_settings: str) -> str:
+    sections = re.split(r"(?m)^(?=[ \t]*\[)", git_settings.removeprefix("\ufeff"))
+    kept = "".join(filter(_LOCAL_GIT_SETTINGS.match, sections))
+    # All that comes before the host in an address, where a token may stand without a password.
+    return hide_credentials(re.sub(r"(?i)(://|proxy *= *)[^/\s]*@", r"\1", kept))
 
 
 def _hold(path: Path, cleanup: ExitStack) -> Path:

@@ -1,27 +1,31 @@
-"""`search_files`. A thread reads the files, and a process that can be stopped matches them."""
+"""`search_files`. It uses the `regex` package, since a match by `re` cannot be stopped."""
 
-import json
-import math
 import os
+import re
 import stat
-import sys
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import trio
 from attrs import frozen
 
 from bareloop import Outcome, ToolResult
-from bareloop.adapters.processes import Capture, Child, environment_without_secrets, open_child
-from bareloop.integrations.workspace.root import Refused, Root, refusal
+from bareloop.integrations.workspace.root import Refused, Root, check_cancelled, refusal
 from bareloop.integrations.workspace.text import SAMPLE_BYTES, TextFormat, shown
-from bareloop.integrations.workspace.walk import IGNORED_NOTE, Walk, label
-from bareloop.support import open_plain_nursery
+from bareloop.integrations.workspace.walk import Walk, label
+from bareloop.tools.patterns import compile_search
 
 MAX_SECONDS = 20
 MAX_FILE_BYTES = 8 * 1024 * 1024
-_BATCH_BYTES = 1 << 18
-_MATCHER = str(Path(__file__).with_name("matcher.py"))
+LINE_CHARS = 1000
+_QUICK_SECONDS = 0.01
+_SEPARATOR = re.compile(r"""["'<>{}]|[,;.] """)
+
+
+class _TooLarge(Refused):
+    pass
 
 
 @frozen
@@ -44,79 +48,49 @@ class Search:
             ignore_case: Let upper and lower case match each other.
         """
         found: list[str] = []
-        notes: list[str] = []
-        log = Capture()
-        command = [sys.executable, "-ISWignore", _MATCHER, str(math.ceil(self.seconds) + 5)]
         try:
-            with trio.move_on_after(self.seconds) as clock:
-                async with (
-                    open_child(command, env=environment_without_secrets(), log=log, talk=True) as c,
-                    open_plain_nursery() as nursery,
-                ):
-                    wanted = "(?i)" * ignore_case + pattern
-                    nursery.start_soon(
-                        trio.to_thread.run_sync, self._feed, c, wanted, path, glob, notes
-                    )
-                    await self._collect(c, found)
-                    nursery.cancel_scope.cancel()
+            with trio.move_on_after(self.seconds):
+                wanted = pattern, ignore_case, path, glob or "*"
+                await trio.to_thread.run_sync(self._search, *wanted, found, abandon_on_cancel=True)
+                return ToolResult("", "\n".join(found))
         except (Refused, OSError) as error:
             return refusal("search", path, error)
-        if clock.cancelled_caught:
-            ending = f"[Stopped after {self.seconds:g} s. Use a simpler pattern or narrower path.]"
-            return ToolResult("", "\n".join([*found, ending]), Outcome.ERROR)
-        if log.text:
-            return refusal("search", path, Refused(log.text.strip()))
-        notes = [note for note in notes if note != IGNORED_NOTE or not found]
-        lines = [*(found or ["[Nothing matches.]"]), *(f"[{note}]" for note in notes)]
-        return ToolResult("", "\n".join(lines))
+        ending = f"[Stopped after {self.seconds:g} s. Use a simpler pattern or narrower path.]"
+        return ToolResult("", "\n".join([*found, ending]), Outcome.ERROR)
 
-    async def _collect(self, matcher: Child, found: list[str]) -> None:
-        size = 0
-        while line := await matcher.receive_line(MAX_FILE_BYTES):
-            found.append(json.loads(line))
-            if (size := size + len(found[-1]) + 1) > self.max_output:
-                found[-1] = "[There are more. Give a narrower pattern, path or glob.]"
-                return
-        await matcher.wait()
-
-    def _feed(
-        self, matcher: Child, pattern: str, path: str, glob: str | None, notes: list[str]
+    def _search(
+        self, pattern: str, ignore_case: bool, path: str, glob: str, found: list[str]
     ) -> None:
-        """Send the matcher the pattern and the files, and add `notes` on what is left out."""
-        batch = bytearray()
+        """Add the result to `found` line by line, so that a timeout keeps what there is."""
+        try:
+            compiled = compile_search(pattern, ignore_case=ignore_case)
+        except ValueError as error:
+            raise Refused(f"{error}; in a regular expression, escape signs with \\") from None
+        walk, size = Walk(self.root, self.root.resolve_ordinary(path), glob), 0
+        for place, text in self._texts(walk):
+            lines = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
+            for number, line in enumerate(lines, 1):
+                if (position := _position(compiled, line)) is None:
+                    continue
+                entry = f"{label(place)}:{number}:{_excerpt(line, position)}"
+                if (size := size + len(entry) + 1) > self.max_output:
+                    found.append("[There are more. Give a narrower pattern, path or glob.]")
+                    return
+                found.append(entry)
+        found += walk.notes(has_matches=bool(found))
 
-        def send(message: object) -> None:
-            batch.extend(json.dumps(message).encode() + b"\n")
-            if len(batch) > _BATCH_BYTES:
-                trio.from_thread.run(matcher.send, bytes(batch))
-                batch.clear()
-
-        with suppress(trio.BrokenResourceError):  # It has ended, and its log says why.
-            send(pattern)
-            place = self.root.resolve(path)
-            if (self.root.path / place).is_dir():
-                walk, large, secret = Walk(self.root, place, glob or "*"), [], []
-                with closing(walk.entries()) as entries:
-                    for file in (file for file, mode in entries if stat.S_ISREG(mode)):
-                        if self.root.is_secret(file):
-                            secret.append(label(file))
-                            continue
-                        try:
-                            send([label(file), self._text(file)])
-                        except _TooLarge:
-                            large.append(label(file))
-                        except (Refused, OSError):  # Binary, a store's, or not ours to read.
-                            pass
-                if large:
-                    notes.append(f"Too large to search: {len(large)}, such as {large[0]}.")
-                if secret:
-                    notes.append(f"Skipped as secret: {len(secret)}, such as {secret[0]}.")
-                notes += [IGNORED_NOTE] * walk.skipped
-            elif self.root.leads_to_secret(path):
-                raise Refused("it may hold secrets; read_file can ask the user for it")
-            else:
-                send([label(place), self._text(place)])
-            trio.from_thread.run(matcher.send, bytes(batch) + b"\n")
+    def _texts(self, walk: Walk) -> Iterator[tuple[Path, str]]:
+        if not (self.root.path / walk.place).is_dir():
+            yield walk.place, self._text(walk.place)
+            return
+        with closing(walk.entries()) as entries:
+            for place in (place for place, mode in entries if stat.S_ISREG(mode)):
+                try:
+                    yield place, self._text(place)
+                except _TooLarge:
+                    walk.left_out["Too large to search"].append(place)
+                except (Refused, OSError):  # Binary, a store's, or not ours to read.
+                    pass
 
     def _text(self, place: Path) -> str:
         with self.root.open_file(place) as file:
@@ -127,5 +101,33 @@ class Search:
             return shown(file.read(size))
 
 
-class _TooLarge(Refused):
-    pass
+def _position(compiled: Any, line: str) -> int | None:
+    """Where the line matches. A slow match is tried again for ever longer, until a cancel."""
+    seconds = _QUICK_SECONDS
+    while True:
+        check_cancelled()
+        try:
+            # Letting other threads run during each quick match would cost more than the match.
+            found = compiled.search(line, timeout=seconds, concurrent=seconds > _QUICK_SECONDS)
+        except TimeoutError:
+            seconds *= 2
+        except MemoryError:
+            raise Refused("the pattern needs too much memory; use a simpler one") from None
+        else:
+            return found.start() if found else None
+
+
+def _excerpt(line: str, position: int) -> str:
+    """A long line is cut between values where it can be, so that a hook finds a secret whole."""
+    if len(line) <= LINE_CHARS:
+        return line
+    start, end = max(0, position - 100), position + 200
+    if earlier := list(_SEPARATOR.finditer(line, max(0, start - LINE_CHARS), start)):
+        start = earlier[-1].start()
+    elif start <= LINE_CHARS:
+        start = 0
+    if later := _SEPARATOR.search(line, end, end + LINE_CHARS):
+        end = later.end()
+    elif end + LINE_CHARS >= len(line):
+        end = len(line)
+    return "..." * (start > 0) + line[start:end] + "..." * (end < len(line))

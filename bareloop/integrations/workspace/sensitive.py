@@ -24,11 +24,16 @@ _SECRET_FILES = """
     .pypirc .git-credentials .gitconfig .htpasswd .s3cfg .boto .vault-token .vault_pass* .*_history
     *credentials *credentials.json credentials.toml credentials.*.json secrets.json secrets.toml
     secrets.yml secrets.yaml .secrets client_secret*.json service[-_]account*.json kubeconfig
-    auth.json mcp.json .mcp.json claude_desktop_config.json .claude.json
+    secrets.*.json secrets.*.y*ml *.secret auth.json token.json local.settings.json .dockercfg
+    .terraformrc .msmtprc mcp.json .mcp.json *mcp[-_]config.json *mcp[-_]settings.json
+    claude_desktop_config.json .claude.json ssh_host_*_key deploy[-_]key
     id_rsa* id_dsa* id_ecdsa* id_ed25519* *.pem *.key *.ppk *.p8 *.p12 *.pfx *.jks *.keystore *.kdbx
-    *.tfstate *.tfstate.backup *.tfvars
+    *.tfstate *.tfvars
 """
 _SECRET_FILE = re.compile("|".join(map(fnmatch.translate, _SECRET_FILES.split())))
+# What editors and people add to the name of a copy.
+_COPY_MARKS = re.compile(r"\A#|(?:[~#]|\.(?:bak|backup|old|orig|save|tmp|lock|sw[op]|\d+))+\Z")
+_MAX_NAME = 255
 _NOT_SECRET = (".example", ".sample", ".template", ".dist", ".pub")
 _SECRET_FOLDER = re.compile(
     r"""/(?: \.ssh | \.gnupg | \.aws | \.azure | \.kube | \.password-store | \.secrets | \.mozilla
@@ -62,10 +67,15 @@ def looks_secret(path: str) -> bool:
     folded = path.casefold()
     if _SECRET_FOLDER.search(f"{folded}/"):
         return True
-    name = folded.rpartition("/")[2]
+    name = _COPY_MARKS.sub("", folded.rpartition("/")[2][:_MAX_NAME])
     if _SECRET_FILE.match(name) and not name.endswith(_NOT_SECRET):
         return not os.path.isdir(path)  # A virtual environment is often named .env.
-    return name == "config" and controls_git(Path(path))  # A remote's address may hold a token.
+    return is_git_settings(path, name)
+
+
+def is_git_settings(path: str | Path, name: str) -> bool:
+    """They are secret because a remote's address may hold a token."""
+    return name in ("config", "config.worktree", ".gitconfig") and controls_git(Path(path))
 
 
 def controls_git(path: Path) -> bool:

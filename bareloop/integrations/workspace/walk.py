@@ -1,4 +1,4 @@
-"""Finding files by name, without those that git ignores.
+"""Finding files by name, without secret ones and those that git ignores.
 
 Braces and `.gitignore` need the `workspace` extra. All else works without it.
 """
@@ -9,6 +9,7 @@ import os
 import re
 import stat
 import subprocess
+from collections import defaultdict
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +21,7 @@ from bareloop.integrations.workspace.root import Refused, Root, check_cancelled,
 from bareloop.integrations.workspace.text import shown
 
 UNSEARCHED = frozenset({".git", ".hg", ".venv", "node_modules", "__pycache__"})
-IGNORED_NOTE = "What git ignores was skipped; give such a folder as path to look in it."
+_IGNORED_NOTE = "[What git ignores was skipped; give such a folder as path to look in it.]"
 _EXTGLOB = re.compile(r"[@+!?*]\([^()|]*\|")
 _MAX_GLOBS = 100
 _MAX_RULE_BYTES = 1 << 20
@@ -30,9 +31,10 @@ class Walk:
     """The entries at any depth of a folder that match a glob. It follows no links."""
 
     def __init__(self, root: Root, place: Path, pattern: str) -> None:
-        #: Whether anything was left out because git ignores it.
-        self.skipped = False
-        self._root, self._place = root, place
+        self.place = place
+        #: The entries that the model must be told it did not get, by the reason.
+        self.left_out = defaultdict[str, list[Path]](list)
+        self._root, self._has_ignored = root, False
         self._is_negated = pattern.startswith("!")
         self._globs = [each.removeprefix("./") for each in _expand(pattern.removeprefix("!"))]
         if any(each.startswith(("/", "../")) or _EXTGLOB.search(each) for each in self._globs):
@@ -52,9 +54,9 @@ class Walk:
 
     def entries(self) -> Generator[tuple[Path, int], None, None]:
         """Each entry's place in the workspace, and its mode."""
-        start = self._root.path / self._place
+        start = self._root.path / self.place
         rules = {".": _IgnoreRules.down_to(self._root, start)}
-        with self._root.open_folder(self._place) as top:
+        with self._root.open_folder(self.place) as top:
             for parent, folders, files, descriptor in os.fwalk(dir_fd=top):
                 here, entered = rules.pop(parent), []
                 is_folder = set(folders)
@@ -68,15 +70,25 @@ class Walk:
                     named = any(glob.startswith(f"{entry}/") for glob in self._globs)
                     named = named and not self._is_negated
                     if not named and here.ignore(f"{start / entry}{'/' * (name in is_folder)}"):
-                        self.skipped = True
+                        self._has_ignored = True
+                        continue
+                    if self._root.is_secret(start / entry):
+                        self.left_out["Skipped as secret"].append(self.place / entry)
                         continue
                     if name in is_folder and (named or name not in UNSEARCHED):
                         entered.append(name)
                         rules[f"{parent}/{name}"] = here.enter(start / entry, named=named)
                     if matches:
                         with suppress(FileNotFoundError):
-                            yield self._place / entry, os.lstat(name, dir_fd=descriptor).st_mode
+                            yield self.place / entry, os.lstat(name, dir_fd=descriptor).st_mode
                 folders[:] = entered
+
+    def notes(self, *, has_matches: bool) -> list[str]:
+        """The last lines of a search's result."""
+        notes = [f"[{why}: {len(x)}, such as {label(x[0])}.]" for why, x in self.left_out.items()]
+        if has_matches:
+            return notes
+        return ["[Nothing matches.]", *notes, *[_IGNORED_NOTE] * self._has_ignored]
 
 
 def children(root: Root, place: Path) -> Generator[tuple[Path, int], None, None]:

@@ -71,6 +71,19 @@ async def test_the_same_with_an_approver_of_ones_own(tmp_path, turn, changes):
     assert ("has changed" in (await turn(None)).text) == changes
 
 
+@pytest.mark.parametrize("call", [WRITE, EDIT])
+async def test_the_same_with_an_approver_that_blocks(tmp_path, turn, call):
+    async def approve(_):
+        asked = time.time()
+        while os.stat(tmp_path / "a").st_ctime <= asked:
+            fill(tmp_path, {"a": "old\nmine\n"})
+        return True
+
+    fill(tmp_path, {"a": "old\n"})
+    assert "has changed" in (await turn(call, make_approve=lambda workspace: approve)).text
+    assert (tmp_path / "a").read_text() == "old\nmine\n"
+
+
 async def test_a_write_reports_its_diff(tmp_path):
     fill(tmp_path, {"a": "old\n"})
     events = []

@@ -61,6 +61,10 @@ async def test_no_repository_can_be_planted_and_nothing_stray_stays(root):
 async def test_it_sees_no_secret_or_store(root, at_home):
     git(root, "init")
     git(root, "remote", "add", "origin", "https://me:dummy-hush@example.com/a")
+    git(root, "remote", "add", "other", "https://dummy-hush@example.com/a")
+    for key in "github.token", "sendemail.smtpPass", "http.extraHeader":
+        git(root, "config", key, "dummy-hush")
+    git(root, "config", "remote.other.proxy", "me:dummy-hush@example.com")
     names = ".env app/.env.local .ssh/id mine ../.netrc ../.ssh/id ../other/.env"
     fill(root, dict.fromkeys(names.split(), "dummy-hush") | {"open": "dummy-open"})
     workspace = Workspace(
@@ -71,6 +75,18 @@ async def test_it_sees_no_secret_or_store(root, at_home):
         seen = await run(workspace, f"cd {root}; grep -rha dummy- ~; cat {names} chats* alias")
     assert ("dummy-open" in seen.text, "dummy-hush" in seen.text) == (True, False)
     assert "example.com" in (await run(workspace, f"git -C {root} remote -v")).text
+
+
+async def test_it_sees_no_other_project(root, monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.path.dirname(program('bwrap'))}:/usr/bin:/bin")
+    result = await run(Workspace(root, sandbox=True), f"test -e {__file__}")
+    assert result.outcome == "error" or __file__.startswith(("/opt/", "/usr/"))
+
+
+async def test_a_secret_is_not_replaced_unasked(root):
+    fill(root, {".env": "mine"})
+    result = await call(Workspace(root, sandbox=True).tools, "write_file", path=".env", content="")
+    assert (result.outcome, (root / ".env").read_text()) == ("error", "mine")
 
 
 async def test_a_secret_that_is_saved_beside_a_background_command(root):

@@ -11,7 +11,7 @@ from bareloop.integrations.workspace import Workspace
 from bareloop.testing import Call
 from tests.integrations.workspace.helpers import call, fill, git, loop_for
 
-SLOW = {"pattern": "(a+)+$"}
+SLOW = {"pattern": "(a|aa)+$"}
 
 
 async def listed(root, **arguments):
@@ -117,7 +117,13 @@ async def test_searching_contents(tmp_path):
     assert await found(root, "hay", glob="*.py") == ["[Nothing matches.]"]
     for path, why in ("..", "outside"), ("link", "outside"), ("no", "No such"), ("big", "grep"):
         assert why in (await found(root, "needle", path=path))[0]
-    assert "not a regular expression" in (await found(root, "f("))[0]
+    assert "'f(' is invalid" in (await found(root, "f("))[0]
+
+
+async def test_braces_in_a_pattern_are_read_as_python_reads_them(tmp_path):
+    fill(tmp_path, {"a": 'print(f"{e}")\nprint("no")\n'})
+    assert await found(tmp_path, '"{e}') == ['a:1:print(f"{e}")']
+    assert await found(tmp_path, r'"\w{,2}"') == ['a:2:print("no")']
 
 
 async def test_many_matches_are_cut_short(tmp_path):

@@ -13,7 +13,8 @@ from tests.integrations.workspace.helpers import call, fill, loop_for
 SECRETS = """
     .env app/.env.local .ENV.production prod.env .ssh/config .ssh/work id_ed25519 tls/site.key
     .git/config .git/modules/a/config .netrc .aws/credentials .config/gh/hosts.yml .npmrc
-    .bash_history .vscode/mcp.json mine/notes.txt
+    .bash_history .vscode/mcp.json mine/notes.txt .env~ #.env# .netrc.bak site.key.old.1
+    .git/config.worktree secrets.prod.yaml a.tfstate.backup
 """
 ORDINARY = ".env.example id_rsa.pub config app/.env/lib.py environment.py secrets.py .environment"
 
@@ -52,6 +53,12 @@ async def test_searches_skip_secrets(workspace):
         assert (
             "hush" not in (await call(workspace.tools, "search_files", pattern="x", **where)).text
         )
+
+
+async def test_listings_do_not_look_into_secret_folders(workspace):
+    for where in {"pattern": "*"}, {"path": ".ssh"}, {"path": "mine", "pattern": "*"}:
+        listed = (await call(workspace.tools, "list_files", **where)).text.splitlines()
+        assert set(listed).isdisjoint(SECRETS.split()) and "secret" in listed[-1]
 
 
 @pytest.mark.parametrize("answer", [True, "always", Suspend(), None])
