@@ -20,8 +20,8 @@ from typing import Any
 
 import trio
 
-from bareloop import TextDelta, TurnCancelled, open_store
-from bareloop.integrations.temporal import SubmittedTurn, TemporalClient, open_temporal
+from bareloop import Runner, SubmittedTurn, TextDelta, TurnCancelled, open_store
+from bareloop.integrations.temporal import open_temporal
 from bareloop.testing import FaultServer, Say, Stall, open_fault_server
 from benchmarks.tables import number, table
 from tests.integrations.temporal.servers import Workers, run_temporal
@@ -36,7 +36,7 @@ _PROMPT, _REPLY = "word " * 40, Say(*["word "] * 200)
 
 class Bench:
     def __init__(
-        self, temporal: TemporalClient, model: FaultServer, workers: Any, url: str, server: int
+        self, temporal: Runner, model: FaultServer, workers: Any, url: str, server: int
     ) -> None:
         self._temporal, self._model, self._workers = temporal, model, workers
         self._url, self._server = url, server

@@ -17,7 +17,7 @@ from bareloop.cli.options import Parser, count
 from bareloop.cli.text import describe, visible
 
 if TYPE_CHECKING:
-    from bareloop.integrations.temporal.worker import Settings
+    from bareloop.integrations.temporal.worker import WorkerSettings
 
 _DESCRIPTION = """\
 Run turns from Temporal, with their conversations in PostgreSQL. The factory looks like this:
@@ -38,14 +38,14 @@ def main(argv: list[str]) -> int:
     if not options["task_queue"]:
         raise ConfigError("--task-queue is empty; give a name, or leave the flag out")
 
-    from bareloop.integrations.temporal.worker import Settings
+    from bareloop.integrations.temporal.worker import WorkerSettings
 
     agent = load_factory(name)
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler])  # Unless the factory's module has done so.
     logging.getLogger("bareloop.temporal").setLevel(logging.INFO)
-    asyncio.run(_serve(agent, Settings(**options)))
+    asyncio.run(_serve(agent, WorkerSettings(**options)))
     return 0
 
 
@@ -66,7 +66,6 @@ def _parser() -> Parser:
     for flag, default, what in (
         ("--takeover-after", 10, "if frozen or cut off, lose all conversations after this"),
         ("--grace", 20, "at shutdown, wait this long for rounds to finish"),
-        ("--progress-every", 0.5, "report a turn's progress at most this often"),
     ):
         text = f"{what}; default: {default}"
         add(flag, metavar="SECONDS", type=_seconds, default=default, help=text)
@@ -102,7 +101,7 @@ def load_factory(name: str) -> AbstractAsyncContextManager[Any]:
     return agent
 
 
-async def _serve(agent: AbstractAsyncContextManager[Any], settings: "Settings") -> None:
+async def _serve(agent: AbstractAsyncContextManager[Any], settings: "WorkerSettings") -> None:
     from bareloop.integrations.temporal.worker import serve
 
     stop, loop = asyncio.Event(), asyncio.get_running_loop()

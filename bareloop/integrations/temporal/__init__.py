@@ -4,11 +4,6 @@ from bareloop.adapters import require_extra
 
 require_extra("temporal", "temporalio", "psycopg")
 
-from bareloop.integrations.temporal.client import (  # noqa: E402
-    SubmittedTurn,
-    TemporalClient,
-    open_temporal,
-)
-from bareloop.integrations.temporal.progress import TurnProgress  # noqa: E402
+from bareloop.integrations.temporal.engine import open_temporal  # noqa: E402
 
-__all__ = ["SubmittedTurn", "TemporalClient", "TurnProgress", "open_temporal"]
+__all__ = ["open_temporal"]

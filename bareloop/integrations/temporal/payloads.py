@@ -1,64 +1,62 @@
 """The names and shapes that Temporal stores, which every later release must still read.
 
-A reader ignores keys that it does not know, so an optional one may be added. Any other change,
-or one to what a workflow does, needs a new version in the names, beside this one.
+A reader ignores keys that it does not know, so an optional one may be added. Times are seconds
+since 1970.
 """
 
 import json
 import re
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from bareloop.runner.requests import Cancel, Refused, TurnRequest, digest
 
 CONVERSATION = "bareloop.conversation.v1"
-JOIN = "join"  # Signal: a turn's workflow id.
-LEAVE = "leave"  # Signal: the same.
+# Its signals. Each begins with a turn's workflow id, and is a method of `Line`.
+JOIN, SCHEDULE, STEP_ASIDE, LEAVE = "join", "schedule", "step_aside", "leave"
 
 TURN = "bareloop.turn.v1"
-GO = "go"  # Signal.
+GO = "go"  # Signal: how often the turn has stepped aside, if it ever has.
 CANCEL = "cancel"  # Signal: a `Cancel`.
 ORDERS = "orders"  # Query: `Orders`, or None once the turn has ended.
 DIGEST = "prompt_sha256"  # Memo.
 
 RUN = "bareloop.run.v1"
 
-MARK = "bareloop.temporal"  # In `store.submissions`: the conversation has had a turn submitted.
-
 MAX_PROMPT_BYTES = 2_000_000  # Temporal refuses a payload over 2 MiB.
-_SPARE_BYTES = 50_000  # For the rest of an order.
-
-
-class Line(TypedDict):
-    """The conversation workflow's input: the workflow ids of its turns, the running one first."""
-
-    turns: list[str]
+_SPARE_BYTES = 50_000  # For the rest of a request.
 
 
 class Submission(TurnRequest):
-    """The turn workflow's input. Its result, and the activity's, is an `Ending`."""
+    """The turn workflow's input. Its result is an `Ending`."""
 
     takeover_after: float
+    retry_for: NotRequired[float]
+    #: A random name, which the turn's receipt has too. There is none if the store was down.
+    receipt: NotRequired[str]
+    #: The cancel and the count for `GO`, from before the workflow continued as new.
+    carried: NotRequired[tuple[Cancel | None, int]]
 
 
-class Job(TypedDict):
-    """The activity's input."""
+class RunInput(TypedDict):
+    """The activity's input. Its result is an `Ending` or a `Later`."""
 
     session_id: str
     turn_id: str
-    retries: int
+    receipt: NotRequired[str]
+    retry_for: NotRequired[float]
+
+
+class Later(TypedDict):
+    """The turn sleeps `until` some time, or else it steps aside for others."""
+
+    until: float | None
+    held: bool
 
 
 class Orders(TypedDict):
     submission: Submission
     cancel: Cancel | None
-
-
-class Beat(TypedDict):
-    """The activity's heartbeat."""
-
-    attempt: int
-    text: str
-    tools: list[str]
+    submitted_at: NotRequired[float]
 
 
 def conversation_workflow(session_id: str) -> str:
@@ -74,13 +72,13 @@ def _label(name: str) -> str:
     return name if re.fullmatch(r"[A-Za-z0-9_.:@-]{1,64}", name) else f"#{digest(name)}"
 
 
-def terms_id(turn_id: str) -> str:
-    """Where `store.submissions` keeps a turn's terms, which must outlast Temporal's retention."""
+def receipt_id(turn_id: str) -> str:
+    """The id of a turn's receipt in `store.submissions`."""
     return f"temporal-{digest(turn_id)}"
 
 
-def require_small(order: TurnRequest) -> None:
-    size, prompt = len(json.dumps(order)), len(json.dumps(order["prompt"]))
+def require_small(request: TurnRequest) -> None:
+    size, prompt = len(json.dumps(request)), len(json.dumps(request["prompt"]))
     if prompt > MAX_PROMPT_BYTES or size > MAX_PROMPT_BYTES + _SPARE_BYTES:
         raise Refused(
             f"the prompt or answer takes {size:,} bytes as JSON, and Temporal can carry "

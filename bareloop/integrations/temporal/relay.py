@@ -15,10 +15,14 @@ from collections.abc import Awaitable, Callable
 import trio
 from attrs import evolve
 
-from bareloop import ConfigError, Event, LoopError, SessionError, Store, from_dict, to_dict
-from bareloop.adapters import open_plain_nursery
+from bareloop.errors import ConfigError, LoopError, SessionError
 from bareloop.eventlog import EventLog
+from bareloop.events import Event
+from bareloop.runner.job import Postponed
 from bareloop.runner.requests import Ending, digest, last_event
+from bareloop.serial import from_dict, to_dict
+from bareloop.stores.store import Store
+from bareloop.support import open_plain_nursery
 
 _ASK_EVERY = 1.0
 _FORGET_AFTER = 5.0
@@ -32,16 +36,18 @@ def _box(session_id: str, turn_id: str) -> str:
 
 
 class Relay:
-    """The worker's end."""
+    """The worker's end, which streams one job's log to each watcher that asks."""
 
-    def __init__(self, store: Store, session_id: str, turn_id: str, broadcast: EventLog) -> None:
+    def __init__(self, store: Store, session_id: str, turn_id: str, log: EventLog) -> None:
         self._mail = store.mail
         self._box = _box(session_id, turn_id)
-        self._broadcast = broadcast
+        self._log = log
         self._watchers: dict[tuple[int, str], trio.CancelScope] = {}
         self._is_whole = False
 
-    async def serve_during(self, work: Callable[[], Awaitable[Ending | None]]) -> Ending | None:
+    async def serve_during(
+        self, work: Callable[[], Awaitable[Ending | Postponed]]
+    ) -> Ending | Postponed:
         async with open_plain_nursery() as nursery:
 
             def on_request(sender: int, text: str) -> None:
@@ -55,19 +61,18 @@ class Relay:
                     scope.deadline = trio.current_time() + (0 if request[2] else _FORGET_AFTER)
 
             with self._mail.receive(self._box, on_request):
-                ending = await work()
-            # After a retryable error there is more, which a watcher might miss altogether.
-            self._is_whole = ending is not None and not (ending["error"] or {}).get("retryable")
-            self._broadcast.close()
+                outcome = await work()
+            self._is_whole = not isinstance(outcome, Postponed)
+            self._log.close()
             nursery.cancel_scope.deadline = trio.current_time() + _PATIENCE
-        return ending
+        return outcome
 
     async def _stream(self, sender: int, request: str) -> None:
         stream, number = os.urandom(8).hex(), 0
         with (
             self._watchers[sender, request],
             contextlib.suppress(SessionError),
-            self._broadcast.follow() as cursor,
+            self._log.follow() as cursor,
         ):
             while (events := await cursor.read()) or self._is_whole:
                 batch = json.dumps([stream, number, [to_dict(event) for event in events]])
@@ -75,12 +80,12 @@ class Relay:
                 if not events:  # An empty batch says that there are no more.
                     break
                 number += 1
-                await trio.sleep(0 if self._broadcast.closed else _BATCH_EVERY)
+                await trio.sleep(0 if self._log.closed else _BATCH_EVERY)
         del self._watchers[sender, request]
 
 
 class Listener:
-    """The watcher's end."""
+    """The watcher's end. `tune` gives what the tasks `keep_asking` and `await_ending` find."""
 
     def __init__(self, store: Store, session_id: str, turn_id: str) -> None:
         self._store = store

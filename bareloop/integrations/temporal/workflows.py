@@ -1,16 +1,20 @@
-"""Two small workflows. Neither holds any history.
+"""Two small workflows, which keep the rules in `runner/engine.py`. Neither holds any messages.
 
-A turn's workflow holds its prompt, whether it was cancelled, and at last its ending. Its id makes
-a submission idempotent. A conversation's workflow holds only the order of the turns in its line,
-and ends when there are none.
+A turn's workflow holds its request, whether it was cancelled, and at last its ending. Its id makes
+a submission idempotent. A conversation's workflow holds only its `Line`, and ends when that is
+empty. It calls the first turn with `GO`, and waits until that turn leaves or steps aside.
 
-Running workflows are replayed by this code, so every step and constant here is part of version 1.
+This code also replays the workflows that earlier releases started. So a step may be added only
+where it takes an input, a signal or a result that those releases never gave.
 """
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from datetime import timedelta
+from typing import Any, cast
 
+from attrs import Factory, asdict, define, fields_dict
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import (
@@ -20,114 +24,208 @@ from temporalio.exceptions import (
     is_cancelled_exception,
 )
 
-from bareloop import SessionError, SessionErrorKind, TurnCancelled, from_dict, to_dict
+from bareloop.errors import SessionError, TurnCancelled
 from bareloop.integrations.temporal import payloads
-from bareloop.integrations.temporal.payloads import Job, Line, Orders, Submission
-from bareloop.runner.requests import Cancel, Ending, encode_ending
+from bareloop.integrations.temporal.payloads import Later, Orders, RunInput, Submission
+from bareloop.runner.requests import Cancel, Ending, continues, encode_ending
 
 _MAX_TURNS = 1000
 _MAX_EVENTS = 250
-_FIRST_LOOK, _LAST_LOOK = 60, 3600  # Seconds between looks for a turn that was terminated.
+_FIRST_LOOK, _LAST_LOOK = 60, 3600  # Seconds between looks for a change that nobody reported.
+_DAY = 86_400
 
 # For a worker that died or handed over, a conversation that is still owned, a store that is down.
 _TAKEOVERS = RetryPolicy(
     initial_interval=timedelta(seconds=0.25),
     backoff_coefficient=1.5,
     maximum_interval=timedelta(seconds=30),
-    maximum_attempts=100,
 )
-_API_WAITS = (1, 5, 25)  # After a retryable `ApiError`, which the loop's own handler gave up on.
-_MAX_RETRY_AFTER = 600
+_API_WAITS, _MAX_RETRY_AFTER = (1, 5, 25), 600  # For a submission that has no `retry_for`.
+
+
+@define
+class Line:
+    """The workflow ids of a conversation's turns. A client rebuilds it from the signals."""
+
+    #: Those that can run, the running one first.
+    turns: list[str]
+    held: list[str] = Factory(list)
+    timers: dict[str, float] = Factory(dict)
+    #: How often each has stepped aside. `GO` says so, or a late copy of it would pass for new.
+    asides: dict[str, int] = Factory(dict)
+    #: Seconds until held turns are tried unasked, in case a plain loop has answered the calls.
+    patience: float = _FIRST_LOOK
+
+    @classmethod
+    def read(cls, given: dict[str, Any]) -> "Line":
+        return cls(**{key: value for key, value in given.items() if key in fields_dict(cls)})
+
+    def __contains__(self, turn: str) -> bool:
+        return turn in self.turns or turn in self.held or turn in self.timers
+
+    def join(self, turn: str) -> None:
+        self.timers.pop(turn, None)
+        if turn not in self:
+            self.turns.append(turn)
+
+    def schedule(self, turn: str, at: float | None) -> None:
+        if at is None:
+            self.timers.pop(turn, None)
+        elif turn not in self:
+            self.timers[turn] = at
+
+    def step_aside(self, turn: str, count: int, is_held: bool) -> None:
+        """Be held, or else let those go first that were held."""
+        self.asides[turn] = count
+        if is_held and turn in self.turns:
+            self.turns.remove(turn)
+            self.held.append(turn)
+        else:
+            self.release()
+
+    def leave(self, turn: str) -> None:
+        if turn in self.turns:
+            self.turns.remove(turn)
+            self.asides.pop(turn, None)
+            self.patience = _FIRST_LOOK
+            self.release()
+
+    def release(self) -> None:
+        self.turns, self.held = self.held + self.turns, []
+
+    def admit_timers(self, now: float) -> None:
+        for turn, at in sorted(self.timers.items(), key=lambda each: each[1]):
+            if at <= now:
+                self.join(turn)
 
 
 @workflow.defn(name=payloads.CONVERSATION, sandboxed=False)
 class ConversationWorkflow:
+    """Calls the turns of one conversation, one at a time. Its input is a `Line` as a dict."""
+
     @workflow.init
-    def __init__(self, line: Line) -> None:
-        self._turns = list(line["turns"])
+    def __init__(self, given: dict[str, Any]) -> None:
+        self._line = Line.read(given)
 
     @workflow.run
-    async def run(self, line: Line) -> None:
+    async def run(self, given: dict[str, Any]) -> None:
+        line = self._line
         while True:
             await workflow.wait_condition(workflow.all_handlers_finished)
-            if not self._turns:
+            line.admit_timers(workflow.time())
+            if not (line.turns or line.held or line.timers):
                 return
             if _is_long():
-                workflow.continue_as_new(Line(turns=self._turns))
-            await self._see_through(self._turns[0])
+                workflow.continue_as_new(asdict(line))
+            await (self._see_through(line.turns[0]) if line.turns else self._rest())
 
     async def _see_through(self, turn: str) -> None:
-        patience = _FIRST_LOOK
-        while await _signal(turn, payloads.GO):
-            with contextlib.suppress(TimeoutError):
-                return await workflow.wait_condition(
-                    lambda: turn not in self._turns or _is_long(), timeout=patience
-                )
+        line, patience = self._line, _FIRST_LOOK
+        count = line.asides.get(turn)
+
+        def is_done() -> bool:
+            return turn not in line.turns or line.asides.get(turn) != count or _is_long()
+
+        # The call is repeated to find a turn that was terminated, and so will never leave.
+        while await _signal(turn, payloads.GO, *([count] if count else [])):
+            if await _wait(is_done, patience):
+                return
             patience = min(2 * patience, _LAST_LOOK)
-        self.leave(turn)
+        line.leave(turn)
+
+    async def _rest(self) -> None:
+        """Until a turn joins, a timer changes or is due, or the held turns are to be tried."""
+        line, timers = self._line, dict(self._line.timers)
+        pauses = [at - workflow.time() for at in timers.values()]
+        pause = min([*pauses, line.patience] if line.held else pauses)
+        if not await _wait(lambda: bool(line.turns) or line.timers != timers or _is_long(), pause):
+            line.patience = min(2 * line.patience, _DAY)
+            line.release()
 
     @workflow.signal(name=payloads.JOIN)
-    async def join(self, turn: str) -> None:
-        if turn in self._turns:
-            return
-        if len(self._turns) < _MAX_TURNS:
-            self._turns.append(turn)
+    async def join(self, turn: str, is_later_part: bool = False) -> None:
+        line = self._line
+        line.admit_timers(workflow.time())
+        if is_later_part or turn in line or len(line.turns) + len(line.held) < _MAX_TURNS:
+            line.join(turn)
         else:
-            reason = f"its conversation has {_MAX_TURNS:,} turns waiting; submit a new one later"
-            await _signal(turn, payloads.CANCEL, Cancel(reason=reason))
+            await _turn_away(turn, "turns waiting")
+
+    @workflow.signal(name=payloads.SCHEDULE)
+    async def schedule(self, turn: str, at: float | None) -> None:
+        if at is None or turn in self._line or len(self._line.timers) < _MAX_TURNS:
+            self._line.schedule(turn, at)
+        else:
+            await _turn_away(turn, "timers")
+
+    @workflow.signal(name=payloads.STEP_ASIDE)
+    def step_aside(self, turn: str, count: int, is_held: bool) -> None:
+        self._line.step_aside(turn, count, is_held)
 
     @workflow.signal(name=payloads.LEAVE)
     def leave(self, turn: str) -> None:
-        if turn in self._turns:
-            self._turns.remove(turn)
+        self._line.leave(turn)
 
 
 @workflow.defn(name=payloads.TURN, sandboxed=False)
 class TurnWorkflow:
+    """Waits to be called, and then has workers try its request until one gives an ending."""
+
     @workflow.init
     def __init__(self, submission: Submission) -> None:
         self._submission = submission
         self._name = workflow.info().workflow_id
         self._conversation = payloads.conversation_workflow(submission["session_id"])
-        self._go = self._ended = False
-        self._cancel: Cancel | None = None
+        self._cancel, self._asides = submission.get("carried", (None, 0))
+        self._go = "carried" in submission
+        self._ended = False
 
     @workflow.run
     async def run(self, submission: Submission) -> Ending:
         try:
             await self._wait_in_line()
-            if self._cancel is None:
-                ending = await self._run_with_retries()
-            else:
-                ending = encode_ending(None, TurnCancelled(self._cancel["reason"]))
+            ending = self._dropped() if "carried" not in submission else None
+            ending = ending or await self._run_with_retries()
         except (ActivityError, asyncio.CancelledError) as error:
             ending = encode_ending(None, _explain(error))
 
         # A turn that was never called just ends, and its conversation finds it gone. To leave
         # unasked could cross with the call, which stalls both workflows for seconds.
         self._ended = True
+        if submission.get("at", 0) > workflow.time():
+            await _signal(self._conversation, payloads.SCHEDULE, self._name, None)
         while self._go:  # It may be put in line and called again meanwhile.
             self._go = False
             await _signal(self._conversation, payloads.LEAVE, self._name)
         return ending
 
-    async def _wait_in_line(self) -> None:
-        def is_called() -> bool:
-            return self._go or self._cancel is not None
+    def _dropped(self) -> Ending | None:
+        """A cancel ends a prompt that has not begun. A later part has an answer to store."""
+        if self._cancel is None or (
+            continues(self._submission) and "retry_for" in self._submission
+        ):
+            return None
+        return encode_ending(None, TurnCancelled(self._cancel["reason"]))
 
-        try:
-            await workflow.wait_condition(is_called, timeout=self._submission["takeover_after"])
-        except TimeoutError:
-            await self._join()  # Its client may have died before it could. Twice does no harm.
-            await workflow.wait_condition(is_called)
+    def _is_called(self) -> bool:
+        return self._go or self._dropped() is not None
+
+    async def _wait_in_line(self) -> None:
+        # A wake joins by itself. So does a turn whose client may have died before it could tell
+        # the conversation, since twice does no harm.
+        given = self._submission
+        margin = 0 if "wake" in given and "at" in given else given["takeover_after"]
+        if not await _wait(self._is_called, max(given.get("at", 0) - workflow.time(), 0) + margin):
+            await self._join()
+            await workflow.wait_condition(self._is_called)
 
     async def _join(self) -> None:
         """Signal-with-start, which a workflow does not have."""
-        while not await _signal(self._conversation, payloads.JOIN, self._name):
+        while not await _signal(self._conversation, payloads.JOIN, *join_args(self._submission)):
             with contextlib.suppress(WorkflowAlreadyStartedError):
                 await workflow.start_child_workflow(
                     payloads.CONVERSATION,
-                    Line(turns=[self._name]),
+                    {"turns": [self._name]},
                     id=self._conversation,
                     task_timeout=workflow.info().task_timeout,
                     cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
@@ -136,35 +234,48 @@ class TurnWorkflow:
                 return
 
     async def _run_with_retries(self) -> Ending:
-        ending = await self._run(0)
-        for retries, wait in enumerate(_API_WAITS, 1):
+        """Before there was `retry_for`, the workflow itself went on after an `ApiError`."""
+        ending = await self._run()
+        for pause in () if "retry_for" in self._submission else _API_WAITS:
             error = ending["error"] or {}
             hint = error.get("retry_after") or 0
             if not error.get("retryable") or hint > _MAX_RETRY_AFTER:
                 break
-            with contextlib.suppress(TimeoutError):
-                await workflow.wait_condition(
-                    lambda: self._cancel is not None, timeout=max(wait, hint)
-                )
-            spent, ending = from_dict(ending["usage"]), await self._run(retries)
-            ending["usage"] = to_dict(spent + from_dict(ending["usage"]))
+            await _wait(lambda: self._cancel is not None, max(pause, hint))
+            ending = await self._run()
         return ending
 
-    async def _run(self, retries: int) -> Ending:
-        # A cancel leaves this be: only a worker can tell whether the turn has already finished.
+    async def _run(self) -> Ending:
         given = self._submission
-        ending: Ending = await workflow.execute_activity(
-            payloads.RUN,
-            Job(session_id=given["session_id"], turn_id=given["turn_id"], retries=retries),
-            start_to_close_timeout=timedelta(days=365),
-            heartbeat_timeout=timedelta(seconds=given["takeover_after"]),
-            retry_policy=_TAKEOVERS,
-        )
-        return ending
+        while True:
+            # A cancel leaves this be: only a worker can tell whether the turn has already finished.
+            outcome = await workflow.execute_activity(
+                payloads.RUN,
+                {key: value for key, value in given.items() if key in RunInput.__annotations__},
+                start_to_close_timeout=timedelta(days=365),
+                heartbeat_timeout=timedelta(seconds=given["takeover_after"]),
+                retry_policy=_TAKEOVERS,
+            )
+            if "stop_reason" in outcome:
+                return cast(Ending, outcome)
+            if dropped := await self._wait_for_next_try(outcome):
+                return dropped
+            if _is_long():
+                workflow.continue_as_new({**given, "carried": (self._cancel, self._asides)})
+
+    async def _wait_for_next_try(self, later: Later) -> Ending | None:
+        if later["until"] is not None:
+            await _wait(lambda: self._cancel is not None, later["until"] - workflow.time())
+            return None
+        self._go, self._asides = False, self._asides + 1
+        aside = self._name, self._asides, later["held"]
+        await _signal(self._conversation, payloads.STEP_ASIDE, *aside)
+        await workflow.wait_condition(self._is_called)
+        return self._dropped()
 
     @workflow.signal(name=payloads.GO)
-    def go(self) -> None:
-        self._go = True
+    def go(self, asides: int = 0) -> None:
+        self._go = self._go or asides == self._asides or self._ended
 
     @workflow.signal(name=payloads.CANCEL)
     def cancel(self, cancel: Cancel) -> None:
@@ -174,11 +285,27 @@ class TurnWorkflow:
     def orders(self) -> Orders | None:
         if self._ended:
             return None
-        return Orders(submission=self._submission, cancel=self._cancel)
+        at = workflow.info().workflow_start_time.timestamp()
+        return Orders(submission=self._submission, cancel=self._cancel, submitted_at=at)
+
+
+def join_args(submission: Submission) -> list[object]:
+    """The arguments of `JOIN`. Even a full line takes an answer or a wake."""
+    name = payloads.turn_workflow(submission["session_id"], submission["turn_id"])
+    return [name, True] if continues(submission) and "retry_for" in submission else [name]
 
 
 def _is_long() -> bool:
     return workflow.info().get_current_history_length() > _MAX_EVENTS
+
+
+async def _wait(condition: Callable[[], bool], seconds: float) -> bool:
+    """Wait on a timer of Temporal's, which takes up to a century. False if it ran out."""
+    try:
+        await workflow.wait_condition(condition, timeout=min(max(seconds, 0.001), 36_500 * _DAY))
+    except TimeoutError:
+        return False
+    return True
 
 
 async def _signal(workflow_id: str, name: str, *args: object) -> bool:
@@ -190,11 +317,13 @@ async def _signal(workflow_id: str, name: str, *args: object) -> bool:
     return True
 
 
+async def _turn_away(turn: str, what: str) -> None:
+    reason = f"its conversation has {_MAX_TURNS:,} {what}; submit a new one later"
+    await _signal(turn, payloads.CANCEL, Cancel(reason=reason))
+
+
 def _explain(error: BaseException) -> Exception:
     if is_cancelled_exception(error):
         return TurnCancelled("its workflow was cancelled")
-    return SessionError(
-        f"no worker could finish the turn in {_TAKEOVERS.maximum_attempts} tries; "
-        f"check their logs and the store. The last try ended with: {error.__cause__}",
-        kind=SessionErrorKind.PROCESS,
-    )
+    message = f"Temporal gave the turn up; see the workers' logs ({error.__cause__})"
+    return SessionError(message, kind="process")

@@ -76,6 +76,8 @@ async def sleep(
 
 
 async def approve(call):
+    if call.id == "urgent":
+        return Suspend(until=timedelta(seconds=2))
     return Suspend() if call.name == "refund" else True
 
 
@@ -86,6 +88,12 @@ def stubborn(context: ToolContext) -> str:
     while not is_released(context.session_id):
         time.sleep(0.02)
     return "done"
+
+
+@tool
+async def crash() -> str:
+    """End the process."""
+    os._exit(70)
 
 
 class Buggy(Plugin):
@@ -128,11 +136,12 @@ async def factory():
                 name="helper",
                 description="Ask a helper.",
             )
+            extra = [sleep, helper] * ("sleepy" in name) + [crash] * ("poison" in name)
             return BareLoop(
                 client,
                 journal=None if "no_journal" in name else journal,
                 system=system,
-                tools=[charge, stubborn, refund, *[sleep, helper] * ("sleepy" in name)],
+                tools=[charge, stubborn, refund, *extra],
                 approve=approve,
                 compactor=Forgetful() if "compacted" in name else None,
                 on_event=on_event,

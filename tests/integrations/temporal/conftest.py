@@ -1,6 +1,7 @@
 """One PostgreSQL, one Temporal, one model and two workers, which all of these tests share."""
 
 import functools
+import re
 
 import pytest
 
@@ -9,9 +10,15 @@ from bareloop.integrations.temporal import open_temporal
 from bareloop.testing import fault_server_in_thread
 from tests.integrations.temporal.servers import Workers, run_temporal
 from tests.postgres import run_postgres
-from tests.runner.chats import Cluster, chat_maker, until  # noqa: F401
+from tests.runner.chats import Cluster, chat_maker, read_until, until
 
 TAKEOVER = 3
+# By default the server rounds a timer up to a second, and takes many to delete a workflow.
+PROMPTLY = [
+    'history.timerProcessorMaxTimeShift="100ms"',
+    'history.transferProcessorUpdateAckInterval="1s"',
+    'history.visibilityProcessorUpdateAckInterval="1s"',
+]
 
 
 @pytest.fixture(scope="package")
@@ -19,7 +26,7 @@ def shared_cluster(tmp_path_factory):
     cluster = Cluster()
     with (
         run_postgres(fsync="off") as cluster.postgres,
-        run_temporal() as server,
+        run_temporal(*PROMPTLY) as server,
         fault_server_in_thread(default=cluster.answer) as cluster.model,
     ):
         cluster.address = server.address
@@ -30,7 +37,7 @@ def shared_cluster(tmp_path_factory):
             address=cluster.address,
             store=cluster.url,
             model_url=cluster.model.base_url("openai-chat"),
-            flags=[f"--takeover-after={TAKEOVER}", "--grace=3", "--progress-every=0.1"],
+            flags=[f"--takeover-after={TAKEOVER}", "--grace=3"],
         )
         try:
             yield cluster
@@ -74,12 +81,12 @@ def chats(cluster, runner, request):
     return chat_maker(cluster, runner, request.node.name)
 
 
-async def until_progress(turn, condition):
-    async for progress in turn.follow():
-        if condition(progress):
-            return progress
-    pytest.fail(f"the turn ended first: {await turn.output()}")
-
-
 async def until_it_says(turn, text):
-    await until_progress(turn, lambda progress: progress.text == text)
+    async with turn.watch() as events:
+        await read_until(events, text)
+
+
+async def until_left(cluster, turn, why):
+    """Until a worker has given the turn back to Temporal for this reason."""
+    said = re.compile(f"{turn.session_id}/{turn.turn_id} is left: .*{why}")
+    await until(lambda: any(said.search(each.log) for each in cluster.workers.alive))

@@ -46,10 +46,11 @@ class Child:
 
 
 @contextlib.contextmanager
-def run_temporal():
+def run_temporal(*settings):
     """Gives the server, with its `address`. It has no web page, and its state is in memory."""
     command = [program("temporal"), "server", "start-dev", "--headless", "--ip=127.0.0.1"]
-    command += ["--dynamic-config-value=frontend.enableServerVersionCheck=false"]
+    for setting in "frontend.enableServerVersionCheck=false", *settings:
+        command += [f"--dynamic-config-value={setting}"]
     with (
         kept_port() as port,
         kept_port() as http,

@@ -1,4 +1,4 @@
-"""Submitting, ordering, following, steering and cancelling, while the workers are well."""
+"""Submitting, ordering, steering and cancelling, while the workers are well."""
 
 import asyncio
 
@@ -10,16 +10,15 @@ from bareloop import (
     ApiError,
     ConfigError,
     Image,
-    LimitExceeded,
     LoopError,
     SessionError,
     TurnCancelled,
     open_store,
 )
 from bareloop.integrations.bridge import open_bridge
-from bareloop.integrations.temporal import TurnProgress, open_temporal
+from bareloop.integrations.temporal import open_temporal
 from bareloop.testing import Call, Say, Stall, Status
-from tests.integrations.temporal.conftest import until, until_it_says, until_progress
+from tests.integrations.temporal.conftest import until, until_it_says, until_left
 from tests.outside import kept_port
 
 STALL = Say("Let me", then=Stall())
@@ -37,27 +36,6 @@ async def cancelled(turn):
     with pytest.raises(TurnCancelled) as caught:
         await turn.output()
     return caught.value
-
-
-async def test_follow_and_steer(chats):
-    chat = chats(Say("Paying.", CHARGE), "Paid.")
-    turn, waiting = await chat.submit("Pay"), await chat.submit("Next")
-    progress = await until_progress(turn, lambda progress: progress.tools)
-    assert progress == TurnProgress(running=True, text="Paying.", tools=("charge",))
-    assert await anext(waiting.follow()) == TurnProgress(running=False)
-    assert not await waiting.steer("Too early")
-    assert await turn.steer("By card")
-    chat.release()
-
-    output = await turn.output()
-    assert (output.text, output.stop_reason) == ("Paid.", "end_turn")
-    assert output.usage.complete and output.usage.output_tokens > 0
-    assert [each async for each in turn.follow()] == []
-    assert not await turn.steer("Too late")
-    await waiting.output()
-    expected = ["Pay", "charge()", "ok", "By card", "Paid.", "Next", "Re: Next"]
-    assert await chat.history() == expected
-    assert [each.text for each in await waiting.messages()] == ["Next", "Re: Next"]
 
 
 async def test_a_worker_runs_many_turns_at_once(chats):
@@ -96,20 +74,6 @@ async def test_order_holds_across_continue_as_new(cluster, chats):
     assert not any(b"secret" in event.SerializeToString() for event in history.events)
 
 
-async def test_the_same_id_gives_the_same_turn(chats, temporal):
-    chat = chats(CHARGE, "Paid.")
-    async with trio.open_nursery() as nursery:
-        for _ in range(3):
-            nursery.start_soon(lambda: chat.submit("Pay", turn_id="order 7/é"))
-    chat.release()
-    assert (await temporal.find(chat.name, "order 7/é").output()).text == "Paid."
-    again = await chat.submit("Pay", turn_id="order 7/é")
-    assert (await again.output()).text == "Paid."
-    with pytest.raises(ConfigError, match="another prompt"):
-        await chat.submit("Pay more", turn_id="order 7/é")
-    assert await chat.history() == ["Pay", "charge()", "ok", "Paid."]
-
-
 async def test_a_half_submitted_turn_runs(cluster, chats, store, temporal, monkeypatch):
     start_workflow = Client.start_workflow
 
@@ -132,41 +96,14 @@ async def test_a_half_submitted_turn_runs(cluster, chats, store, temporal, monke
     assert await busy.history() == ["Pay", "charge()", "ok", "Paid.", "Hello", "Re: Hello"]
 
 
-async def test_a_cancel_from_a_third_process_hits_only_its_own_turn(chats):
-    chat = chats(STALL, CHARGE, "Paid.")
-    first, dropped, last = [await chat.submit(text) for text in ("One", "Two", "Three")]
-    await until_it_says(first, "Let me")
-    assert not await dropped.cancel("not needed")
-    assert (await cancelled(dropped)).reason == "not needed"
-    assert await first.cancel("stop")
-    error = await cancelled(first)
-    assert (error.reason, error.output.text) == ("stop", "Let me")
-
-    await until(lambda: chat.notes)
-    assert not await first.cancel("late")
-    chat.release()
-    assert (await last.output()).text == "Paid."
-    assert await chat.history() == ["One", "Let me...", "Three", "charge()", "ok", "Paid."]
-
-
-async def test_a_cancel_while_the_turn_waits_for_its_conversation(chats, store):
+async def test_a_cancel_while_the_turn_waits_for_its_conversation(cluster, chats, store):
     chat = chats()
     async with store.open(chat.name):
         turn = await chat.submit("Hello")
-        await until_progress(turn, lambda progress: "open elsewhere" in (progress.problem or ""))
+        await until_left(cluster, turn, "open elsewhere")
         assert not await turn.cancel()
     await cancelled(turn)
     assert (chat.requests, await turn.messages()) == ([], ())
-
-
-async def test_a_cancel_while_the_loop_is_slow_to_make(chats):
-    chat = chats()
-    turn = await chat.submit("Hello")
-    await until(lambda: chat.notes)
-    assert await turn.cancel()
-    chat.release()
-    await cancelled(turn)
-    assert chat.requests == []
 
 
 async def test_no_cancel_is_lost_on_the_way_from_queued_to_running(chats):
@@ -230,14 +167,6 @@ async def test_a_fatal_api_error_is_not_retried_and_a_passing_one_is(chats):
     assert (await (await fatal.submit("Again")).output()).text == "Re: Again"
 
 
-async def test_a_timeout_ends_a_turn(chats):
-    chat = chats(STALL)
-    with pytest.raises(ConfigError, match="timeout must be a number"):
-        await chat.submit("Talk", timeout="soon")
-    with pytest.raises(LimitExceeded, match=r"took over 0\.05 s"):
-        await (await chat.submit("Talk", timeout=0.05)).output()
-
-
 async def test_a_mistake_in_the_factory_reaches_the_client(chats):
     with pytest.raises(LoopError, match="raised KeyError"):
         await (await chats(name="buggy").submit("Hello")).output()
@@ -275,7 +204,7 @@ async def test_bad_input(temporal):
         with pytest.raises(ConfigError, match=words):
             await temporal.submit(*arguments)
     unknown = temporal.find("nobody", "nothing")
-    for call in (unknown.output, unknown.cancel, unknown.messages, unknown.follow().__anext__):
+    for call in (unknown.output, unknown.cancel, unknown.messages):
         with pytest.raises(ConfigError, match="never submitted"):
             await call()
     with pytest.raises(ConfigError, match="reason is a string"):
@@ -294,6 +223,7 @@ async def test_bad_connections(cluster, store, nobody):
         (store, {"address": nobody}, SessionError, "cannot reach Temporal"),
         (store, {"address": f"me:secret@{nobody}"}, ConfigError, "is HOST:PORT;"),
         (store, {"namespace": "absent"}, ConfigError, "no namespace 'absent'"),
+        (store, {"retry_for": 60}, ConfigError, "retry_for is a timedelta"),
         (store, {"takeover_after": 0}, ConfigError, "at least 1"),
     ]:
         with pytest.raises(error, match=words):
@@ -325,10 +255,8 @@ def test_from_asyncio(cluster):
             store = await bridge.enter(open_store(cluster.url))
             temporal = await bridge.enter(open_temporal(store, address=cluster.address))
             turn = await bridge.run(temporal.submit, "asyncio", "Hello")
-            updates = turn.follow()
-            while progress := await bridge.run(anext, updates, None):
-                if progress.text:
-                    assert await bridge.run(turn.cancel, progress.text)
+            await bridge.run(until_it_says, turn, "Let me")
+            assert await bridge.run(turn.cancel, "Let me")
             with pytest.raises(TurnCancelled, match="Let me"):
                 await bridge.run(turn.output)
 

@@ -7,7 +7,8 @@ import trio
 
 from bareloop import Outcome, TurnCancelled
 from bareloop.testing import Call, Say, Stall, Status
-from tests.integrations.temporal.conftest import until, until_it_says
+from tests.integrations.temporal.conftest import until, until_it_says, until_left
+from tests.runner.chats import milestones, read_until, shown
 
 STALL = Say("Let me", then=Stall())
 CHARGE = Call("charge", {"wait": True})
@@ -20,16 +21,23 @@ def kill(cluster, worker):
 
 
 async def test_sigkill_mid_stream(cluster, chats):
-    chat = chats(STALL)
+    chat = chats(Say("Paying.", Call("charge")), STALL, "Paid.")
     first, second = await chat.submit("One"), await chat.submit("Two")
-    await until_it_says(first, "Let me")
-    assert await first.steer("In French")
-    kill(cluster, chat.worker)
+    async with first.watch() as events:
+        seen = await read_until(events, "Paying.|Let me")
+        assert await first.steer("In French")
+        kill(cluster, chat.worker)
+        async with first.watch() as meanwhile:
+            late = await read_until(meanwhile, "Paying.|")
+            late += [event async for event in meanwhile]
+        seen += [event async for event in events]
+    for view in seen, late:
+        assert shown(view) == "Paying.|Paid.|"
+        assert milestones(view).count("ToolFinished") == milestones(view).count("TurnStarted") == 1
 
-    output = await first.output()
-    assert (output.text, output.usage.complete) == ("Re: In French", False)
+    assert not (await first.output()).usage.complete
     assert (await second.output()).text == "Re: Two"
-    assert await chat.history() == ["One", "In French", "Re: In French", "Two", "Re: Two"]
+    assert (await chat.history())[2:] == ["ok", "In French", "Paid.", "Two", "Re: Two"]
 
 
 async def test_sigkill_mid_tool_when_the_prompt_has_been_compacted(cluster, chats):
@@ -66,7 +74,7 @@ async def test_cancels_and_prompts_outlast_every_worker(cluster, chats):
     assert await stuck.cancel("before")  # Its thread keeps it from leaving any trace of this.
     for worker in cluster.workers.alive:
         worker.kill()
-    assert not await streaming.cancel("after")
+    assert await streaming.cancel("after")
     later = await new.submit("Anyone?")
     await trio.to_thread.run_sync(cluster.workers.keep, 2)
 
@@ -104,6 +112,11 @@ async def test_a_paused_owner_wakes_after_a_takeover(cluster, chats):
 
 
 async def test_a_database_restart(cluster, chats):
+    async def expect_pending():  # These are only in the journal.
+        assert [call.id for call in (await waiting.output()).pending] == ["a"]
+
+    waiting, is_up = await chats(Call("refund", {"amount": 1}, "a")).submit("Refund"), False
+    await expect_pending()
     talking, paying = chats(STALL), chats(CHARGE, "Check your bank.")
     talk, pay = await talking.submit("Talk"), await paying.submit("Pay")
     await until(lambda: talking.requests and paying.notes)
@@ -113,11 +126,15 @@ async def test_a_database_restart(cluster, chats):
     await trio.to_thread.run_sync(lambda: cluster.postgres.stop(crash=True))
     try:
         meanwhile = await talking.submit("Still there?")
-        async for progress in talk.follow():
-            if "postgresql://127.0.0.1" in (progress.problem or ""):
-                break
+        await until_left(cluster, talk, "postgresql://127.0.0.1")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(expect_pending)
+            await trio.sleep(0.5)
+            await trio.to_thread.run_sync(cluster.postgres.start)
+            is_up = True
     finally:
-        await trio.to_thread.run_sync(cluster.postgres.start)
+        if not is_up:
+            await trio.to_thread.run_sync(cluster.postgres.start)
 
     assert (await pay.output()).text == "Check your bank."
     assert (await meanwhile.output()).text == "Re: Still there?"

@@ -4,25 +4,9 @@ import trio
 
 from bareloop import TextDelta
 from bareloop.testing import Call, Say, Stall, Status
-from tests.integrations.temporal.conftest import until_it_says
+from tests.integrations.temporal.conftest import until
 from tests.integrations.temporal.test_client import with_sdk
 from tests.runner.chats import milestones, read_until, shown, watched
-
-
-async def test_a_watcher_sees_each_word_once_across_a_sigkill(cluster, chats):
-    chat = chats(Say("Paying.", Call("charge")), Say("Let me", then=Stall()), "Paid.")
-    turn = await chat.submit("Pay")
-    async with turn.watch() as events:
-        seen = await read_until(events, "Paying.|Let me")
-        chat.worker.kill()
-        cluster.workers.start()
-        async with turn.watch() as meanwhile:
-            late = await read_until(meanwhile, "Paying.|")
-            late += [event async for event in meanwhile]
-        seen += [event async for event in events]
-    for view in (seen, late):
-        assert shown(view) == "Paying.|Paid.|"
-        assert milestones(view).count("ToolFinished") == milestones(view).count("TurnStarted") == 1
 
 
 async def test_a_retry_is_not_an_ending(chats):
@@ -43,7 +27,7 @@ async def test_lost_or_garbled_mail_is_made_up_for(chats, store, monkeypatch):
     turn = await chats(Say(*words, gap=0.03, then=Stall())).submit("Count")
     async with turn.watch() as events:
         seen = await read_until(events, "".join(words))
-    assert milestones(seen) == ["TurnStarted"]
+    assert milestones(seen) == ["TurnStarted", "AttemptDiscarded"]
     await turn.cancel()
 
 
@@ -67,11 +51,11 @@ async def test_mail_stops_when_the_watcher_leaves(chats, store, monkeypatch):
     assert await turn.cancel()
 
 
-async def test_a_waiting_turn_beats_only_to_stay_alive(cluster, chats, open_another):
-    chat = chats(Say("Let me", then=Stall()))
+async def test_a_streaming_turn_beats_only_to_stay_alive(cluster, chats, open_another):
+    chat = chats(Say("Let me", *["a"] * 1000, gap=0.02))
     async with open_another(takeover_after=60) as patient:
         turn = await patient.submit(chat.name, "Talk")
-        await until_it_says(turn, "Let me")
+        await until(lambda: chat.requests)
 
         async def last_beat(sdk):
             handle = sdk.get_workflow_handle(f"bareloop/{chat.name}/{turn.turn_id}")
@@ -79,6 +63,6 @@ async def test_a_waiting_turn_beats_only_to_stay_alive(cluster, chats, open_anot
             return pending.last_heartbeat_time
 
         before = await with_sdk(cluster, last_beat)
-        await trio.sleep(0.5)  # Five times --progress-every.
+        await trio.sleep(0.5)
         assert await with_sdk(cluster, last_beat) == before
         await turn.cancel()

@@ -43,7 +43,7 @@ async def test_an_edit_needs_no_worker(chats, open_another):
         web.begin(user("old", id="m"), name),
         web.begin(user("new", id="m"), name, messageId="m"),
     ):
-        assert [each.turn_id[:2] for each in await runner.line(name)] == ["m", "m~"]
+        assert [each.turn_id[:2] for each in await runner.line(name)] == ["m~"]
 
 
 async def test_the_id_of_a_dropped_message_can_be_used_again(chats, runner):

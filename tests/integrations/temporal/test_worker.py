@@ -59,9 +59,16 @@ def test_bad_arguments(arguments, words, monkeypatch):
         main(arguments)
 
 
-def test_version_1_histories_replay():
-    """They hold an API retry, cancels, a termination, a half submission and a continue-as-new."""
-    stored = json.loads(gzip.decompress(Path(__file__).with_name("version_1.json.gz").read_bytes()))
+@pytest.mark.parametrize("release", [1, 2, 3])
+def test_stored_histories_replay(release):
+    """Each sample is as its release ran it, so never record one again.
+
+    1. An API retry, cancels, a termination, a half submission and a continue-as-new.
+    2. Answers, a call that waits, queued prompts, and turns that were running or put aside.
+    3. Those again, with timers, deadlines, held prompts and a prompt that gave way to them.
+    """
+    sample = Path(__file__).with_name(f"version_{release}.json.gz")
+    stored = json.loads(gzip.decompress(sample.read_bytes()))
 
     async def replay():
         replayer = Replayer(workflows=[ConversationWorkflow, TurnWorkflow])
