@@ -3,8 +3,8 @@
 import contextlib
 import functools
 
-from bareloop.adapters import open_plain_nursery
 from bareloop.integrations.web import serve
+from bareloop.support import open_plain_nursery
 from bareloop.testing import Say, Stall
 from tests.integrations.web.site import Browser, text_of, user
 
@@ -44,6 +44,8 @@ async def test_an_edit_needs_no_worker(chats, open_another):
         web.begin(user("new", id="m"), name, messageId="m"),
     ):
         assert [each.turn_id[:2] for each in await runner.line(name)] == ["m~"]
+        prompt, reply = await web.messages(name)
+        assert (prompt["parts"][0]["text"], reply["metadata"]["status"]) == ("new", "queued")
 
 
 async def test_the_id_of_a_dropped_message_can_be_used_again(chats, runner):
