@@ -9,6 +9,7 @@ import hashlib
 import os
 import resource
 import sqlite3
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -24,13 +25,20 @@ import trio
 from bareloop import (
     BareLoop,
     Compacted,
+    Emit,
     File,
     Journal,
+    Message,
     Record,
+    Reply,
+    Request,
+    Role,
     Runner,
     SlidingWindow,
+    StopReason,
     Suspend,
     ToolContext,
+    Usage,
     open_runner,
     open_store,
     tool,
@@ -53,9 +61,17 @@ async def rest(context: ToolContext) -> str | Suspend:
     return "rested" if context.wake else Suspend(until=timedelta(days=30))
 
 
-def maker(reply: Step = TEXT) -> Callable[[Journal], BareLoop]:
+class Canned:
+    """A client that costs next to nothing, where a scripted one checks the whole history."""
+
+    async def send(self, request: Request, emit: Emit, /) -> Reply:
+        return Reply(Message(Role.ASSISTANT, TEXT), StopReason.END_TURN, Usage())
+
+
+def maker(reply: Step | None = None) -> Callable[[Journal], BareLoop]:
     def make_loop(journal: Journal) -> BareLoop:
-        client, compactor = ScriptedClient(default=reply), SlidingWindow(context_window=8000)
+        client = Canned() if reply is None else ScriptedClient(default=reply)
+        compactor = SlidingWindow(context_window=8000)
         return BareLoop(client, journal=journal, compactor=compactor, tools=[rest])
 
     return make_loop
@@ -124,7 +140,7 @@ async def past(folder: Path, scale: int) -> Rows:
 
 async def size(folder: Path, scale: int) -> Rows:
     """How the file grows with the turns, and with a PDF that every compaction keeps."""
-    turns, pdf = 4000 // scale, File(b"%PDF-1.4\n" + os.urandom(1_000_000), "a.pdf")
+    turns, pdf = 2000 // scale, File(b"%PDF-1.4\n" + os.urandom(1_000_000), "a.pdf")
     sizes = []
     for n, (count, first) in enumerate([(turns // 4, None), (turns, None), (turns, pdf)]):
         await fill(path := folder / f"size-{n}.db", count, first)
@@ -234,6 +250,7 @@ def main() -> None:
     if unknown := set(args.parts) - PARTS.keys():
         parser.error(f"there is no {min(unknown)!r}; choose from {', '.join(PARTS)}")
     for name in args.parts or PARTS:
+        print(f"measuring {name}", file=sys.stderr)
         with tempfile.TemporaryDirectory() as folder:
             rows += trio.run(PARTS[name], Path(folder), 50 if args.quick else 1)
     print(table(["Work", "Measured"], rows))
