@@ -149,15 +149,16 @@ class Scheduler:
         self._cut_off.pop(session_id, None)
 
     async def _run_first(self, session_id: str) -> bool:
-        """Returns whether there was a turn that could run."""
-        if (turn_id := await self._first(session_id)) is None:
+        """Returns whether to look at the line again. What joins it meanwhile wakes it anyway."""
+        line = await self._table.line(session_id, _now(), scheduled=False)
+        if (turn_id := _runnable(line)) is None:
             return False
-        job = None
+        job, has_ended = None, False
         try:
             async with self._store.open(session_id) as journal:
                 self.jobs[session_id] = job = self._make_job(session_id, turn_id)
                 self._table.changes.tell(session_id)
-                await self._run(job, journal)
+                has_ended = await self._run(job, journal)
         except Damaged as error:
             logger.error("the turn %r of %r failed: %s", turn_id, session_id, error)
             remains = {"digest": None}
@@ -172,12 +173,10 @@ class Scheduler:
                 del self.jobs[session_id]
                 self._job_ended.unpark_all()
             self._table.changes.tell(session_id)
-        return True
+        return len(line) > 1 or not has_ended
 
-    async def _first(self, session_id: str) -> str | None:
-        return _runnable(await self._table.line(session_id, _now(), scheduled=False))
-
-    async def _run(self, job: Job, journal: Journal) -> None:
+    async def _run(self, job: Job, journal: Journal) -> bool:
+        """Run a job and store what came of it. Returns whether that was an ending."""
         session_id, turn_id, table = journal.session_id, job.control.turn_id, self._table
         remains: dict[str, Any] = {}
 
@@ -212,6 +211,7 @@ class Scheduler:
             await table.hold(session_id, turn_id, await table.position(session_id))
         elif outcome.begun:
             await table.postpone(session_id, turn_id, notes=outcome.notes, until=outcome.until)
+        return not isinstance(outcome, Postponed)
 
 
 async def add_request(store: Store, request: TurnRequest, *, most: int = 2**31) -> bool:
