@@ -110,6 +110,14 @@ class Job(Plugin):
 
     inheritable = is_guard = False
 
+    # These are set as `run` gets to them.
+    _journal: "_WatchedJournal"
+    _request: TurnRequest
+    _line: Sequence[InLine]
+    _stored: StoredTurn
+    _is_retry: bool
+    _failing: Sequence[float] | None  # Since when `make_loop` has failed, and how often.
+
     def __init__(
         self,
         store: Store,
@@ -162,6 +170,7 @@ class Job(Plugin):
                     return await self._decide(briefing, begin)
             return Postponed(self.notes)
         finally:
+            self.control.end(StopReason.STOPPED)  # So that a later cancel knows it came too late.
             self._has_progressed.set()
             watched.attach(None)
 
@@ -177,9 +186,8 @@ class Job(Plugin):
         """Give the watchers the last event, once the engine has kept the ending."""
         turn_id = self.control.turn_id
         self.event(TurnStarted(turn_id=turn_id))
-        self.log.append(
-            evolve(last_event(ending, turn_id), round=self._last.round if self._last else 0)
-        )
+        assert self._last is not None
+        self.log.append(evolve(last_event(ending, turn_id), round=self._last.round))
 
     # As the turn's outermost plugin
 
@@ -218,7 +226,8 @@ class Job(Plugin):
         )
         if journal.position != request.get("position"):
             await self._catch_up()
-        if stored.ending and self._next_try() is None:
+        is_to_withdraw = self.control.stopping and not (stored.is_over or stored.left_behind)
+        if stored.ending and self._next_try() is None and not is_to_withdraw:
             return self._with_deadline(stored.as_ending())
         is_new = not (stored.began or self.notes or self.control.stopping)
         if is_new and (postponed := await self._give_way()):
@@ -234,15 +243,15 @@ class Job(Plugin):
             with self.control.waiting():
                 await _this_process().wait_to_run_apart(self._has_progressed)
         notes: Notes = {"deaths": deaths, "calls": stored.finished_calls}
-        self._failing: Sequence[float] | None = self.notes.get("failing")
+        self._failing = self.notes.get("failing")
         with trio.CancelScope(shield=True):  # Or a hand-over could be taken for a death.
             if not await begin(notes | {"process": _this_process().name}):
                 return Postponed({})
             self._is_retry, self.notes = bool(self.notes), notes
 
         outcome = None if self.control.stopping else await self._attempt(has_died)
-        # Without a loop, nothing else has acted on a cancel. A later one must be told "too late".
-        if not self.control.started and not self.control.end(StopReason.STOPPED):
+        # If no loop ran, nothing has acted on a cancel that came meanwhile.
+        if self.control.stopping and not self.control.started:
             return await self._close()
         assert outcome is not None
         return outcome if isinstance(outcome, Postponed) else self._with_deadline(outcome)
@@ -296,8 +305,10 @@ class Job(Plugin):
         except _HandedOver:
             return Postponed(self.notes)
         except LoopError as error:
-            if self.unsaved is not None or isinstance(error, Damaged):
+            if isinstance(error, Damaged):
                 raise
+            if self.unsaved is not None:
+                raise SessionError(f"the turn could not be stored: {error}", kind="store") from None
             self._journal.load()  # This raises if the conversation was lost.
             if isinstance(error, SessionError) and (postponed := self._try_later(error)):
                 return postponed

@@ -234,7 +234,8 @@ class SubmittedTurn(Generic[T_co]):
             if error.kind != "owned":
                 raise
             return False
-        if any(each.state != "scheduled" for each in await self._engine.line(self.session_id)):
+        line = await self._engine.line(self.session_id)
+        if any(each.state != "scheduled" and not continues(each.outline) for each in line):
             await stored.catch_up()  # A wake makes the engine look at the prompts that were held.
             await self._engine.enqueue(wake_request(self.session_id, stored.position))
         self._store.submissions.changes.tell(self.session_id)

@@ -220,6 +220,23 @@ async def test_a_turn_that_ended_in_an_api_error_is_not_run_again(
     assert len(chat.requests) == 1
 
 
+async def test_a_cancel_counts_though_a_crash_hid_the_suspension(
+    cluster, store, open_another, tmp_path
+):
+    async with open_another() as runner:
+        chat = chat_maker(cluster, runner, "hidden")(Call("refund", {"amount": 1}))
+        async with store.open(chat.name):
+            turn = await chat.submit("Refund")
+            [(request,)] = sql(tmp_path, "SELECT submission FROM bareloop_submissions")
+        await turn.output()
+    sql(tmp_path, "UPDATE bareloop_submissions SET ending = NULL, submission = ?", request)
+    await store.submissions.request_cancel(chat.name, turn.turn_id, {"reason": "enough"})
+    async with open_another() as runner:
+        with pytest.raises(TurnCancelled, match="enough"):
+            await runner.find(chat.name, turn.turn_id).final_output()
+    assert await chat.history() == ["Refund", "refund()", "not_started"]
+
+
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
 async def test_two_runners_share_a_store(cluster, make_loop, tmp_path, request, database):
     where = tmp_path / "a.db" if database == "sqlite" else request.getfixturevalue("postgres_url")
