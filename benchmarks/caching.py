@@ -91,23 +91,40 @@ def _items(body: dict[str, Any]) -> Iterator[str]:
         yield from map(json.dumps, value if isinstance(value, list) else [value])
 
 
-async def cached(bench: Bench) -> Figures:
+class PrefixCache:
     """A tool or message is served if an earlier request had it, and all before it, unchanged."""
+
+    def __init__(self) -> None:
+        #: The requests, other than for summaries, that did not begin with the one before.
+        self.breaks = 0
+        self._known: dict[str, Any] = {}  # A tree of all the prompts so far.
+        self._sent = self._served = 0
+        self._last: list[str] = []
+
+    def add(self, request: Received) -> None:
+        items, node = list(_items(request.json)), self._known
+        for item in items:
+            self._sent += len(item)
+            self._served += len(item) * (item in node)
+            node = node.setdefault(item, {})
+        if request.tools:
+            self.breaks += items[: len(self._last)] != self._last
+            self._last = items
+
+    @property
+    def percent_served(self) -> float:
+        return 100 * self._served / self._sent
+
+
+async def cached(bench: Bench) -> Figures:
     figures = {}
     for wire in ("openai-chat", *WIRES):
         requests, compactions = await _converse(bench, wire)
-        known: dict[str, Any] = {}  # A tree of all the prompts so far.
-        sent = served = breaks = 0
-        last: list[str] = []
+        cache = PrefixCache()
         for request in requests:
-            items, node = list(_items(request.json)), known
-            for item in items:
-                sent, served = sent + len(item), served + len(item) * (item in node)
-                node = node.setdefault(item, {})
-            if request.tools:
-                breaks, last = breaks + (items[: len(last)] != last), items
-        figures[f"{wire} %"] = 100 * served / sent
-        figures[f"{wire} breaks"] = breaks
+            cache.add(request)
+        figures[f"{wire} %"] = cache.percent_served
+        figures[f"{wire} breaks"] = cache.breaks
         figures[f"{wire} compactions"] = compactions
     return figures
 

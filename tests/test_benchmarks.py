@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 import bareloop
-from benchmarks import page, runner
+from benchmarks import context, page, runner
 from benchmarks.bench import Bench
 from benchmarks.measurements import MEASUREMENTS
 from benchmarks.orders import RESULT, Incomplete, Order, Reader
@@ -99,6 +99,29 @@ async def test_a_result_that_is_not_sent_back_whole_fails_the_run(url, monkeypat
         monkeypatch.setattr("benchmarks.bench.RESULT", RESULT[:-1])
         with pytest.raises(Incomplete, match="tool calls"):
             await agent.run(Order(rounds=3))
+
+
+@pytest.mark.parametrize("wire", ["openai-chat", *WIRES])
+async def test_the_context_stays_small_cached_and_searchable(wire):
+    sizes = context.ContextSizes(needs=1, rounds=24, result_chars=2_000, window=8_000, facts=2)
+    figures = await context.on_wire(wire, sizes)
+    assert figures["% of it after a search, at most"] < 15
+    assert figures["Fresh needs of 1 whose tool was found"] == 1
+    assert figures["% that a cache can serve"] > figures["The same without clearing"]
+    assert figures["Requests for a summary"] <= figures["As many without clearing"] / 2 != 0
+    assert figures["Facts of 2 found"] == figures["Facts of 2 found after a restart"] == 2
+
+
+async def test_a_search_finds_no_fewer_tools_than_the_page_says():
+    figures = await context.tools_on_demand("gemini", context.ContextSizes())
+    assert figures["First needs of 30 whose tool was found"] >= 29
+    assert figures["Fresh needs of 30 whose tool was found"] >= 19
+
+
+@pytest.mark.parametrize("stored", [False, True])
+async def test_the_timed_search_reaches_the_first_turn(stored):
+    figures = await context.search_cost(context.ContextSizes(turns=60), stored=stored)
+    assert list(figures)[:2] == ["µs of CPU per turn, at 6", "µs of CPU per turn, at 60"]
 
 
 def test_targets_compare_samples_pass_by_pass_and_say_by_how_much():

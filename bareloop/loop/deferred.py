@@ -6,6 +6,7 @@ which is why it lasts through compactions and restarts, and follows a rewind.
 """
 
 import contextlib
+import math
 import re
 import sqlite3
 from collections import Counter
@@ -27,9 +28,40 @@ _QUERY_WORDS = 200
 _FILLER_WORDS = (
     "a about all an and any are as at be by can do does for from has have how i in into is it its "
     "me my need of on or our some that the their them there this to tool us want we what which "
-    "with you your"
+    "with you your been he her his one out she they up was were when where while who why"
 )
 _FILLERS = frozenset(_FILLER_WORDS.split())
+# On each line are words that tools and requests use for one action or thing.
+_SYNONYMS = """\
+create make new add open start write
+get read fetch retrieve show see view look inspect describe
+list show enumerate browse
+search find look query locate
+update edit change modify set alter rename
+delete remove erase drop discard trash rid
+send post tell notify announce say message
+run execute invoke launch trigger
+stop cancel terminate kill abort end close
+undo revert restore rollback recover
+share grant let allow permit access permission
+copy duplicate clone fork
+download export save
+upload import attach
+reserve book schedule
+reply answer respond comment
+user person people member colleague coworker teammate someone
+issue bug ticket task problem
+error exception failure crash
+email mail inbox
+meeting event appointment
+image picture photo screenshot
+folder directory
+repository repo
+database db sql
+payment charge money pay
+url link address website site
+previous earlier old last history
+"""
 
 
 @define
@@ -50,10 +82,12 @@ def find_tools(
     tools = context.rounds.tools.values()
     specs = [each.spec for each in tools if each.defer and each.name not in state.withheld]
     if not (found := rank(query, specs)[:_FOUND_AT_ONCE]):
-        return "No tool matches. Search again with other words."
+        # A need may share no word with its tool, and the model can still tell it by its name.
+        names = ", ".join([spec.name for spec in specs])
+        return f"No tool matches. To load one of these, search for its name: {names}"
     state.found += [spec.name for spec in found if spec.name not in state.found]
     lines = [f"- {spec.name}: {' '.join(spec.description.split())[:200]}" for spec in found]
-    return "\n".join(["You can now call these. If none fits, search with other words.", *lines])
+    return "\n".join(["You can now call these. If none fits, search for * to list all.", *lines])
 
 
 class DeferredTools(Plugin):
@@ -92,21 +126,40 @@ class DeferredTools(Plugin):
 
 
 def rank(query: str, specs: Sequence[ToolSpec]) -> list[ToolSpec]:
-    """The tools that share word stems with the query, the best first. One that it names leads."""
+    """The tools that match the query, the best first. One that it names leads."""
     named = set(re.findall(r"[\w-]+", query))
     best = [at for at, spec in enumerate(specs) if spec.name in named]
     best = [at for at in best if len(named) == 1 or len(_words(specs[at].name)) > 1]
     if words := list(dict.fromkeys(_words(query)))[:_QUERY_WORDS]:
-        # SQLite's full-text search brings the stemmer and the BM25 ranking.
-        with contextlib.closing(sqlite3.connect(":memory:")) as db:
-            db.execute("CREATE VIRTUAL TABLE t USING fts5(name, text, more, tokenize=porter)")
-            for at, spec in enumerate(specs):
-                texts = spec.name, spec.description, " ".join(_texts_in(spec.parameters))
-                row = at, *[" ".join(_words(text)) for text in texts]
-                db.execute("INSERT INTO t (rowid, name, text, more) VALUES (?, ?, ?, ?)", row)
-            search = "SELECT rowid FROM t WHERE t MATCH ? ORDER BY bm25(t, 3, 1, 0.3), rowid"
-            best += [at for (at,) in db.execute(search, [" OR ".join(f'"{w}"' for w in words)])]
+        scores = _scores(words, specs)
+        best += sorted(scores, key=lambda at: (-scores[at], at))
     return [specs[at] for at in dict.fromkeys(best)]
+
+
+def _scores(words: list[str], specs: Sequence[ToolSpec]) -> dict[int, float]:
+    """By each tool's index. SQLite's full-text search brings the stemmer and the BM25 ranking."""
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        db.execute("CREATE VIRTUAL TABLE tools USING fts5(name, text, more, tokenize=porter)")
+        for at, spec in enumerate(specs):
+            texts = spec.name, spec.description, " ".join(_texts_in(spec.parameters))
+            row = at, *[" ".join(_words(text)) for text in texts]
+            db.execute("INSERT INTO tools (rowid, name, text, more) VALUES (?, ?, ?, ?)", row)
+        search = "SELECT rowid, -bm25(tools, 3, 1, 0.3) FROM tools(?)"
+        scores = dict(db.execute(search, [_any_of(words)]))
+
+        db.execute("CREATE VIRTUAL TABLE synonyms USING fts5(line, tokenize=porter)")
+        db.executemany("INSERT INTO synonyms VALUES (?)", zip(_SYNONYMS.splitlines()))
+        for (line,) in db.execute("SELECT line FROM synonyms(?)", [_any_of(words)]):
+            # A line counts as one more word of the query, and for less the more tools have it.
+            match = f"{{name text}}: ({_any_of(line.split())})"
+            found = db.execute("SELECT rowid FROM tools(?)", [match]).fetchall()
+            for (at,) in found:
+                scores[at] = scores.get(at, 0) + math.log(len(specs) / len(found))
+    return scores
+
+
+def _any_of(words: list[str]) -> str:
+    return " OR ".join(f'"{word}"' for word in words)
 
 
 def _words(text: str) -> list[str]:

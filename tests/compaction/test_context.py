@@ -99,10 +99,16 @@ async def test_a_rewind_unloads_and_a_forced_choice_needs_no_search():
     ]
 
 
-@pytest.mark.parametrize("query", ["", '" OR * NEAR(', "zebra", "the"])
-async def test_a_query_that_matches_nothing_is_no_error(query):
+@pytest.mark.parametrize("query", ["", "*", '" OR * NEAR(', "zebra", "the"])
+async def test_a_query_that_matches_nothing_lists_the_names(query):
     result = await call(BareLoop(obeying(), tools=CATALOGUE), "find_tools", query=query)
     assert (result.outcome, result.text[:15]) == ("ok", "No tool matches")
+    assert result.text.endswith("refundPayment, list_invoices, send_mail, weather")
+
+
+async def test_a_tool_is_found_by_a_synonym():
+    result = await call(BareLoop(obeying(), tools=CATALOGUE), "find_tools", query="notifying")
+    assert "- send_mail" in result.text
 
 
 async def test_a_withheld_tool_is_not_found_even_if_the_search_runs_after_a_restart():
