@@ -25,7 +25,9 @@ _MOST_BUFFERED_CHUNKS = 1 << 14
 class Borrowed:
     """The user's client, with its own pool, proxy, certificates, headers, auth and hooks."""
 
-    def __init__(self, client: Any, proxy: httpx.Proxy | None = None) -> None:
+    proxy = None  # If it has one, httpx does not tell.
+
+    def __init__(self, client: Any) -> None:
         # Whoever has a client of httpx2 has imported it.
         libraries = filter(None, (httpx, sys.modules.get("httpx2")))
         library = next((each for each in libraries if isinstance(client, each.AsyncClient)), None)
@@ -33,7 +35,7 @@ class Borrowed:
             raise ConfigError(
                 f"http_client must be an open httpx.AsyncClient, or one of httpx2, not {client!r}"
             )
-        self.library, self.proxy = library, proxy
+        self.library = library
         self._client = client
         self._request_body = type("OnePiece", (_OnePiece, library.AsyncByteStream), {})
         self._returned = False

@@ -47,12 +47,15 @@ class _Tcp(trio.abc.Stream):
 
     def __init__(self, stream: trio.SocketStream) -> None:
         self._stream = stream
+        self.may_read = True
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         with suppress(trio.BrokenResourceError):
             await self._stream.send_all(data)
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        if not self.may_read:
+            raise trio.WouldBlock
         return await self._stream.socket.recv(max_bytes or _PIECE)
 
     async def wait_send_all_might_not_block(self) -> None:
@@ -65,7 +68,8 @@ class _Tcp(trio.abc.Stream):
 class _Connection:
     def __init__(self, tcp: trio.SocketStream) -> None:
         self.socket = tcp.socket
-        self.stream: trio.abc.Stream = _Tcp(tcp)
+        self._tcp = _Tcp(tcp)
+        self.stream: trio.abc.Stream = self._tcp
         self.idle_until = 0.0
         with suppress(OSError):  # Old systems name options that they do not have.
             tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -79,6 +83,18 @@ class _Connection:
             self.stream, context, server_hostname=url.raw_host.decode(), https_compatible=True
         )
         await tls.do_handshake()
+
+    async def has_leftovers(self) -> bool:
+        """Whether TLS has taken more from the socket than it has handed on."""
+        self._tcp.may_read = False
+        try:
+            with trio.CancelScope(shield=True), suppress(*_GONE):
+                await self.stream.receive_some()
+        except trio.WouldBlock:
+            return False
+        finally:
+            self._tcp.may_read = True
+        return True
 
 
 class _Exchange(httpx.AsyncByteStream):
@@ -103,6 +119,8 @@ class _Exchange(httpx.AsyncByteStream):
         # These are dangerous in a proxy, which the next hop may read otherwise. We pass nothing on.
         self._parser.set_dangerous_leniencies(
             lenient_headers=True,
+            lenient_version=True,
+            lenient_keep_alive=True,
             lenient_chunked_length=True,
             lenient_optional_cr_before_lf=True,
             lenient_spaces_after_chunk_size=True,
@@ -187,14 +205,15 @@ class _Exchange(httpx.AsyncByteStream):
         keep = self._read_to_end and self._keep_alive and not self._failure
         if keep and not self._sent.is_set():
             await trio.lowlevel.cancel_shielded_checkpoint()  # The sender may be about to end.
-        self._release(self._connection, keep and self._sent.is_set())
+        keep = keep and self._sent.is_set() and not await self._connection.has_leftovers()
+        self._release(self._connection, keep)
         if not self._sent.is_set():
             with trio.CancelScope(shield=True):
                 await self._sent.wait()
 
 
 class Pool(httpx.AsyncBaseTransport):
-    """Any number of connections to one origin, directly or through an HTTP or HTTPS proxy.
+    """Any number of connections to one origin, directly or through an HTTP or SOCKS proxy.
 
     Its tasks run in `nursery`, which it cancels when it is closed. Without `tls`, it trusts the
     system's CAs.
@@ -213,6 +232,7 @@ class Pool(httpx.AsyncBaseTransport):
         self._idle: deque[_Connection] = deque()  # The most recently used is last.
         self._some_idle = trio.Event()
         nursery.start_soon(self._expire_idle)
+        self._is_socks = proxy is not None and proxy.url.scheme.startswith("socks")
         self._proxy_fields: _Fields = []
         if proxy and proxy.raw_auth:
             login = b64encode(b":".join(proxy.raw_auth))
@@ -225,7 +245,7 @@ class Pool(httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         url, target, fields = request.url, request.url.raw_path, request.headers.raw
-        if self.proxy and url.scheme == "http":
+        if self.proxy and url.scheme == "http" and not self._is_socks:
             target, fields = b"http://" + url.netloc + target, fields + self._proxy_fields
         data = _head(request.method.encode(), target, fields) + request.content
 
@@ -254,10 +274,13 @@ class Pool(httpx.AsyncBaseTransport):
             with trio.fail_after(CONNECT_TIMEOUT):
                 tcp = await trio.open_tcp_stream(first_hop.raw_host.decode(), port_of(first_hop))
                 self._open.add(connection := _Connection(tcp))
-                if tls and first_hop.scheme == "https":
+                if tls and self.proxy and first_hop.scheme == "https":
                     await connection.start_tls(tls, first_hop)
-                if tls and self.proxy and url.scheme == "https":
+                if self.proxy and self._is_socks:
+                    await _open_socks_tunnel(connection.stream, self.proxy, url)
+                elif self.proxy and url.scheme == "https":
                     await self._open_tunnel(connection, url)
+                if tls and url.scheme == "https":
                     await connection.start_tls(tls, url)
             if self.closed:
                 raise trio.ClosedResourceError("the client is closed")
@@ -312,6 +335,34 @@ class Pool(httpx.AsyncBaseTransport):
         while self._open:
             self._open.pop().socket.close()
         self._nursery.cancel_scope.cancel()
+
+
+async def _open_socks_tunnel(stream: trio.abc.Stream, proxy: httpx.Proxy, url: httpx.URL) -> None:
+    """The proxy looks up the server's name."""
+    from socksio import SOCKSError, socks5
+
+    protocol, methods = socks5.SOCKS5Connection(), socks5.SOCKS5AuthMethod
+
+    async def ask(request: Any) -> Any:
+        protocol.send(request)
+        await stream.send_all(protocol.data_to_send())
+        try:
+            return protocol.receive_data(bytes(await stream.receive_some()))
+        except (SOCKSError, ValueError):
+            raise httpx.ProxyError("it hung up, or does not speak SOCKS5") from None
+
+    login = proxy.raw_auth
+    method = methods.USERNAME_PASSWORD if login else methods.NO_AUTH_REQUIRED
+    if (await ask(socks5.SOCKS5AuthMethodsRequest([method]))).method != method:
+        raise httpx.ProxyError("it wants another kind of login")
+    if login and not (await ask(socks5.SOCKS5UsernamePasswordRequest(*login))).success:
+        raise httpx.ProxyError("the user name or the password is wrong")
+    server = url.raw_host.decode(), port_of(url)
+    reply = await ask(
+        socks5.SOCKS5CommandRequest.from_address(socks5.SOCKS5Command.CONNECT, server)
+    )
+    if reply.reply_code is not socks5.SOCKS5ReplyCode.SUCCEEDED:
+        raise httpx.ProxyError(reply.reply_code.name.lower().replace("_", " "))
 
 
 def _head(method: bytes, target: bytes, fields: Iterable[tuple[bytes, bytes]]) -> bytes:

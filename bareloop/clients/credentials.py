@@ -19,7 +19,7 @@ from bareloop.errors import ApiError, ConfigError
 ApiKey = str | Callable[[], str | Awaitable[str]]
 
 _BEARER_VARIABLES = ("ANTHROPIC_AUTH_TOKEN",)
-_SECRET_NAME = r"auth|key|token|secret|password|cookie|sig"
+_SECRET_NAME = r"auth|key|token|secret|password|credential|cookie|sig|^code$"
 # Anything shorter is a placeholder, and hiding it would only garble the message.
 _SHORTEST_SECRET = 6
 # An echo may be cut or escaped, so a run of this many characters is hidden too.
@@ -53,9 +53,9 @@ class Credentials:
         self.url = url.copy_with(username=None, password=None, fragment=None)
         self._headers = _checked_headers({} if headers is None else headers)
         if url.userinfo:
-            login = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
-            self._headers.setdefault("authorization", f"Basic {login}")
-        named = (*self._headers.items(), *url.params.multi_items())
+            self._headers.setdefault("authorization", _basic(url.username, url.password))
+        as_sent = [field.partition("=")[::2] for field in url.query.decode().split("&")]
+        named = (*self._headers.items(), *url.params.multi_items(), *as_sent)
         self._secrets = [url.password or url.username]
         self._secrets += [value for name, value in named if re.search(_SECRET_NAME, name, re.I)]
 
@@ -98,14 +98,22 @@ class Credentials:
             return {"authorization": f"Bearer {key.removeprefix('Bearer ')}", **self._headers}
         return {self._key_header: key, **self._headers}
 
-    def scrub(self, error: ApiError, key: str) -> None:
+    def scrub(self, error: ApiError, key: str, proxy: httpx.Proxy | None) -> None:
         """Hide every credential in an error, since a server may echo what it was sent."""
-        secrets = [each.split()[-1] for each in (key, *self._secrets) if each.strip()]
+        values = [key, *self._secrets]
+        if proxy and proxy.auth:
+            values += proxy.auth[1], _basic(*proxy.auth)
+        words = " ".join(values).split()
+        secrets = [word for word in words if word.lower() not in ("bearer", "basic")]
         error.args = (_hide(str(error), secrets),)
         error.code = error.code and _hide(error.code, secrets)
         error.request_id = error.request_id and _hide(error.request_id, secrets)
         # The exceptions behind it quote the server freely, and the message has their gist.
         error.__cause__ = error.__context__ = None
+
+
+def _basic(user: str, password: str) -> str:
+    return f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"
 
 
 def _address_of(provider: str, base_url: str | None) -> httpx.URL:

@@ -36,7 +36,7 @@ def proxy_for(url: httpx.URL) -> httpx.Proxy | None:
 
 
 def port_of(url: httpx.URL) -> int:
-    return url.port or (443 if url.scheme == "https" else 80)
+    return url.port or {"http": 80, "https": 443}.get(url.scheme, 1080)  # The others are SOCKS.
 
 
 def is_loopback(host: str) -> bool:

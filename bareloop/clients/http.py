@@ -13,9 +13,9 @@ from attrs import evolve, fields_dict
 from httpx import Response
 
 from bareloop.clients.borrowed import Borrowed
-from bareloop.clients.connections import CONNECT_TIMEOUT, IDLE_TIMEOUT, Pool, reserve_dns_threads
+from bareloop.clients.connections import Pool, reserve_dns_threads
 from bareloop.clients.credentials import Credentials, is_providers_host
-from bareloop.clients.environment import Verify, chosen_context, proxy_for, system_context
+from bareloop.clients.environment import Verify, chosen_context, proxy_for
 from bareloop.clients.limits import ReplyLimits, too_large
 from bareloop.clients.presets import PRESETS
 from bareloop.clients.reading import ReplyReader, decompressed
@@ -54,14 +54,8 @@ async def open_transport(
     proxy = proxy_for(url)
     has_tls = url.scheme == "https" or (proxy and proxy.url.scheme == "https")
     tls = chosen_context(verify) if has_tls else None
-    if proxy and proxy.url.scheme.startswith("socks"):
-        limits = httpx.Limits(max_connections=None, keepalive_expiry=IDLE_TIMEOUT)
-        socks = httpx.AsyncHTTPTransport(proxy=proxy, verify=tls or system_context(), limits=limits)
-        async with httpx.AsyncClient(transport=socks, timeout=CONNECT_TIMEOUT) as ours:
-            yield Borrowed(ours, proxy)
-    else:
-        async with open_plain_nursery() as nursery, Pool(nursery, proxy, tls) as pool:
-            yield pool
+    async with open_plain_nursery() as nursery, Pool(nursery, proxy, tls) as pool:
+        yield pool
 
 
 class HttpClient:
@@ -147,7 +141,7 @@ class HttpClient:
             if self._transport.closed:
                 error.args = (f"the client was closed during the request ({error})",)
                 error.retryable = False
-            self._credentials.scrub(error, key)
+            self._credentials.scrub(error, key, self._transport.proxy)
             # A turn keeps its errors, and their frames would keep all that each attempt had read.
             error.__traceback__ = None
             del reader, response

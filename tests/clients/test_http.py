@@ -37,6 +37,7 @@ KEPT = {
     "events": CHUNKED + chunk(stream("Hé")) + chunk(b""),
     "interim": b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 102 Processing\r\n\r\n"
     b"HTTP/1.1 103 Early Hints\r\ncontent-encoding: br\r\n\r\n" + response(BODY),
+    "interim close": b"HTTP/1.1 100 Continue\r\nconnection: close\r\n\r\n" + response(BODY),
     "bare line feeds": response(BODY).replace(b"\r\n", b"\n"),
     "odd headers": response(BODY).replace(
         OK, b"HTTP/1.1 200\r\nx-a:\r\nx-b: \xe9\r\n c\r\nupgrade: h2\r\nconnection: upgrade\r\n"
@@ -48,6 +49,7 @@ KEPT = {
 CLOSED = {
     "to the end": OK + b"\r\n" + BODY,
     "HTTP/1.0": response(BODY).replace(b"1.1", b"1.0"),
+    "HTTP/1.2": response(BODY).replace(b"1.1 200 OK", b"1.2 200 OK\r\nconnection: close"),
     "close": response(BODY).replace(OK, OK + b"Connection: close\r\n"),
 }
 
@@ -93,14 +95,21 @@ async def test_a_response_that_is_cut_at_any_byte_is_an_error_to_retry(name):
             assert error.retryable and error.kind == ("network" if size < head else "truncated")
 
 
+@both_schemes
 @pytest.mark.parametrize("extra", [response(whole("Forged")), b"junk"], ids=["response", "junk"])
-async def test_what_follows_a_response_never_answers_the_next_request(extra, mock_clock):
+async def test_what_follows_a_response_never_answers_the_next_request(extra, tls, mock_clock):
     async def first(peer):
         await read_request(peer)
-        await peer.send_all(response(BODY) + extra)
+        # Over TLS, the response fills one record exactly, and the next comes in the same read.
+        await peer.send_all(
+            response(BODY.ljust(2**14 - len(response(bytes(10_000))) + 10_000)) + extra
+        )
         await hang_up_of(peer)
 
-    async with open_tcp_server(first, answer_all) as server, server.client() as client:
+    async with (
+        open_tcp_server(first, answer_all, tls=tls) as server,
+        server.client(verify=client_tls()) as client,
+    ):
         assert (await ask(client), await ask(client)) == ("Hé", "Hello")
 
 
@@ -201,3 +210,12 @@ async def test_a_request_is_sent_whole_although_its_response_has_begun(tls, mock
         server.client(verify=client_tls()) as client,
     ):
         assert (await BareLoop(client).turn("x" * 3_000_000)).text == "Hello"
+
+
+async def test_a_request_id_holds_no_control_character():
+    async def serve(peer):
+        await read_request(peer)
+        await peer.send_all(b"HTTP/1.1 500 No\r\nx-request-id: a\x1b[2Jb\r\n\r\n")
+
+    async with open_tcp_server(serve) as server, server.client() as client:
+        assert (await failure(client)).request_id == "a[2Jb"

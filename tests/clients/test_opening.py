@@ -249,6 +249,28 @@ async def test_an_echoed_key_is_hidden(step, options, caplog):
         assert_no_key(each, caplog)
 
 
+@pytest.mark.parametrize(
+    ("query", "headers", "secret"),
+    [
+        ("?sig=ab%2Bcd%2Fef%2Bgh%3D", {}, "ab%2Bcd"),
+        ("?code=abcdefgh", {}, "abcdefgh"),
+        ("", {"cookie": "session=abcdefgh; theme=dark"}, "abcdefgh"),
+        ("", {"authorization": "Signed id=abcdefgh, at=noon"}, "abcdefgh"),
+        ("", {"x-credential": "abcdefgh"}, "abcdefgh"),
+    ],
+)
+async def test_a_credential_is_hidden_as_it_was_sent(query, headers, secret):
+    def echo(request):
+        said = f"{request.path} {request.headers}"
+        assert secret in said
+        return Status(404, body=said)
+
+    async with open_fault_server(echo) as server:
+        url = server.base_url() + query
+        async with server.client(base_url=url, headers=headers) as client:
+            assert secret not in str(await failure(client))
+
+
 async def test_a_key_echoed_in_place_of_a_status_line_is_hidden(caplog):
     async def echo(peer):
         await peer.send_all(

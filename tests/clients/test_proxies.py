@@ -12,10 +12,12 @@ from tests.clients.support import (
     ask,
     client_tls,
     failure,
+    hang_up_of,
     open_tcp_server,
     read_request,
     response,
     server_tls,
+    still_open,
     stream,
 )
 
@@ -145,6 +147,71 @@ async def test_a_socks_proxy(tls, monkeypatch):
             assert await ask(client) == "Hello"
         await server.wait_until_closed()
     assert asked == [b"\x05\x01\x00\x01\x7f\x00\x00\x01" + server.port.to_bytes(2)]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "code", "outcome"),
+    [(0, 0, "Hello"), (1, 0, "password is wrong"), (0, 4, "host unreachable")],
+)
+async def test_a_socks_proxy_with_a_login_looks_up_the_name(verdict, code, outcome, monkeypatch):
+    async def socks(peer):
+        for said in b"\x05\x02", bytes([1, verdict]):
+            asked.append(await peer.receive_some())
+            await peer.send_all(said)
+        asked.append(await peer.receive_some())
+        await relay(peer, server, bytes([5, code, 0, 1]) + bytes(6))
+
+    asked = []
+    async with open_fault_server("Hello") as server, open_tcp_server(socks) as proxy:
+        monkeypatch.setenv("ALL_PROXY", f"socks5://me:pass@127.0.0.1:{proxy.port}")
+        async with server.client(base_url="http://model.test/v1") as client:
+            assert outcome in str(await (failure if verdict or code else ask)(client))
+    assert asked[1] == b"\x01\x02me\x04pass"
+    assert verdict or asked[2] == b"\x05\x01\x00\x03\x0amodel.test\x00\x50"
+    assert not any("proxy-authorization" in each.headers for each in server.requests)
+
+
+@pytest.mark.parametrize(
+    "said", [b"", b"HTTP/1.1 400 No\r\n\r\n", b"\x05\xff"], ids=["closes", "http", "refuses"]
+)
+async def test_a_socks_proxy_that_fails_is_named(said, monkeypatch, sockets, collected):
+    async def fail(peer):
+        await peer.receive_some()
+        await peer.send_all(said)
+
+    async with open_fault_server() as server, open_tcp_server(fail) as proxy:
+        monkeypatch.setenv("ALL_PROXY", f"socks5://127.0.0.1:{proxy.port}")
+        async with server.client() as client:
+            error = await failure(client)
+            assert sockets and not still_open(sockets)
+    assert error.kind == "network" and f"the proxy at 127.0.0.1:{proxy.port}" in str(error)
+
+
+@pytest.mark.parametrize("ending", ["cancel", "timeout"])
+async def test_a_socks_proxy_that_stalls(ending, monkeypatch, mock_clock, sockets, collected):
+    async def stall(peer):
+        await peer.receive_some()
+        scope.cancel() if ending == "cancel" else mock_clock.jump(31)
+        await hang_up_of(peer)
+
+    async with open_fault_server() as server, open_tcp_server(stall) as proxy:
+        monkeypatch.setenv("ALL_PROXY", f"socks5://127.0.0.1:{proxy.port}")
+        async with server.client() as client:
+            with trio.CancelScope() as scope:
+                assert "took too long" in str(await failure(client))
+            assert sockets and not still_open(sockets)
+
+
+async def test_a_proxys_password_is_hidden_if_it_is_echoed(monkeypatch):
+    async def echo(peer):
+        login = dict((await read_request(peer)).headers)[b"proxy-authorization"]
+        said = b"%s is %s" % (login, base64.b64decode(login.split()[1]))
+        await peer.send_all(response(said).replace(b"200", b"407", 1))
+
+    async with open_fault_server() as server, open_tcp_server(echo) as proxy:
+        monkeypatch.setenv("HTTP_PROXY", proxy.url.replace("//", "//me:hunter2@"))
+        async with server.client() as client:
+            assert "Basic [hidden] is me:[hidden]" in str(await failure(client))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Replies from Anthropic's Messages API."""
 
-import json
-from collections.abc import Sequence
 from typing import Any
 
 from attrs import define, field
@@ -26,7 +24,6 @@ from bareloop.clients.wires.errors import error_in_reply, failure, tidy
 from bareloop.conversation.messages import Opaque, Reasoning, StopReason, Text, ToolCall, Usage
 from bareloop.conversation.text import parse_json
 from bareloop.errors import ApiErrorKind
-from bareloop.protocols import Delta
 from bareloop.secrets import get_logger
 
 logger = get_logger("bareloop.providers")
@@ -52,7 +49,6 @@ _KINDS: dict[str, type[Text | Reasoning | ToolCall]] = {
     "redacted_thinking": Reasoning,
     "tool_use": ToolCall,
 }
-_read_string = json.decoder.scanstring  # type: ignore[attr-defined]
 
 
 @define
@@ -78,29 +74,12 @@ class AnthropicDecoder(Decoder):
         self._uncounted = Usage()
         self._first_prompt = 0
         self._container = ""
-        self._repeat: tuple[str, Block] | None = None
-
-    def feed(self, data: str) -> Sequence[Delta]:
-        # These events are so short that parsing is most of their cost. One that is the same as
-        # the last up to its text needs only that string read.
-        if self._repeat and data.startswith(self._repeat[0]):
-            start, block = self._repeat
-            try:
-                text, end = _read_string(data, len(start))
-            except ValueError:
-                return super().feed(data)
-            if (rest := data[end:]) == "}}" or rest.replace(" ", "") == "}}":
-                deltas = self._reply.deltas = []
-                self._reply.write(block, text)
-                return deltas
-        return super().feed(data)
 
     def _event(self, event: Json) -> None:
         match event.get("type"):
             case "content_block_delta":
                 self._delta(event["index"], event["delta"])
             case "content_block_start":
-                self._repeat = None
                 self._by_index[position(event["index"])] = self._open(event["content_block"])
             case "content_block_stop":
                 if content := self._by_index.get(event.get("index", -1)):
@@ -196,11 +175,7 @@ class AnthropicDecoder(Decoder):
         content = self._by_index[index]
         block, kind = content.block, delta["type"]
         if (kind, block.kind) in (("text_delta", Text), ("thinking_delta", Reasoning)):
-            name = kind.removesuffix("_delta")
-            self._reply.write(block, delta[name])
-            if type(index) is int:
-                start = f'"index":{index},"delta":{{"type":"{kind}","{name}":"'
-                self._repeat = '{"type":"content_block_delta",' + start, block
+            self._reply.write(block, delta[kind.removesuffix("_delta")])
         elif kind == "input_json_delta" and isinstance(block, CallBlock):
             self._reply.call(block, arguments=delta["partial_json"])
         elif kind == "citations_delta":

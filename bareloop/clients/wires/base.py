@@ -144,7 +144,7 @@ class Wire(ABC):
             last = self._last_request(adapted.messages)
             self._valid_history(adapted, last)
             reply.bound_to = last.prefix
-        return self._decoder(reply, self._max_tokens)
+        return self._decoder(reply, self._max_tokens, self._extra)
 
     def error(self, status: int, headers: Mapping[str, str], text: str) -> ApiError:
         """The error in a response whose status is not a success."""

@@ -1,5 +1,6 @@
 """Replies from OpenAI's Chat Completions and its look-alikes."""
 
+from collections.abc import Sized
 from typing import Any
 
 from bareloop.clients.limits import Kept
@@ -86,7 +87,7 @@ class ChatDecoder(Decoder):
         for choice in choices:
             if choice is None:
                 continue
-            if len(choices) > 1 and choice.get("index") not in (0, "0", None):
+            if choice.get("index") not in (0, "0", None) and self._has_several(choices):
                 self._reply.keep("choices", choice)
                 continue
             if not self._has_choice:
@@ -118,6 +119,10 @@ class ChatDecoder(Decoder):
             usage = groq.get("usage")
         if usage:
             self._reply.count(openai_usage(usage, "prompt_tokens", "completion_tokens"))
+
+    def _has_several(self, choices: Sized) -> bool:
+        """If only one reply was asked for, a server's index may be the count of its events."""
+        return len(choices) > 1 or count(self._extra_body, "n") > 1
 
     def _body(self, body: Any) -> None:
         choice, *others = objects(body["choices"])

@@ -27,7 +27,7 @@ class Decoder(ABC):
     `flush` and `finish`.
     """
 
-    def __init__(self, reply: Accumulator, max_tokens: int | None) -> None:
+    def __init__(self, reply: Accumulator, max_tokens: int | None, extra_body: Json) -> None:
         #: The last event has come.
         self.done = False
         #: The reply is whole if the body ends here, though usage or an error may yet follow.
@@ -39,6 +39,7 @@ class Decoder(ABC):
         self.blocks: Sequence[object] = self._reply.blocks
         self._max_depth = reply.limits.json_depth
         self._max_tokens = max_tokens
+        self._extra_body = extra_body
         self._start()
 
     @property

@@ -105,7 +105,7 @@ _REQUEST_IDS = (
 
 def request_id_of(headers: Mapping[str, str]) -> str | None:
     """`headers` has lower-case names, or ignores case."""
-    return next(filter(None, map(headers.get, _REQUEST_IDS)), None)
+    return tidy(next(filter(None, map(headers.get, _REQUEST_IDS)), "")) or None
 
 
 def error_from_response(status: int, headers: Mapping[str, str], text: str) -> ApiError:

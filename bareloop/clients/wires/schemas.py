@@ -22,9 +22,20 @@ from bareloop.protocols import ToolSpec
 
 # The keywords whose values are schemas by name, and those whose value is a schema or a list.
 _NAMED = {"properties", "patternProperties", "dependentSchemas", "$defs"}
+_NAMED |= {"dependencies", "definitions"}  # As drafts before 2019 wrote the last two.
 _NESTED = {
     *("items", "prefixItems", "contains", "additionalProperties", "propertyNames"),
-    *("anyOf", "oneOf", "allOf", "not", "if", "then", "else"),
+    *(
+        "anyOf",
+        "oneOf",
+        "allOf",
+        "not",
+        "if",
+        "then",
+        "else",
+        "unevaluatedItems",
+        "unevaluatedProperties",
+    ),
 }
 # The keywords that the root of a tool's schema may not have, with what they demand.
 _NOT_AT_ROOT = {
@@ -87,33 +98,58 @@ def fit_tool(spec: ToolSpec, *, for_claude: bool) -> FittedTool:
 
 
 def normalized(root: Json) -> Json:
-    """The same schema, with `items` on every array, and references only to `#` and its `$defs`.
+    """The same schema in draft 2020-12, with `items` on every array.
 
-    A reference to any other place would break when that place is renamed or merged.
+    It refers only to `#` and its `$defs`. A reference to any other place would break when that
+    place is renamed or merged, and providers follow no `$id` or `$anchor`.
     """
+    by_id = {
+        prefix + node[key].removesuffix("#"): node
+        for node, _ in _nodes(root)
+        for key, prefix in (("$id", ""), ("$anchor", "#"))
+        if isinstance(node.get(key), str)
+    }
     moved: dict[str, str] = {}
-    waiting: list[str] = []
+    waiting: list[tuple[str, Any]] = []
+
+    def local(ref: str) -> str:
+        base, _, fragment = ref.partition("#")
+        document = by_id.get(base, root)
+        if not fragment or fragment.startswith("/"):
+            target = _target(f"#{fragment}", document)
+        else:
+            target = by_id.get(f"#{fragment}", {})
+        if target is root:
+            return "#"
+        if document is root and re.fullmatch(r"/\$defs/[^/]+", fragment):
+            return f"#{fragment}"
+        if ref not in moved:
+            moved[ref] = _alias(ref.rpartition("/")[2], ref)
+            waiting.append((moved[ref], target))
+        return f"#/$defs/{moved[ref]}"
 
     def normalize(node: Json) -> Json:
         # Some servers write null for an empty list or object.
         node = {k: v for k, v in node.items() if v is not None or k in ("const", "default")}
+        for key in "$schema", "$id", "$anchor", "definitions":
+            node.pop(key, None)
+        for bound, flag in ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"):
+            # In draft 4, this was a flag beside the bound.
+            if isinstance(node.get(flag), bool) and node.pop(flag) and bound in node:
+                node[flag] = node.pop(bound)
         if isinstance(node.get("items"), list):  # A tuple, as drafts before 2020 wrote it.
             node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", {})
         if "array" in _types(node) and not isinstance(node.get("items"), dict):
             if node.get("items") is False:
                 node.setdefault("maxItems", len(node.get("prefixItems", ())))
             node["items"] = {}
-        ref = node.get("$ref")
-        if isinstance(ref, str) and re.fullmatch(r"#/(?!\$defs/[^/]+$).+", ref):
-            if ref not in moved:
-                moved[ref] = _alias(ref.rpartition("/")[2], ref)
-                waiting.append(ref)
-            node["$ref"] = f"#/$defs/{moved[ref]}"
+        if isinstance(node.get("$ref"), str):
+            node["$ref"] = local(node["$ref"])
         return node
 
-    schema: Json = _rewrite({k: v for k, v in root.items() if k != "definitions"}, normalize)
-    for ref in waiting:  # It grows, as the moved schemas refer to others.
-        schema.setdefault("$defs", {})[moved[ref]] = _rewrite(_target(ref, root), normalize)
+    schema: Json = _rewrite(root, normalize)
+    for name, target in waiting:  # It grows, as the moved schemas refer to others.
+        schema.setdefault("$defs", {})[name] = _rewrite(target, normalize)
     return schema
 
 
@@ -249,7 +285,7 @@ def _closed(schema: Any, *, openai: bool) -> Json:
             closed[key] = value
         elif key in _TOLD:
             told[key] = value
-        elif key not in ("$schema", "$comment") and (key, value) != ("additionalProperties", False):
+        elif key != "$comment" and (key, value) != ("additionalProperties", False):
             raise _CannotBeStrict
     for key, value in told.items():
         closed = closed if value is None else _noted(closed, key, value)

@@ -79,6 +79,12 @@ def _check_effort(request: Received, effort: str | None) -> None:
         require(effort == "none", "temperature cannot be set when reasoning")
 
 
+def _check_draft(schema: Json) -> None:
+    has_flag = any(isinstance(schema.get(f"exclusive{end}imum"), bool) for end in ("Min", "Max"))
+    is_tuple = isinstance(schema.get("items"), list)
+    require(not (has_flag or is_tuple), "a schema must fit draft 2020-12")
+
+
 def _check_openai_schemas(holders: list[Json], field: str) -> None:
     for schema in (holder[field] for holder in holders if field in holder):
         at_root = schema.keys() & {"anyOf", "oneOf", "allOf", "enum", "const", "not"}
@@ -86,6 +92,7 @@ def _check_openai_schemas(holders: list[Json], field: str) -> None:
         for each in schemas_in(schema):
             is_array = "array" in str(each.get("type"))
             require(not is_array or isinstance(each.get("items"), dict), "an array needs items")
+            _check_draft(each)
     for schema in (holder[field] for holder in holders if holder.get("strict")):
         require("anyOf" not in schema, "a strict schema cannot be a union at the top level")
         for each in schemas_in(schema):
@@ -167,7 +174,7 @@ def _check_claude_parameters(schemas: list[Json]) -> None:
     unions = any(schema.keys() & {"anyOf", "oneOf", "allOf"} for schema in schemas)
     require(not unions, "input_schema takes no oneOf, allOf or anyOf at the top level")
     for each in (each for schema in schemas for each in schemas_in(schema)):
-        require(not isinstance(each.get("items"), list), "input_schema must fit draft 2020-12")
+        _check_draft(each)
         for name in each.get("properties", ()):
             fits = re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", name)
             require(fits, f"the property key {name!r} does not match the pattern")

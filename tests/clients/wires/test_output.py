@@ -278,3 +278,13 @@ async def test_vertex_s_other_words_for_an_overflow():
     with pytest.raises(ApiError) as caught:
         await read("vertex", refusal)
     assert caught.value.kind == "context_overflow"
+
+
+async def test_of_several_replies_that_stream_side_by_side_the_first_is_the_answer():
+    pieces = (1, "No", None), (0, "Yes", None), (1, ", never", "length"), (0, ".", "stop")
+    choices = [{"index": n, "delta": {"content": t}, "finish_reason": end} for n, t, end in pieces]
+    body = sse(*({"choices": [each]} for each in choices), "[DONE]")
+    async with open_fault_server(Raw(body)) as server, server.client(extra_body={"n": 2}) as client:
+        output = await BareLoop(client).turn("Well?")
+    assert (output.text, output.stop_reason) == ("Yes.", "end_turn")
+    assert ", never" in repr([part.native for part in output.messages[-1].parts])

@@ -6,7 +6,7 @@ import json
 import jsonschema
 import pytest
 
-from bareloop import BareLoop, Message, ToolCall, ToolResult, ToolSpec, tool
+from bareloop import BareLoop, Message, Tool, ToolCall, ToolResult, ToolSpec, tool
 from bareloop.testing import Call, open_fault_server
 from tests.clients.wires import sdks
 from tests.clients.wires.helpers import HI, WIRES, body_for, check_deltas, send
@@ -220,3 +220,44 @@ async def test_names_that_claude_refuses_are_changed_and_changed_back(model, str
 async def test_other_models_see_the_real_names():
     [sent] = declared(await body_for("openai-chat", tools=(ToolSpec("t", "", ODD),)))
     assert sent["parameters"] == ODD
+
+
+DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
+DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
+LIST = {"type": "array", "maxItems": 1}
+
+
+@pytest.mark.parametrize("wire", ["anthropic", "openai-chat"])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (
+            record(a={"$ref": "https://a.test/s#/definitions/A"})
+            | {"$id": "https://a.test/s", "definitions": {"A": LIST}},
+            [1],
+            [1, 2],
+        ),
+        (record(a={"$ref": "#x"}) | {"definitions": {"A": {"$id": "#x", **LIST}}} | DRAFT_7, [], 1),
+        (record(a={"$ref": "#x"}, **{"b c": {"$anchor": "x", **LIST}}), [], 1),
+        (record(a={"$id": "Node", **record(next={"$ref": "Node"})}), {"next": {}}, {"next": 1}),
+        (record(a={"$ref": "Root"}) | {"$id": "Root"}, {"a": {}}, {"a": 1}),
+        (record(a={"minimum": 1, "exclusiveMinimum": True}) | DRAFT_4, 2, 1),
+        (record(a={"maximum": 1, "exclusiveMaximum": False}) | DRAFT_4, 1, 2),
+        (record(a={"type": "object", "unevaluatedProperties": LIST}), {"b": []}, {"b": 1}),
+    ],
+)
+async def test_a_schema_of_any_draft_keeps_its_meaning_in_the_one_that_providers_read(
+    wire, schema, good, bad
+):
+    offered = Tool.from_schema("t", "", schema, lambda arguments: "")
+    async with open_fault_server("Hi.") as server, server.client(wire) as client:
+        await BareLoop(client, tools=[offered]).turn("hi")
+    [sent] = declared(server.requests[0].json)
+    sent = sent.get("input_schema") or sent["parameters"]
+    jsonschema.Draft202012Validator.check_schema(sent)
+    assert all(
+        ref.startswith(("#/$defs/", '#"')) for ref in json.dumps(sent).split('"$ref": "')[1:]
+    )
+    validator = jsonschema.Draft202012Validator(sent)
+    assert validator.is_valid({"a": good}) and not validator.is_valid({"a": bad})
+    assert json.dumps(sent).count('"array"') == json.dumps(sent).count('"items"')
