@@ -250,11 +250,16 @@ def is_multiple(number: float, step: float) -> bool:
 
 def same_json(a: Any, b: Any) -> bool:
     """Equality in which true is not 1."""
-    if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(map(same_json, a, b))
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(same_json(a[key], b[key]) for key in a)
-    return bool(a == b) and isinstance(a, bool) == isinstance(b, bool)
+    return bool(a == b) and hashable(a) == hashable(b)
+
+
+def hashable(data: object) -> object:
+    """A form of JSON data that is equal just where the data is the same."""
+    if isinstance(data, dict):
+        return frozenset((key, hashable(each)) for key, each in data.items())
+    if isinstance(data, list):
+        return list, *map(hashable, data)
+    return type(data) is bool, data
 
 
 def map_schemas(change: Callable[[Any], Any], schema: Schema) -> Schema:

@@ -14,17 +14,19 @@ import contextvars
 import decimal
 import enum
 import functools
+import numbers
+import os
 import pathlib
 import types
 from collections import abc
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Literal, LiteralString, NamedTuple, get_args
 
-from attrs import frozen
+import attrs
 
 from bareloop.support import paced
 from bareloop.tools.corrections import Load, Mismatch, is_exact, same_json, shown
-from bareloop.tools.hints import origin_of
+from bareloop.tools.hints import attributes_of, origin_of
 from bareloop.tools.scalars import parse_scalar, scalar_for
 from bareloop.tools.to_json import as_plain
 
@@ -33,6 +35,15 @@ if TYPE_CHECKING:
 
 Hook = Callable[[Any, Any], Any]
 
+#: Hints that are read as another.
+SYNONYMS: dict[object, object] = {
+    object: Any,
+    abc.Hashable: str | int | float | bool | None,
+    **dict.fromkeys([numbers.Number, numbers.Real], int | float),
+    numbers.Integral: int,
+    LiteralString: str,
+    os.PathLike: pathlib.Path,
+}
 #: What is made for each kind of array and of mapping.
 ARRAYS: dict[object, Callable[[Any], object]] = {
     **{cls: cls for cls in (list, tuple, set, frozenset, collections.deque)},
@@ -47,7 +58,7 @@ MAPPINGS: dict[object, Callable[[Any], object]] = {
 }
 
 
-@frozen(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False)
 class Custom:
     """A target that brings its own way to load."""
 
@@ -136,14 +147,14 @@ def is_choice(hint: Any) -> bool:
     return origin_of(hint) is Literal or isinstance(hint, enum.EnumType)
 
 
-def choices(hint: Any) -> list[tuple[Any, object]]:
+def choices(hint: Any, write: Callable[[Any], Any] = as_plain) -> list[tuple[Any, object]]:
     """The JSON and the value of each member of a `Literal` or an `Enum`."""
     options = list(get_args(hint) or hint)
     if isinstance(hint, type) and issubclass(hint, enum.Flag) and len(options) <= 6:
         for flag in options.copy():
             options += [flag | other for other in options if flag not in other]
         options = list(dict.fromkeys(options))
-    return [(as_plain(option), option) for option in options]
+    return [(write(option), option) for option in options]
 
 
 def choice(options: list[tuple[Any, object]]) -> Custom:
@@ -157,8 +168,7 @@ def choice(options: list[tuple[Any, object]]) -> Custom:
 
 
 def is_fixed_tuple(hint: Any) -> bool:
-    args = get_args(hint)
-    return hint == tuple[()] or (origin_of(hint) is tuple and bool(args) and args[-1] is not ...)
+    return origin_of(hint) is tuple and ... not in getattr(hint, "__args__", [...])
 
 
 def _array_hook(hint: Any, converter: "cattrs.BaseConverter") -> Hook:
@@ -294,3 +304,25 @@ def construct(make: Callable[..., object], /, *args: object, **kwargs: object) -
         # attrs puts the field and the value after its message.
         message = exc.args[0] if type(exc) is ValueError and exc.args else exc
         raise Mismatch(str(message) or type(exc).__name__) from exc
+
+
+def assemble(cls: Any, fields: dict[str, object]) -> object:
+    """Make an instance with exactly these values, whatever its validators would make of them."""
+    if issubclass(cls, tuple | dict):
+        return cls(**fields)
+    if hasattr(cls, "__pydantic_private__"):
+        private = {name: fields.pop(name) for name in cls.__private_attributes__ if name in fields}
+        model = cls.model_construct(**fields)
+        for name, each in private.items():
+            setattr(model, name, each)
+        return model
+    if list(fields) == attributes_of(cls):
+        value = object.__new__(cls)
+    elif attrs.has(cls):  # The constructor knows the defaults of the fields that are new.
+        given = [x for x in attrs.fields(cls) if x.init and x.name in fields]
+        value = cls(**{x.alias: fields[x.name] for x in given})
+    else:
+        value = cls(**{n: x for n, x in fields.items() if cls.__dataclass_fields__[n].init})
+    for name, each in fields.items():
+        object.__setattr__(value, name, each)
+    return value

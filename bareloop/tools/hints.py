@@ -8,6 +8,7 @@ import ast
 import collections
 import contextlib
 import dataclasses
+import functools
 import inspect
 import sys
 import types
@@ -167,16 +168,24 @@ def is_record(cls: Any) -> bool:
     )
 
 
+@functools.lru_cache(1024)
+def attributes_of(cls: Any) -> list[str] | None:
+    """What an instance holds, whatever its constructor takes. None if the class does not say."""
+    if hasattr(cls, "__pydantic_private__"):
+        return [*cls.model_fields, *cls.__private_attributes__]
+    if attrs.has(cls):
+        return [each.name for each in attrs.fields(cls)]
+    if dataclasses.is_dataclass(cls):
+        return [each.name for each in dataclasses.fields(cls)]
+    return list(cls._fields) if hasattr(cls, "_fields") and issubclass(cls, tuple) else None
+
+
 def fields_of(hint: Any, local_names: Mapping[str, Any]) -> list[Field]:
     """What the constructor of a record takes."""
     cls = origin_of(hint)
 
     def typed(name: str, otherwise: Any = Any) -> Any:
-        found = hint_of(hint, name, local_names, lambda names, x: names.resolve(x, where(name)))
-        return otherwise if found is None else found
-
-    def where(name: str) -> str:
-        return f"{cls.__name__}.{name}"
+        return hint_of(hint, name, local_names, f"{cls.__name__}.{name}") or otherwise
 
     if attrs.has(cls):
         return [
@@ -200,25 +209,24 @@ def fields_of(hint: Any, local_names: Mapping[str, Any]) -> list[Field]:
     ]
 
 
-def hint_of(
-    record: Any,
-    name: str,
-    local_names: Mapping[str, Any],
-    resolve: Callable[[Namespace, Any], Any],
-) -> Any:
-    """The hint of a field, own or inherited, with its type variables filled in. Or None."""
+def hint_of(record: Any, name: str, local_names: Mapping[str, Any], where: str = "") -> Any:
+    """The hint of a field, own or inherited, with its type variables filled in. Or None.
+
+    With `where`, it is resolved in full. Without, it is only glanced at.
+    """
     cls = origin_of(record)
     own = inspect.get_annotations(cls)
     found = None
     if name not in own or is_typed_dict(cls):  # Which copies the annotations of its bases.
         for base in vars(cls).get("__orig_bases__", cls.__bases__):
             if found is None and isinstance(origin_of(base), type):
-                found = hint_of(base, name, local_names, resolve)
+                found = hint_of(base, name, local_names, where)
     if found is None and name in own:
         nested = {key: each for key, each in vars(cls).items() if isinstance(each, type)}
         outer = local_names if "<locals>" in cls.__qualname__ else {}
         scope = collections.ChainMap({cls.__name__: cls}, nested, dict(outer))
-        found = resolve(Namespace.of(cls, scope), own[name])
+        names = Namespace.of(cls, scope)
+        found = names.resolve(own[name], where) if where else names.glance(own[name])
     variables = getattr(cls, "__parameters__", ())
     return _fill(found, dict(zip(variables, get_args(record), strict=False)))
 

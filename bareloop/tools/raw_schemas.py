@@ -18,7 +18,15 @@ from typing import Any
 
 from bareloop.conversation.text import JsonOutline
 from bareloop.errors import ConfigError
-from bareloop.tools.corrections import JsonReader, Mismatch, Schema, is_multiple, map_schemas, shown
+from bareloop.tools.corrections import (
+    JsonReader,
+    Mismatch,
+    Schema,
+    hashable,
+    is_multiple,
+    map_schemas,
+    shown,
+)
 from bareloop.tools.patterns import compile_for_schema
 
 #: The processor time that the patterns of one check may take, beyond what its size needs.
@@ -244,16 +252,8 @@ def _validator_class() -> Any:
 
 def _unique_items(validator: Any, wanted: bool, data: object, _: Schema) -> Iterator[Any]:
     """jsonschema compares each object with every other."""
-    if wanted and isinstance(data, list) and len(set(map(_hashable, data))) < len(data):
+    if wanted and isinstance(data, list) and len(set(map(hashable, data))) < len(data):
         yield _error("its items must all differ")
-
-
-def _hashable(value: object) -> object:
-    if isinstance(value, dict):
-        return frozenset((key, _hashable(each)) for key, each in value.items())
-    if isinstance(value, list):
-        return list, *map(_hashable, value)
-    return type(value) is bool, value
 
 
 def _multiple_of(validator: Any, step: float, data: Any, _: Schema) -> Iterator[Any]:

@@ -9,21 +9,14 @@ import enum
 import inspect
 import json
 import math
-import numbers
-import operator
-import os
-import pathlib
-import re
 import types
 import typing
 from collections import abc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple, get_args
 
-import attrs
-
 from bareloop.errors import ConfigError
-from bareloop.tools import from_json, hints, pydantic_types
+from bareloop.tools import bounds, from_json, hints, pydantic_types
 from bareloop.tools.corrections import (
     JSON_TYPES,
     PARSED_AS,
@@ -31,22 +24,13 @@ from bareloop.tools.corrections import (
     Load,
     Mismatch,
     Schema,
-    is_multiple,
     unquote,
 )
-from bareloop.tools.from_json import ARRAYS, MAPPINGS, Custom, Slot, loader
+from bareloop.tools.from_json import ARRAYS, MAPPINGS, SYNONYMS, Custom, Slot, loader
 from bareloop.tools.hints import NO_DEFAULT, Field, Namespace, origin_of
 from bareloop.tools.pydantic_types import Adapter
 from bareloop.tools.scalars import scalar_for
 
-_SYNONYMS: dict[object, object] = {
-    object: Any,
-    abc.Hashable: str | int | float | bool | None,
-    **dict.fromkeys([numbers.Number, numbers.Real], int | float),
-    numbers.Integral: int,
-    typing.LiteralString: str,
-    os.PathLike: pathlib.Path,
-}
 _KEY_PATTERNS = {
     "integer": "-?[0-9]+",
     "number": r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?",
@@ -54,20 +38,6 @@ _KEY_PATTERNS = {
     "null": "null",
 }
 _MAX_NESTING = 50
-_NUMBER_KEYWORDS = {
-    "gt": "exclusiveMinimum",
-    "ge": "minimum",
-    "lt": "exclusiveMaximum",
-    "le": "maximum",
-    "multiple_of": "multipleOf",
-}
-_BOUND_CHECKS: dict[str, Callable[[Any, Any], bool]] = {
-    **{name: getattr(operator, name) for name in ("gt", "ge", "lt", "le")},
-    "multiple_of": is_multiple,
-    "min_length": lambda value, length: len(value) >= length,
-    "max_length": lambda value, length: len(value) <= length,
-}
-_SIZE_KEYWORDS = {"string": "Length", "array": "Items", "object": "Properties"}
 
 
 class Shape(NamedTuple):
@@ -108,7 +78,7 @@ class Builder:
                     spare.append(f"{slot.keys[0]}: {field.description}")
                 else:
                     schema = {**schema, "description": f"{field.description}\n{said}".strip()}
-            properties[slot.keys[0]] = _with_validator(schema, field.validator)
+            properties[slot.keys[0]] = bounds.with_validator(schema, field.validator)
             slots.append(slot)
         if len(properties) < len(slots):
             raise ConfigError(f"two fields of {where} have the same alias")
@@ -141,13 +111,14 @@ class Builder:
 
     def shape(self, hint: Any, where: str, default: Any = NO_DEFAULT) -> Shape:
         core, notes = hints.peel(hint)
+        bounds.require_fit(core, [*notes, default], where)
         if pydantic_types.claims(hint, default):
             shape = self._by_pydantic(hint, default, where)
         else:
             shape = self._bare(core, where)
             if limits := [x for x in notes if pydantic_types.package_of(x) == "annotated_types"]:
-                load = _enforcing(limits, loader(shape.target), where)
-                shape = Shape(_with_notes(shape.schema, limits), Custom(load))
+                load = bounds.enforcing(limits, loader(shape.target), where)
+                shape = Shape(bounds.with_notes(shape.schema, limits), Custom(load))
         if description := " ".join(note for note in notes if isinstance(note, str)):
             description = f"{description}\n{shape.schema.get('description', '')}".strip()
             shape = shape._replace(schema={**shape.schema, "description": description})
@@ -169,7 +140,7 @@ class Builder:
             adapter = Adapter(pydantic_types.built_by(loader(target), notes), default)
         except Exception as exc:
             raise ConfigError(f"pydantic cannot apply the annotations of {where}: {exc}") from exc
-        schema = _with_notes(schema, [adapter.info])
+        schema = bounds.with_notes(schema, [adapter.info])
         if adapter.info.description:
             schema = {**schema, "description": adapter.info.description}
         return Shape(schema, Custom(adapter.load), adapter)
@@ -178,8 +149,8 @@ class Builder:
         origin = origin_of(hint)
         if not isinstance(origin, abc.Hashable):
             raise _unfit(hint, where)
-        if origin in _SYNONYMS:
-            return self._bare(_SYNONYMS[origin], where)
+        if origin in SYNONYMS:
+            return self._bare(SYNONYMS[origin], where)
         if hint is Any:
             return Shape({}, Any)
         if hint is typing.Self and (records := [x for x in self._open if _is_record(x)]):
@@ -210,7 +181,7 @@ class Builder:
         if ARRAYS[origin] in (set, frozenset) and args and not _can_hash(args[0]):
             raise ConfigError(
                 f"{where} has the hint {hint!r}, but a set cannot hold such items; "
-                "use a list, or items that are frozen"
+                "use a list, or items that are frozen through and through"
             )
         target = types.GenericAlias(origin, (item.target, ...) if origin is tuple else item.target)
         return Shape({"type": "array", "items": item.schema}, target)
@@ -335,12 +306,21 @@ def _unquoting(load: Load) -> Custom:
     return Custom(load_key)
 
 
-def _can_hash(hint: Any) -> bool:
+def _can_hash(hint: Any, within: tuple[Any, ...] = ()) -> bool:
+    """Whether any value of this hint can be in a set."""
+
     def can(each: Any) -> bool:
         cls = origin_of(each)
         cls = ARRAYS.get(cls) or MAPPINGS.get(cls) or cls
         if cls is tuple:
-            return all(_can_hash(arg) for arg in get_args(each) if arg is not ...)
+            return all(_can_hash(arg, within) for arg in get_args(each) if arg is not ...)
+        if cls not in within and (names := hints.attributes_of(cls)):
+            # Only the class knows which fields it hashes, so it gets lists where they would be.
+            fits = {x: _can_hash(hints.hint_of(each, x, {}), (*within, cls)) for x in names}
+            try:
+                hash(from_json.assemble(cls, {x: None if fits[x] else [] for x in names}))
+            except Exception as exc:
+                return "unhashable" not in str(exc)
         return getattr(cls, "__hash__", None) is not None
 
     return any(map(can, hints.members(hint)))
@@ -352,108 +332,3 @@ def _unfit(hint: Any, where: str) -> ConfigError:
         "Literal, Enum, a union, a list, a dict with scalar keys, an attrs class, a dataclass, a "
         "TypedDict or a pydantic model, or write the schema yourself"
     )
-
-
-# The bounds that attrs validators and `annotated_types` declare.
-
-
-def _with_notes(schema: Schema, notes: Iterable[object]) -> Schema:
-    """Add what `Gt(0)`, `Len(1, 5)` and their kin say."""
-    for note in notes:
-        for name in _BOUND_CHECKS:
-            schema = _bounded(schema, name, getattr(note, name, None))
-        schema = _with_notes(schema, getattr(note, "metadata", ()))
-    return schema
-
-
-def _enforcing(notes: Iterable[object], load: Load, where: str) -> Load:
-    """Hold values to `Gt(0)` and its kin, in a program that has no pydantic to do it."""
-    limits = []
-    for note in notes:
-        if not (names := [name for name in _BOUND_CHECKS if getattr(note, name, None) is not None]):
-            raise ConfigError(f"{where} has {note!r}, which needs pydantic; import that first")
-        limits += [(note, _BOUND_CHECKS[name], getattr(note, name)) for name in names]
-
-    def load_within(data: object) -> object:
-        value = load(data)
-        for note, holds, bound in limits:
-            try:
-                is_within = value is None or holds(value, bound)
-            except (TypeError, ArithmeticError):  # Such as a naive time against an aware one.
-                is_within = False
-            if not is_within:
-                raise Mismatch(f"it must satisfy {note!r}")
-        return value
-
-    return load_within
-
-
-def _with_validator(schema: Schema, validator: Any) -> Schema:
-    """Add what an attrs validator says. One that is not recognised still runs."""
-    kind: Any = type(validator)
-    if isinstance(validator, list | tuple):
-        for each in validator:
-            schema = _with_validator(schema, each)
-        return schema
-    if not kind.__module__.startswith("attr.") or not attrs.has(kind):
-        return schema
-    if "anyOf" in schema:
-        return {**schema, "anyOf": [_with_validator(each, validator) for each in schema["anyOf"]]}
-    # attrs does not export these classes, so they are known by their fields.
-    match {each.alias: getattr(validator, each.name) for each in attrs.fields(kind)}:
-        case {"validators": inner} if "And" in kind.__name__:
-            return _with_validator(schema, inner)
-        case {"validator": inner} if "Optional" in kind.__name__:
-            return _with_validator(schema, inner)
-        case {"bound": bound, "compare_func": compare}:
-            return _bounded(schema, compare.__name__, bound)
-        case {"pattern": pattern, "match_func": function} if pattern.flags == re.UNICODE:
-            form = {"fullmatch": "^(?:{})$", "match": "^(?:{})"}.get(function.__name__, "{}")
-            return _bounded(schema, "pattern", form.format(pattern.pattern))
-        case {"options": options}:
-            return _among(schema, options)
-        case {"member_validator": inner, "iterable_validator": outer}:
-            return _with_validator(_within(schema, "items", inner), outer)
-        case {"value_validator": inner, "mapping_validator": outer}:
-            return _with_validator(_within(schema, "additionalProperties", inner), outer)
-    return _with_notes(schema, [validator])
-
-
-def _within(schema: Schema, key: str, validator: object) -> Schema:
-    inner = schema.get(key)
-    return {**schema, key: _with_validator(inner, validator)} if isinstance(inner, dict) else schema
-
-
-def _among(schema: Schema, options: Any) -> Schema:
-    if isinstance(options, range) and options.step == 1:
-        return _bounded(_bounded(schema, "ge", options.start), "le", options.stop - 1)
-    if schema.get("type") == "null" or not isinstance(options, tuple | frozenset | enum.EnumType):
-        return schema
-    listed = [x.value if isinstance(x, enum.Enum) else x for x in options]
-    if not all(isinstance(x, str | int | float | None) for x in listed):
-        return schema
-    return {**schema, "enum": sorted(listed, key=repr) if type(options) is frozenset else listed}
-
-
-def _bounded(schema: Schema, name: str, bound: Any) -> Schema:
-    kind = schema.get("type")
-    if bound is None:
-        return schema
-    if "anyOf" in schema:
-        return {**schema, "anyOf": [_bounded(each, name, bound) for each in schema["anyOf"]]}
-    if name == "pattern" and kind == "string":
-        return {**schema, name: bound}
-    if name.endswith("_length") and kind in _SIZE_KEYWORDS:
-        return {**schema, name[:3] + _SIZE_KEYWORDS[kind]: bound}
-    if (
-        name in _NUMBER_KEYWORDS
-        and kind in ("integer", "number")
-        and isinstance(bound, int | float)
-    ):
-        return {**schema, _NUMBER_KEYWORDS[name]: bound} if math.isfinite(bound) else schema
-    if (
-        name in _NUMBER_KEYWORDS and kind == "string"
-    ):  # A date or a Decimal, which no keyword bounds.
-        said = f"{schema.get('description', '')} ({_NUMBER_KEYWORDS[name]}: {bound})"
-        return {**schema, "description": said.strip()}
-    return schema

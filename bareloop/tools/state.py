@@ -8,7 +8,6 @@ loaded once before it is stored, and is refused unless it came back exactly as i
 import base64
 import collections
 import copy
-import dataclasses
 import datetime
 import enum
 import functools
@@ -19,13 +18,11 @@ from collections import abc
 from collections.abc import Callable
 from typing import Annotated, Any, ForwardRef, Self, TypeAlias, TypeVar, get_args
 
-import attrs
-
 from bareloop.errors import ConfigError
 from bareloop.tools import from_json, hints, pydantic_types
 from bareloop.tools.corrections import Load, Mismatch
 from bareloop.tools.from_json import Custom, Slot
-from bareloop.tools.hints import Namespace, origin_of
+from bareloop.tools.hints import Namespace, attributes_of, origin_of
 from bareloop.tools.scalars import scalar_for
 
 T = TypeVar("T")
@@ -54,12 +51,15 @@ def check_state_class(cls: type) -> None:
         raise ConfigError(
             f"a state starts as {cls.__name__}(), which failed: {exc}; give every field a default"
         ) from exc
-    dump_state(first)
+    dump_state(first, cls)
 
 
-def dump_state(value: object) -> Any:
-    """The JSON data from which `load_state` makes an equal value, or a `ConfigError`."""
-    cls: Any = type(value)
+def dump_state(value: object, cls: Any = None) -> Any:
+    """The JSON data from which `load_state` makes an equal value, or a `ConfigError`.
+
+    A `TypedDict` needs its `cls`, since the value is a plain dict.
+    """
+    cls = cls if hints.is_typed_dict(cls) else type(value)
     try:
         text = json.dumps(_write(value), ensure_ascii=False, separators=(",", ":"))
         if (size := len(text.encode())) > MAX_STATE_BYTES:
@@ -95,21 +95,9 @@ def _cause(error: Exception) -> str:
     return "it holds itself, or nests too deeply" if type(error) is RecursionError else str(error)
 
 
-@functools.lru_cache(1024)
-def _field_names(cls: Any) -> list[str] | None:
-    """None for a class that does not declare its fields."""
-    if hasattr(cls, "__pydantic_private__"):
-        return [*cls.model_fields, *cls.__private_attributes__]
-    if attrs.has(cls):
-        return [each.name for each in attrs.fields(cls)]
-    if dataclasses.is_dataclass(cls):
-        return [each.name for each in dataclasses.fields(cls)]
-    return list(cls._fields) if hasattr(cls, "_fields") and issubclass(cls, tuple) else None
-
-
 def _contents(value: Any) -> dict[str, object] | None:
     cls: Any = type(value)
-    if (names := _field_names(cls)) is None:
+    if (names := attributes_of(cls)) is None:
         return None
     for name in getattr(value, "__dict__", ()):
         if name in names or name.startswith("__"):
@@ -170,9 +158,11 @@ def _require_same(old: Any, new: Any, where: str) -> None:
         raise ValueError(f"{where} would load as another value")
 
 
-@functools.lru_cache(128)
-def _load_of(cls: Any) -> Load:
-    return from_json.loader(_target(cls))
+def _load(hint: Any, owner: Any = None) -> Load:
+    return from_json.loader(_target(hint, owner))
+
+
+_load_of = functools.lru_cache(128)(_load)
 
 
 def _target(hint: Any, owner: Any = None) -> Any:
@@ -180,9 +170,8 @@ def _target(hint: Any, owner: Any = None) -> Any:
     hint, _ = hints.peel(hint)
     cls, args = origin_of(hint), get_args(hint)
 
-    def load_of(inner: Any) -> Load:
-        return from_json.loader(_target(inner, owner))
-
+    if cls is Self or cls in from_json.SYNONYMS:
+        return _target(from_json.SYNONYMS.get(cls, owner))
     if cls in _EXACT:
         return Custom(_EXACT[cls])
     if isinstance(cls, type) and issubclass(cls, enum.Flag):
@@ -190,17 +179,15 @@ def _target(hint: Any, owner: Any = None) -> Any:
     if hint is Any or hint is ...:
         return hint
     if from_json.is_choice(hint):
-        return from_json.choice(from_json.choices(hint))
-    if cls in (object, Self):
-        return Any if cls is object else _target(owner)
+        return from_json.choice(from_json.choices(hint, _write))
     if cls in hints.UNIONS:
-        return Custom(from_json.union([load_of(member) for member in args]))
+        return Custom(from_json.union([_load(x, owner) for x in sorted(args, key=_breadth)]))
     # These may hold themselves, so they are looked into only when data reaches them.
     if isinstance(hint, str | ForwardRef):
-        return _lazy(lambda: load_of(Namespace.of(owner, {}).resolve(hint, "a state's field")))
+        return _lazy(lambda: _load(Namespace.of(owner, {}).resolve(hint, "a state's field"), owner))
     if hints.is_alias(hint):
-        return _lazy(lambda: from_json.loader(_target(hints.aliased(hint), cls)))
-    if _field_names(cls) is not None or hints.is_typed_dict(cls):
+        return _lazy(lambda: _load(hints.aliased(hint), cls))
+    if attributes_of(cls) is not None or hints.is_typed_dict(cls):
         return _lazy(lambda: _record(hint))
     if cls in from_json.MAPPINGS:
         return Custom(_mapping(hint, owner))
@@ -213,6 +200,16 @@ def _target(hint: Any, owner: Any = None) -> Any:
     return cls
 
 
+def _breadth(member: Any) -> float:
+    """Every field is stored, so of the classes in a union that fit, the narrowest is meant."""
+    cls = origin_of(hints.peel(member)[0])
+    return math.inf if _is_open(cls) else len(attributes_of(cls) or ())
+
+
+def _is_open(cls: Any) -> bool:
+    return bool(getattr(cls, "model_config", {}).get("extra") == "allow")
+
+
 def _lazy(make: Callable[[], Load]) -> Custom:
     made = functools.cache(make)
     return Custom(lambda data: made()(data))
@@ -220,55 +217,29 @@ def _lazy(make: Callable[[], Load]) -> Custom:
 
 def _record(hint: Any) -> Load:
     cls = origin_of(hint)
-    names = _field_names(cls)
     slots = []
-    for name in cls.__annotations__ if names is None else names:
-        if declared := getattr(cls, "model_fields", {}).get(name):
-            inner = declared.annotation
-        else:
-            inner = hints.hint_of(hint, name, {}, lambda names, x: names.resolve(x, cls.__name__))
+    for name in cls.__annotations__ if hints.is_typed_dict(cls) else attributes_of(cls) or ():
+        declared = getattr(cls, "model_fields", {}).get(name)
+        inner = declared.annotation if declared else hints.hint_of(hint, name, {}, cls.__name__)
         required = bool(declared and declared.is_required())
-        slots.append(Slot(name, [name], from_json.loader(_target(inner or Any, hint)), required))
-    is_open = getattr(cls, "model_config", {}).get("extra") == "allow"
-    load_fields = from_json.record(dict, slots, is_open=is_open)
+        slots.append(Slot(name, [name], _load(inner or Any, hint), required))
+    load_fields = from_json.record(dict, slots, is_open=_is_open(cls))
 
     def load(data: object) -> object:
         fields = load_fields(data)
         try:
-            return _assemble(cls, fields)
+            return from_json.assemble(cls, fields)
         except TypeError as exc:  # A field is missing, so a union should try its next member.
             raise Mismatch(str(exc)) from exc
 
     return load
 
 
-def _assemble(cls: Any, fields: dict[str, object]) -> object:
-    """Make an instance with exactly these values, whatever its validators would make of them."""
-    if issubclass(cls, tuple | dict):
-        return cls(**fields)
-    if hasattr(cls, "__pydantic_private__"):
-        private = {name: fields.pop(name) for name in cls.__private_attributes__ if name in fields}
-        model = cls.model_construct(**fields)
-        for name, each in private.items():
-            setattr(model, name, each)
-        return model
-    if list(fields) == _field_names(cls):
-        value = object.__new__(cls)
-    elif attrs.has(cls):  # The constructor knows the defaults of the fields that are new.
-        given = [x for x in attrs.fields(cls) if x.init and x.name in fields]
-        value = cls(**{x.alias: fields[x.name] for x in given})
-    else:
-        value = cls(**{n: x for n, x in fields.items() if cls.__dataclass_fields__[n].init})
-    for name, each in fields.items():
-        object.__setattr__(value, name, each)
-    return value
-
-
 def _mapping(hint: Any, owner: Any) -> Load:
     """It is stored as an object if its keys are written as strings, and otherwise as pairs."""
     cls, (key, value) = origin_of(hint), from_json.key_and_value(hint)
-    pair = _target(key if get_args(hint) else Any, owner), _target(value, owner)
-    load = from_json.loader(types.GenericAlias(list, types.GenericAlias(tuple, pair)))
+    pair = types.GenericAlias(tuple, (key if get_args(hint) else Any, value))
+    load = _load(types.GenericAlias(list, pair), owner)
     make = from_json.MAPPINGS[cls]
     if cls is collections.defaultdict:
         make = functools.partial(cls, origin_of(value))

@@ -24,7 +24,7 @@ from bareloop.conversation.messages import File, Image, Text
 from bareloop.secrets import hide_credentials
 from bareloop.support import paced
 from bareloop.tools import hints, pydantic_types
-from bareloop.tools.hints import NO_DEFAULT, Namespace, origin_of
+from bareloop.tools.hints import NO_DEFAULT, origin_of
 from bareloop.tools.scalars import scalar_for
 
 _AT_HAND = (list, tuple, abc.KeysView, abc.ValuesView, abc.ItemsView)
@@ -139,7 +139,7 @@ class Writer:
         if not _could_be(value, core):
             return value
         if hints.is_typed_dict(origin):
-            typed = {k: hints.hint_of(core, k, {}, Namespace.glance) or Any for k in value}
+            typed = {k: hints.hint_of(core, k, {}) or Any for k in value}
             return dict(
                 x for k, v in value.items() for x in self._field(k, v, typed[k], NO_DEFAULT)
             )
@@ -159,10 +159,8 @@ class Writer:
             return pydantic_types.dump_model(value, as_plain)
         if hasattr(value, "__fields__") and hasattr(value, "json"):  # pydantic 1.
             return json.loads(value.json(by_alias=True))
-        if pydantic_types.package_of(value).startswith(
-            "pydantic"
-        ):  # An address, or a masked secret.
-            return str(value)
+        if pydantic_types.package_of(value).startswith("pydantic"):
+            return str(value)  # An address, or a masked secret.
         return _adapter(type(value), NO_DEFAULT).dump(value, as_plain)[0]
 
 
@@ -183,7 +181,7 @@ def needs_hint(hint: Any, within: tuple[Any, ...] = ()) -> bool:
     core, _ = hints.peel(hint)
     inner = [hints.aliased(core)] if hints.is_alias(core) else list(get_args(core))
     if hints.is_typed_dict(cls := origin_of(core)):
-        inner = [hints.hint_of(core, key, {}, Namespace.glance) for key in cls.__annotations__]
+        inner = [hints.hint_of(core, key, {}) for key in cls.__annotations__]
     return _has_notes(hint) or any(needs_hint(each, (*within, hint)) for each in inner)
 
 
@@ -230,12 +228,10 @@ def _layout(cls: Any, with_pydantic: bool) -> list[tuple[str, str, Any, object]]
     elif dataclasses.is_dataclass(cls):
         fields = [(each.name, each.name, each.default) for each in dataclasses.fields(cls)]
     else:
-        fields = [
-            (name, name, getattr(cls, "_field_defaults", {}).get(name)) for name in cls._fields
-        ]
+        fields = [(x, x, getattr(cls, "_field_defaults", {}).get(x)) for x in cls._fields]
     layout = []
     for name, key, default in fields:
-        hint = (with_pydantic and hints.hint_of(cls, name, {}, Namespace.glance)) or Any
+        hint = (with_pydantic and hints.hint_of(cls, name, {})) or Any
         if not pydantic_types.is_field(default):
             hint, default = hint if needs_hint(hint) else Any, NO_DEFAULT
         layout.append((name, key, hint, default))
@@ -306,9 +302,8 @@ def _without_excluded(text: str, held: Any, depth: int = 3) -> str:
     if hasattr(type(held), "model_dump_json"):
         for shown in (repr(held), str(held)):
             if shown and shown in text:
-                text = text.replace(
-                    shown, json.dumps(pydantic_types.dump_model(held, str), ensure_ascii=False)
-                )
+                data = pydantic_types.dump_model(held, str)
+                text = text.replace(shown, json.dumps(data, ensure_ascii=False))
     elif depth and isinstance(held, dict | list | tuple):
         for each in held.values() if isinstance(held, dict) else held:
             text = _without_excluded(text, each, depth - 1)

@@ -270,3 +270,11 @@ def holder(method, template):
 async def test_the_text_of_what_holds_a_model_has_no_excluded_field(value):
     text = (await result_of(value)).text
     assert "ann" in text and "hidden" not in text
+
+
+@pytest.mark.parametrize(
+    ("hint", "bound"), [(str, {"gt": 0}), (list[int], {"le": 3}), (int | None, {"max_length": 2})]
+)
+def test_a_bound_that_cannot_apply_is_refused_when_the_tool_is_defined(hint, bound):
+    with pytest.raises(ConfigError, match="cannot apply"):
+        echo(Annotated[hint, pydantic.Field(**bound)])

@@ -11,7 +11,7 @@ import json
 import numbers
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NamedTuple, TypedDict, Unpack
 
 import attrs
 import pytest
@@ -195,6 +195,8 @@ class Unmakeable:
     [
         set[list[int]],
         frozenset[Mutable],
+        set[dataclasses.make_dataclass("Frozen", [("items", list[int])], frozen=True)],
+        set[tuple[NamedTuple("Row", [("cells", dict[str, int])]), ...]],
         Unmakeable,
         enum.Enum("Empty", []),
         type[int],

@@ -6,7 +6,8 @@ import threading
 import types
 import zoneinfo
 from decimal import Decimal
-from typing import Any
+from numbers import Real
+from typing import Any, TypedDict
 
 import attrs
 import pydantic
@@ -165,6 +166,24 @@ def test_what_equality_overlooks_comes_back_too():
         paris = zoneinfo.ZoneInfo("Europe/Paris")
         crawl.began = datetime.datetime(2024, 10, 27, 2, 30, tzinfo=paris, fold=1)
     assert repr(load_state(Crawl, dump_state(crawl))) == repr(crawl)
+
+
+@dataclasses.dataclass
+class Label:
+    name: str
+
+
+class Marks(TypedDict, total=False):
+    since: datetime.date
+    latest: Item | Label
+    score: Real
+    ending: enum.Enum("Ending", {"UNIX": b"\n"})
+
+
+def test_a_typed_dict_and_a_union_of_which_one_class_has_the_others_fields():
+    [ending] = Marks.__annotations__["ending"]
+    marks = Marks(since=datetime.date.min, latest=Label("a"), score=1.5, ending=ending)
+    assert load_state(Marks, dump_state(marks, Marks)) == marks
 
 
 def test_a_class_may_gain_a_field_but_not_lose_or_change_one():

@@ -5,15 +5,15 @@ into the note of a `Suspend`, so the answer may come after a restart. The reques
 time, and when all are answered the call is repeated with the answers and the state.
 """
 
-import json
 from contextlib import suppress
 from typing import Any
 
-import jsonschema
 from mcp import types
 
 from bareloop import Deny, Suspend
 from bareloop.conversation.text import valid_unicode
+from bareloop.tools.corrections import unquote
+from bareloop.tools.raw_schemas import reader_for
 
 Note = dict[str, Any]
 
@@ -48,24 +48,26 @@ def answered(note: Note, answer: object) -> Note:
     (key, request), *rest = note["requests"]
     response: dict[str, Any] = {"action": "accept"}
     schema = request.get("requestedSchema")
-    if isinstance(answer, str) and not (schema and schema.get("properties")):
-        answer = _YES_OR_NO.get(answer.strip().lower(), False)
-    if answer is None or answer is False or isinstance(answer, Deny):
+    fields = schema.get("properties", {}) if schema else {}
+    kinds = [field.get("type") for field in fields.values()]
+    is_refusal = answer is None or answer is False or isinstance(answer, Deny)
+    if isinstance(answer, str) and kinds != ["string"]:
+        answer = _YES_OR_NO.get(answer.strip().lower(), answer if fields else False)
+    if is_refusal or (answer is False and kinds != ["boolean"]):
         response = {"action": "decline"}
     elif schema is not None:
         response["content"] = _form(schema, answer)
     return note | {"requests": rest, "responses": note["responses"] | {key: response}}
 
 
-def _form(schema: dict[str, Any], answer: object) -> dict[str, Any]:
+def _form(schema: dict[str, Any], answer: object) -> Any:
     """The fields, from a dict, its JSON, the value of the only field, or True for the defaults."""
     fields = schema.get("properties", {})
     only = next(iter(fields)) if len(fields) == 1 else None
     kind = fields[only].get("type") if only else None
     if isinstance(answer, str) and kind != "string":
         with suppress(ValueError):
-            answer = _YES_OR_NO.get(answer.strip().lower(), answer)
-            answer = json.loads(answer) if isinstance(answer, str) else answer
+            answer = unquote(answer)
     if answer is True and kind != "boolean":
         answer = {}
     if not isinstance(answer, dict):
@@ -73,11 +75,4 @@ def _form(schema: dict[str, Any], answer: object) -> dict[str, Any]:
             raise ValueError(f"give a JSON object with the fields {list(fields)}")
         answer = {only: answer}
     form = {name: field["default"] for name, field in fields.items() if "default" in field} | answer
-    # Only these keywords are checked here, since a server's pattern could take any time to match.
-    checked = {name: {k: x[k] for k in ("type", "enum") if k in x} for name, x in fields.items()}
-    rules = {"properties": checked, "required": schema.get("required", [])}
-    try:
-        jsonschema.validate(form, rules | {"additionalProperties": False})
-    except jsonschema.ValidationError as error:
-        raise ValueError(error.message) from None
-    return form
+    return reader_for({**schema, "additionalProperties": False}, "the server's question").read(form)

@@ -12,6 +12,7 @@ from mcp import types
 from pydantic import TypeAdapter, ValidationError
 
 from bareloop import File, Image
+from bareloop.tools.corrections import same_json
 
 _BLOCK = TypeAdapter[types.ContentBlock](types.ContentBlock)
 
@@ -104,9 +105,5 @@ def _is(block: types.ContentBlock, data: object) -> bool:
             with suppress(ValueError):
                 return type(block).model_validate(data) == block
         if isinstance(block, types.TextContent):
-            return block.text == data or _canonical(json.loads(block.text)) == _canonical(data)
+            return block.text == data or same_json(json.loads(block.text), data)
     return False
-
-
-def _canonical(data: object) -> str:
-    return json.dumps(data, sort_keys=True)  # To Python, though not to JSON, True is 1.

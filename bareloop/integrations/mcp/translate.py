@@ -81,7 +81,7 @@ def _tool(name: str, server: McpServer, listed: types.Tool, timeout: float | Non
     ) -> ToolResult | Suspend:
         try:
             return await _call(server, listed.name, arguments, context or ToolContext())
-        except (SessionError, ValueError) as exc:
+        except (ConfigError, SessionError, ValueError) as exc:
             return ToolResult("", str(exc), Outcome.ERROR)
 
     only_reads = bool(listed.annotations and listed.annotations.read_only_hint)

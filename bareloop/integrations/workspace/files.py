@@ -214,9 +214,7 @@ class Files:
         form = TextFormat.of(data)
         text = form.decode(data)
         if texts.has_raw_bytes(text):
-            letters = texts.latin_letters(old_text, text)
-            old_text = texts.unescape(old_text, text).translate(letters)
-            new_text = texts.unescape(new_text, text).translate(letters)
+            old_text, new_text = texts.unescape(old_text, text), texts.unescape(new_text, text)
             texts.refuse_mixing(new_text, text)
         text, count = texts.replace(text, old_text, new_text, everywhere=replace_all)
         self._save(place, data, edited := form.encode(text), reads, context)

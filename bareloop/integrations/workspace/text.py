@@ -101,12 +101,6 @@ def unescape(given: str, stored: str) -> str:
     return _ESCAPE.sub(meant, given)
 
 
-def latin_letters(quoted: str, stored: str) -> dict[int, int]:
-    """For `str.translate`: the letters of `quoted` that `stored` has only as Latin-1 bytes."""
-    codes = map(ord, set(quoted) - (present := set(stored)))
-    return {code: _RAW + code for code in codes if code < 256 and chr(_RAW + code) in present}
-
-
 def refuse_mixing(new: str, stored: str) -> None:
     """The encoding of `stored` is unknown, so a letter that it lacks has no known bytes."""
     if not all(each.isascii() or has_raw_bytes(each) for each in set(new) - set(stored)):

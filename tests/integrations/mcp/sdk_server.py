@@ -11,7 +11,7 @@ import uvicorn
 from mcp.server.mcpserver import Context, Elicit, Image, MCPServer, Resolve
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.request_state import RequestStateSecurity
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from starlette.responses import Response
 
 folder = Path(sys.argv[1])
@@ -62,7 +62,7 @@ async def grow(context: Context) -> str:
 
 
 class Seats(BaseModel):
-    count: int
+    count: int = Field(ge=1)
 
 
 class Guest(BaseModel):

@@ -77,14 +77,15 @@ async def test_a_servers_questions_wait_across_a_restart(tmp_path):
             loop = BareLoop(client, tools=tools, journal=journal)
             await loop.turn("Go.")
             await answer(loop, "'sdk' asks: How many?\n  count (integer)", "many")
-            await answer(loop, "does not fit", "2")
+            await answer(loop, "does not fit", "0")
+            await answer(loop, "minimum", "2")
         async with open_mcp(config) as tools, store.open("a") as journal:
             loop = BareLoop(client, tools=tools, journal=journal)
             await answer(loop, "vegan (boolean, optional)", {"name": "Ada"})
             assert loop.history[2].tool_results[0].text == "2 for Ada"
             await loop.turn("Again.")
             await answer(loop, "How many?", Deny())
-            await answer(loop, "For whom?", False)
+            await answer(loop, "For whom?", "no")
             assert loop.history[-2].tool_results[0].outcome == "error"
 
 

@@ -27,7 +27,7 @@ def change(tmp_path):
         (b"a\rb\r", "\r", "\n", 2, b"a\nb\n"),
         (b"a\rb\r", "a", "a\nz", 1, b"a\rz\rb\r"),
         (b"caf\xe9 = one\n", r"caf\xe9 = one", r"caf\xe9 = two", 1, b"caf\xe9 = two\n"),
-        (b"caf\xe9 = one\n", "café = one", "café = two", 1, b"caf\xe9 = two\n"),
+        (b"caf\xe9 = one\n", r"caf\xe9 = one", r"caf\xe9 = two", 1, b"caf\xe9 = two\n"),
         (b"caf\xe9 = one\n", "one", r"cr\xe8me", 1, b"caf\xe9 = cr\xe8me\n"),
         (b"caf\xe9 '\\xff'\n", r"'\xff'", r"b'\xff'", 1, b"caf\xe9 b'\\xff'\n"),
         (b"x = 'a'\n", "a", r"\xe9", 1, b"x = '\\xe9'\n"),
