@@ -29,7 +29,7 @@ def _arguments() -> argparse.Namespace:
     add("--repeats", type=int, metavar="N", help="samples of each figure that has several")
     add("--smoke", action="store_true", help="a tiny pass that shows only that everything runs")
     add("--profile", action="store_true", help="one sample under cProfile")
-    add("--write-docs", action="store_true", help="rewrite those figures in docs/performance.md")
+    add("--write-docs", action="store_true", help="put the headline in docs/performance.md")
     args = parser.parse_args()
 
     for given, known in (args.measurements, MEASUREMENTS), (args.subjects or (), SUBJECTS):
@@ -41,8 +41,8 @@ def _arguments() -> argparse.Namespace:
         parser.error("say what to profile, as in: burst --subjects bareloop --profile")
     if args.profile and "imports" in args.measurements:
         parser.error("imports happen in another process; profile them with python -X importtime")
-    if args.write_docs and (args.measurements or args.subjects or args.smoke):
-        parser.error("--write-docs needs a whole run, so that all the figures are of one run")
+    if args.write_docs and (args.measurements or args.subjects or args.smoke or not args.headline):
+        parser.error("--write-docs needs a whole run with --headline, and nothing else")
     return args
 
 
@@ -77,14 +77,10 @@ def main() -> None:
         return
     only_peers = args.only_peers or not set(PEERS).isdisjoint(args.subjects or ())
     if not only_peers:
-        samples = _measure(args, MEASUREMENTS)
-        if args.write_docs:
-            page.write(docs, samples, FULL)
+        _measure(args, MEASUREMENTS)
     could_compare = not args.measurements or COMPARISON.keys() & set(args.measurements)
     if only_peers or (could_compare and not (args.no_peers or args.subjects or args.smoke)):
-        samples = _measure(args, COMPARISON)
-        if args.write_docs:
-            page.write_comparison(docs, samples, FULL)
+        _measure(args, COMPARISON)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import re
 import shutil
 import subprocess
 import sys
-from xml.etree import ElementTree
 
 import pytest
 
@@ -53,17 +52,10 @@ def test_the_smoke_pass_measures_everything_and_its_figures_fill_the_page(tmp_pa
         assert cached[f"{wire} breaks"] == cached[f"{wire} compactions"] != [0]
 
     shutil.copy(runner.ROOT / "docs" / "performance.md", tmp_path)
-    page.write(tmp_path, samples, SMOKE)
     page.write_headline(tmp_path, samples, SMOKE)
     text = (tmp_path / "performance.md").read_text(encoding="utf-8")
-    own, _, comparison = text.partition("<!-- peers -->")
-    assert f"{SMOKE.burst} in a burst" in own and f"{FULL.burst:,} in a burst" not in own
-    assert "langchain" in comparison and "## Method" in comparison
-
-    pair = {name: {"floor": each["floor"]} for name, each in samples.items() if "floor" in each}
-    page.write_comparison(tmp_path, pair, SMOKE)
-    assert "langchain" not in (tmp_path / "performance.md").read_text(encoding="utf-8")
-    assert "floor" in ElementTree.parse(tmp_path / "performance.svg").getroot().itertext()
+    assert f"{SMOKE.burst} in a burst" in text and f"{FULL.burst:,} in a burst" not in text
+    assert "## Method" in text
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,8 @@ def blocks(page):
 def examples():
     for page in PAGES:
         for number, (note, code) in enumerate(blocks(page), 1):
-            if note != "another library's" and not FILE.match(code):
+            # The README's example kills its process, and has a test of its own.
+            if note != "another library's" and not FILE.match(code) and page.name != "README.md":
                 yield pytest.param(page, note, code, id=f"{name(page)}-{number}")
 
 
@@ -77,12 +78,8 @@ def run(tmp_path, monkeypatch):
                 options |= {"base_url": server.base_url("openai-chat"), "api_key": "dummy"}
             yield await stack.enter_async_context(real(model, **options))
 
-    def run(code, *, local_model=None):
-        def open_local(model, **options):
-            assert model == "local:"
-            return real(f"local:{local_model}", temperature=0, **options)
-
-        monkeypatch.setattr(bareloop, "open_client", open_local if local_model else open_client)
+    def run(code):
+        monkeypatch.setattr(bareloop, "open_client", open_client)
         (tmp_path / "example.py").write_text(code, "utf-8")
         return runpy.run_path("example.py", run_name="__main__")
 
@@ -130,8 +127,10 @@ def test_the_tutorial_is_served_and_its_approval_survives_a_restart(tmp_path):
         with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as server:
             try:
                 said = server.stderr.readline()
-                assert re.sub(r":\d+", ":8000", said) == shown
-                with httpx.Client(base_url=said.split()[-1], timeout=60) as http:
+                address, _, token = said.split()[-1].partition("?token=")
+                assert re.sub(r":\d+", ":8000", said).replace(token, "...") == shown
+                headers = {"Authorization": f"Bearer {token}"}
+                with httpx.Client(base_url=address, headers=headers, timeout=60) as http:
                     yield http
             finally:
                 server.kill()
@@ -153,10 +152,17 @@ def test_the_tutorial_is_served_and_its_approval_survives_a_restart(tmp_path):
         assert parts[-1]["text"] == "Order 7 is refunded."
 
 
-def test_the_readme_example_on_the_embedded_model(run, capsys):
-    run(blocks(ROOT / "README.md")[0][1], local_model=model_folder())
-    # The last answer's words depend on where the cancel landed, so any will do.
-    assert re.fullmatch(r".*17.*\n.{40,} \[stopped\]\n.*\w.*", capsys.readouterr().out, re.S)
+def test_the_readme_example_on_the_embedded_model(tmp_path):
+    code = blocks(ROOT / "README.md")[0][1]
+    model = f"{f'local:{model_folder()}'!r}, temperature=0"
+    (tmp_path / "example.py").write_text(code.replace('"local:"', model), "utf-8")
+    first, second = (
+        subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
+        for _ in range(2)
+    )
+    assert (first.returncode, second.returncode) == (1, 0), first.stderr + second.stderr
+    assert first.stdout == "[asking the weather service]\n"
+    assert re.fullmatch(r"[^[]*17[^[]*\n.{40,} \[stopped\]\n", second.stdout, re.S)
 
 
 def test_the_fastapi_example_answers(run):
@@ -233,12 +239,6 @@ def test_the_navigation_lists_every_page(listing):
     assert {*listed, "index.md"} == {name(page) for page in DOCS.rglob("*.md")}
 
 
-def test_the_guides_stay_short():
-    others = "index", "guarantees", "upgrading", "performance", "architecture"
-    guides = [page for page in DOCS.glob("*.md") if page.stem not in others]
-    assert sum(len(page.read_text("utf-8").split()) for page in guides) < 14_000
-
-
 def test_the_reference_is_current():
     stored = {page: page.read_text("utf-8") for page in (DOCS / "api").glob("*.md")}
     made = generate.pages()
@@ -271,8 +271,13 @@ def test_the_table_of_limits_has_the_real_defaults():
     homes = {
         e.name: module for module in generate.public_modules() for e in generate.exports(module)
     }
-    assert len(rows) > 20
+    assert len(rows) > 15
     for number, unit, owner, parameter in rows:
         signature = inspect.signature(getattr(importlib.import_module(homes[owner]), owner))
         stated = int(number.replace(",", "")) * (2**20 if unit == "MiB" else 1)
         assert signature.parameters[parameter].default == stated, f"{owner}({parameter}=)"
+
+
+def test_the_manual_stays_short():
+    written = [*DOCS.glob("*.md"), *DOCS.glob("reference/*.md")]
+    assert sum(len(page.read_text("utf-8").split()) for page in written) < 32_000

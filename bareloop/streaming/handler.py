@@ -1,5 +1,6 @@
 """The policy for a reply that fails: retry, wait, fall back, or give up."""
 
+import logging
 import random
 from contextlib import suppress
 
@@ -13,6 +14,8 @@ from bareloop.secrets import get_logger
 from bareloop.support import require_number, seconds
 
 logger = get_logger("bareloop.retries")
+# A retry is no failure yet, and has an event, so it shows only where logging is configured.
+logger.addHandler(logging.NullHandler())
 _jitter = random.Random()  # Our own, so as not to disturb a program that seeds the global one.
 
 
