@@ -167,6 +167,8 @@ class _Delegation(Plugin):
             return self._embedded and error.kind in ("store", "owned")
         if isinstance(error, ConfigError):
             return isinstance(self._inner, BareLoop) or bool(self._inherit)
+        if isinstance(error, AssertionError):  # As from a test's script, which must not pass.
+            return True
         return bool(self._inherit) and not isinstance(error, LoopError)
 
     async def _run_loop(self, inner: BareLoop, prompt: str) -> str | Suspend:

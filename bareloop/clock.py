@@ -1,15 +1,20 @@
 """Wall time, for deadlines and for the times of records."""
 
+from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 
 import trio
 
 # What the wall clock showed when a mock clock read zero.
 _mock_epoch = trio.lowlevel.RunVar[datetime | None]("bareloop mock epoch", default=None)
+#: `bareloop.testing` stops the time with this, to skip to a deadline or go back to a stored turn.
+stopped_at: ContextVar[datetime | None] = ContextVar("bareloop stopped clock", default=None)
 
 
 def now() -> datetime:
     """The time, in UTC. Under trio's `MockClock` it moves with that, so a test can skip a month."""
+    if stopped := stopped_at.get():
+        return stopped
     if not trio.lowlevel.in_trio_run() or not hasattr(trio.lowlevel.current_clock(), "jump"):
         return datetime.now(UTC)
     passed = timedelta(seconds=trio.current_time())

@@ -9,6 +9,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -49,6 +50,11 @@ from bareloop.tools.execution import CallContext
 from bareloop.tools.toolset import ToolSet
 
 S = TypeVar("S")
+
+Observer = Callable[["BareLoop", JournalWriter, list[Plugin]], list[Plugin]]
+#: Has the last word on the plugins of every turn in this context, those of inner agents included.
+#: That is how `bareloop.testing` sees a whole tree, whatever its agents inherit.
+observer: ContextVar[Observer | None] = ContextVar("bareloop observer", default=None)
 
 
 class AgentControl(TurnControl):
@@ -476,9 +482,12 @@ class BareLoop:
     ) -> Rounds:
         """The parts of a turn that has used `account` so far. This changes nothing."""
         account = account or TurnAccount()
+        plugins = self._plugins_with(options.plugins, writer)
+        if observe := observer.get():
+            plugins = observe(self, writer, plugins)
         if self.compactor is not None:
             window_size(self.compactor, options.client or self.client)
-        hooks = Hooks(self._plugins_with(options.plugins, writer), lambda: self.approve)
+        hooks = Hooks(plugins, lambda: self.approve)
         listeners = [*hooks.listeners, *filter(None, [self.on_event])]
         turn = Turn(timeout=options.stored.timeout, on_event=listeners, control=control)
         hooks.fail = turn.fail
