@@ -12,7 +12,7 @@ from attrs import evolve
 
 from bareloop import BareLoop, Outcome, TurnCancelled, TurnEnded, tool
 from bareloop.adapters import History
-from bareloop.loop import control, feed, log, turn
+from bareloop.loop import control, feed, turn, writer
 from bareloop.testing import (
     BrokenPromise,
     Call,
@@ -182,7 +182,7 @@ async def test_an_interrupt_that_does_not_wait(autojump_clock):
 
 
 async def test_a_loop_that_leaves_calls_unanswered(autojump_clock, monkeypatch):
-    monkeypatch.setattr(History, "closing", lambda self: [])
+    monkeypatch.setattr(History, "closing", lambda self, **options: [])
     await caught(calling(harmless), "valid", "has 0 results")
 
 
@@ -217,15 +217,17 @@ async def test_a_loop_that_drops_streamed_text(autojump_clock, monkeypatch):
     ],
 )
 async def test_a_loop_that_misreports_a_tool(autojump_clock, monkeypatch, real, told, complaint):
-    honest = log.Log.record
+    honest = writer.JournalWriter.record
 
     def lie(self, *records):
+        changes = []
         for record in records:
             if hasattr(record, "result") and record.result.outcome is real:
                 record = evolve(record, result=evolve(record.result, outcome=told))
-            honest(self, record)
+            changes += honest(self, record)
+        return changes
 
-    monkeypatch.setattr(log.Log, "record", lie)
+    monkeypatch.setattr(writer.JournalWriter, "record", lie)
     await caught(calling(harmless), "true", complaint)
 
 
@@ -291,9 +293,9 @@ async def test_a_client_that_turns_a_cancel_into_an_error():
 async def test_a_loop_that_ends_twice(autojump_clock, monkeypatch):
     publish = feed.Feed.publish
 
-    def stutter(self, event):
+    def stutter(self, event, position=None):
         for _ in range(2 if isinstance(event, TurnEnded) and event.error else 1):
-            publish(self, event)
+            publish(self, event, position)
 
     monkeypatch.setattr(feed.Feed, "publish", stutter)
     await caught(calling(harmless), "plain", "TurnEnded came 2 times")

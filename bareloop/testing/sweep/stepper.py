@@ -18,6 +18,8 @@ from bareloop import ConfigError
 
 
 class _Shuffler(random.Random):
+    """Stands in for trio's random generator."""
+
     stepper: "Stepper"
 
     def shuffle(self, batch: Any) -> None:
@@ -41,6 +43,7 @@ class Stepper(trio.abc.Instrument):
         self._spawned = 0
         self._batch: list[Task] = []
         self._token = trio.lowlevel.current_trio_token()
+        #: A followed task is taking its step right now.
         self.inside = False
 
     @contextmanager
@@ -48,11 +51,11 @@ class Stepper(trio.abc.Instrument):
         insides = vars(sys.modules.get("trio._core._run", trio))
         if not {"_r", "_ALLOW_DETERMINISTIC_SCHEDULING"} <= insides.keys():
             raise ConfigError(
-                f"the cancel sweep cannot steer the scheduler of trio {trio.__version__}; "
+                f"a sweep cannot steer the scheduler of trio {trio.__version__}; "
                 "upgrade bareloop, or run your tests on trio 0.35"
             )
         if isinstance(insides["_r"], _Shuffler):
-            raise ConfigError("another cancel sweep is running; run one at a time in a process")
+            raise ConfigError("another sweep is running; run one at a time in a process")
         shuffler = _Shuffler()
         shuffler.stepper = self
         ours = {"_r": shuffler, "_ALLOW_DETERMINISTIC_SCHEDULING": True}
@@ -94,7 +97,7 @@ class Stepper(trio.abc.Instrument):
             self._act()
 
     def arrange(self, batch: list[Task]) -> bool:
-        """Order a batch by the seed and each task's own past, which bystanders cannot disturb."""
+        """Order a batch by the seed and each task's own past, which other tasks cannot change."""
         if ours := trio.lowlevel.current_trio_token() is self._token:
             self._batch = batch
             batch.sort(key=lambda task: hash((self._seed, *self.tasks.get(task, ()))))
@@ -107,6 +110,10 @@ class Stepper(trio.abc.Instrument):
                 queue.remove(task)
                 self._batch.append(task)  # Trio pops from the end.
                 return
+
+    @property
+    def waiting(self) -> str:
+        return ", ".join(map(describe, self.tasks))
 
     def break_shields(self) -> None:
         """The last resort for getting out of a turn that will not end."""

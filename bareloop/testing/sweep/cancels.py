@@ -1,41 +1,25 @@
-"""Running a scenario again and again, cancelled one checkpoint later each time."""
+"""The cancel sweep: a scenario is run again and again, and cancelled one checkpoint later."""
 
 import contextlib
-import inspect
 import itertools
-import re
-import threading
 import typing
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Iterable, Mapping
 
 import trio
 from attrs import frozen
 
 from bareloop import BareLoop, ConfigError, EventStream, LoopError, Prompt
-from bareloop.adapters import open_plain_nursery, require_number, require_trio
+from bareloop.support import open_plain_nursery, require_number, require_trio
+from bareloop.testing.harness import observing
 from bareloop.testing.script import PROBE
 from bareloop.testing.server import open_servers
-from bareloop.testing.sweep import promises
-from bareloop.testing.sweep.promises import Ending, RaisedInBlock, Way
-from bareloop.testing.sweep.stepper import Stepper, describe
+from bareloop.testing.sweep import common, promises
+from bareloop.testing.sweep.common import BrokenPromise, Scenario
+from bareloop.testing.sweep.promises import RaisedInBlock, RunEnding, Way
+from bareloop.testing.sweep.stepper import Stepper
 from bareloop.testing.sweep.witness import Census, Witness
 
-Scenario = Callable[[], BareLoop | Awaitable[BareLoop] | AbstractAsyncContextManager[BareLoop]]
 WAYS: tuple[Way, ...] = typing.get_args(Way)
-# Such a tool fails at once, so a sweep of it would pass and show nothing.
-_WRONG_EVENT_LOOP = re.compile(
-    "no (running|current) event loop|unrecognized yield message|got bad yield"
-    "|must be called from async context"
-)
-
-
-class BrokenPromise(AssertionError):
-    """What a cancel sweep found. `way` and `checkpoint` are None if it took no cancel."""
-
-    promise: str
-    way: Way | None
-    checkpoint: int | None
 
 
 @frozen
@@ -49,7 +33,7 @@ class SweepReport:
 
 
 @frozen(kw_only=True)
-class _Sweep:
+class _CancelSweep:
     scenario: Scenario
     prompt: Prompt | None
     read: bool
@@ -80,17 +64,12 @@ async def cancel_sweep(
     order in which tasks that are ready together run.
     """
     require_trio()
-    if not callable(scenario):
-        raise ConfigError("the scenario must be a function that makes a fresh BareLoop each time")
-    ways = tuple([ways] if isinstance(ways, str) else ways)  # type: ignore[list-item]
-    if not ways or not set(ways) <= set(WAYS):
-        raise ConfigError(f"ways must be some of {WAYS}, not {ways}")
-    chosen = None if checkpoints is None else sorted(checkpoints)
-    for checkpoint in chosen or ():
-        require_number("a checkpoint", checkpoint, least=1, whole=True)
+    common.require_scenario(scenario)
+    ways = common.checked_ways(ways, WAYS)
+    chosen = common.checked_numbers("a checkpoint", checkpoints)
     require_number("patience", patience)
     require_number("timeout", timeout, least=0.001)
-    sweep = _Sweep(
+    sweep = _CancelSweep(
         scenario=scenario,
         prompt=prompt,
         read=read,
@@ -100,13 +79,13 @@ async def cancel_sweep(
         seed=seed,
     )
 
-    length = (await _Run(sweep, ways[0], None).check()).stepper.steps
+    length = (await _CancelRun(sweep, ways[0], None).check()).stepper.steps
     runs = 1
     cancels: dict[Way, tuple[int, ...]] = {}
     for way in ways:
         landed = []
         for checkpoint in itertools.count(1) if chosen is None else chosen:
-            run = await _Run(sweep, way, checkpoint).check()
+            run = await _CancelRun(sweep, way, checkpoint).check()
             runs += 1
             if run.ending.way is not None:
                 landed.append(run.landed)
@@ -118,39 +97,15 @@ async def cancel_sweep(
     return SweepReport(runs, cancels)
 
 
-@contextlib.asynccontextmanager
-async def _open_loop(scenario: Scenario) -> AsyncIterator[BareLoop]:
-    async with contextlib.AsyncExitStack() as stack:
-        made: object = scenario()
-        if isinstance(made, AbstractAsyncContextManager):
-            made = await stack.enter_async_context(made)
-        elif inspect.isawaitable(made):
-            made = await made
-        if not isinstance(made, BareLoop):
-            raise ConfigError(
-                f"the scenario gave a {type(made).__name__}, not a BareLoop; "
-                "one that yields its loop needs @contextlib.asynccontextmanager"
-            )
-        yield made
+class _CancelRun:
+    """One run of the scenario, which is cancelled in this `way` if it reaches the checkpoint."""
 
+    loop: BareLoop
 
-@contextlib.contextmanager
-def _alarm(seconds: float, ring: Callable[[], None]) -> Iterator[None]:
-    """On the real clock, since a mock one would jump to any deadline of ours."""
-    timer = threading.Timer(seconds, trio.lowlevel.current_trio_token().run_sync_soon, [ring])
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-
-
-class _Run:
-    seen: Witness
-
-    def __init__(self, sweep: _Sweep, way: Way, checkpoint: int | None) -> None:
-        self.ending = Ending()
+    def __init__(self, sweep: _CancelSweep, way: Way, checkpoint: int | None) -> None:
+        self.ending = RunEnding()
         self.stepper = Stepper(checkpoint, self._cancel, sweep.seed)
+        self.seen = Witness()
         self.landed = 0
         self._sweep = sweep
         self._way = way
@@ -163,12 +118,12 @@ class _Run:
         self._over = self._read_to_end = False
         self._stuck: str | None = None
 
-    async def check(self) -> "_Run":
+    async def check(self) -> "_CancelRun":
         problem = None
         # The verdict is raised outside the scenario, whose nurseries would wrap it in a group.
-        with self._everything:
-            async with _open_loop(self._sweep.scenario) as loop:
-                with _alarm(self._sweep.timeout, self._give_up):
+        with self._everything, common.noting(self._rerun if self._checkpoint else None):
+            async with common.open_loop(self._sweep.scenario) as loop:
+                with common.alarm(self._sweep.timeout, self._give_up):
                     problem = await self._play_and_judge(loop)
                 if problem:
                     self._everything.cancel()  # Whatever was left running must not hold us up.
@@ -179,34 +134,19 @@ class _Run:
         if problem:
             raise self._broken(*problem) from self.ending.raised
         if self._checkpoint is None:
-            self._require_usual_ending()
+            common.require_usual_ending(self.ending.raised, self._sweep.raises)
         return self
 
-    def _require_usual_ending(self) -> None:
-        raised, raises = self.ending.raised, self._sweep.raises
-        if raised is not None and not isinstance(raised, raises or ()):
-            raised.add_note("The scenario fails without a cancel. If it should, pass raises=.")
-            raise raised
-        for work in self.seen.work:
-            if work.state == "raised" and _WRONG_EVENT_LOOP.search(str(work.value)):
-                raise ConfigError(
-                    f"{work} is written for another event loop than it ran on ({work.value}); "
-                    "sweep asyncio tools with `await bridge.run(cancel_sweep, ...)`, "
-                    "and mark trio ones there with on_trio"
-                )
-        if raised is None and raises is not None:
-            raise ConfigError(f"the scenario should raise {raises.__name__}, but ended normally")
-
     async def _play_and_judge(self, loop: BareLoop) -> tuple[str, str] | None:
-        self.seen = seen = Witness(loop)
+        self.loop, seen = loop, self.seen
         servers = {server: len(server.violations) for server in open_servers.get()}
         census = Census(self.stepper)
-        with seen.watching(), self.stepper.installed(), census.noting_generators():
+        with observing(seen.follow), self.stepper.installed(), census.noting_generators():
             async with open_plain_nursery() as nursery:
                 if self._way == "interrupt":
                     await nursery.start(self._interrupt)
                 nursery.start_soon(self._drive, census, name="the sweep's caller")
-        if not seen.events and isinstance(self.ending.raised, LoopError):
+        if not seen.turns and self.ending.raised:
             raise self.ending.raised  # The turn never began, as with an empty prompt.
 
         sweep, ending = self._sweep, self.ending
@@ -229,7 +169,9 @@ class _Run:
         try:  # On a bare loop, since no compactor, handler or plugin may cover up for the history.
             if loop.status == "running":
                 return "valid", "the loop still says that it is running"
-            await BareLoop(loop.client, history=promises.closed(seen), tools=loop.tools).turn(PROBE)
+            history = promises.closed(seen.root)
+            bare = BareLoop(loop.client, history=history, tools=loop.tools, provide=loop.provide)
+            await bare.turn(PROBE)
         except Exception as error:
             return "valid", f"the next request failed: {error!r}"
         return None
@@ -244,7 +186,7 @@ class _Run:
                 if self._sweep.read or self._way in ("leave", "raise"):
                     await self._read()
                 else:
-                    ending.output = await self.seen.loop.turn(self._sweep.prompt)
+                    ending.output = await self.loop.turn(self._sweep.prompt)
             except (Exception, BaseExceptionGroup, trio.Cancelled) as error:
                 ending.raised = error
         self._over = not self._stuck
@@ -258,7 +200,7 @@ class _Run:
         ending = self.ending
         events: EventStream[object] | None = None
         try:
-            async with self.seen.loop.turn_stream(self._sweep.prompt) as events:
+            async with self.loop.turn_stream(self._sweep.prompt) as events:
                 with self._reading:
                     try:
                         async for _ in events:
@@ -281,8 +223,8 @@ class _Run:
         await self._interrupt_now.wait()
         if not self._over:
             self._note_cancel()
-            await self.seen.loop.interrupt()
-            self.ending.interrupt_returned_early = not self.seen.ended
+            await self.loop.interrupt()
+            self.ending.interrupt_returned_early = not self.seen.has_ended
 
     def _cancel(self) -> None:
         """Called between two steps. A way that needs a task has that task take the next one."""
@@ -291,7 +233,7 @@ class _Run:
         if self._way == "cancel":
             # From here it takes the harder road, that of threads and signal handlers.
             self._note_cancel()
-            self.ending.accepted = self.seen.loop.cancel("cancel sweep")
+            self.ending.accepted = self.loop.cancel("cancel sweep")
         elif self._way == "scope":
             self._note_cancel()
             self._outer.cancel()
@@ -308,7 +250,7 @@ class _Run:
         self.seen.note_cancel()
 
     def _give_up(self) -> None:
-        waiting = ", ".join(map(describe, self.stepper.tasks)) or "the next request"
+        waiting = self.stepper.waiting or "the next request"
         self._stuck = f"after {self._sweep.timeout:g} s it still waits for {waiting}"
         self._everything.cancel()
         self.stepper.break_shields()
@@ -320,8 +262,10 @@ class _Run:
             text = (
                 f"the promise {promise!r} is broken by the way {way!r} at checkpoint {checkpoint}: "
                 f"{problem}\nThe last step before the cancel left the task {self.stepper.place}.\n"
-                f"To run just this one, add: ways=[{way!r}], checkpoints=[{checkpoint}]"
+                + self._rerun
             )
-        error = BrokenPromise(text)
-        error.promise, error.way, error.checkpoint = promise, way, checkpoint
-        return error
+        return common.broken(text, promise, way, checkpoint)
+
+    @property
+    def _rerun(self) -> str:
+        return f"To run just this one, add: ways=[{self._way!r}], checkpoints=[{self._checkpoint}]"
