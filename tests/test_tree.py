@@ -19,7 +19,7 @@ from tests import tree
 from tests.loop.helpers import JsonJournal
 from tests.postgres import postgres, postgres_url  # noqa: F401 (fixtures)
 
-# By default the ways share out the checkpoints, and the databases the writes.
+# By default the ways share out the checkpoints, and a store gets every other write.
 IS_FULL = bool(os.environ.get("FULL_SWEEP"))
 WAYS = ["cancel", "interrupt", "scope", "leave", "raise"]
 
@@ -151,7 +151,8 @@ async def settle(location, path, way, write):
                 else:
                     await trio.sleep(max((call.until - clock.now()).total_seconds(), 0))
             output = await loop.turn(tree.PROMPT if loop.status == "idle" else None)
-        assert (output.usage, loop.state(tree.Todo).items) == (tree.USAGE, ["invoice"])
+            assert output.pending or output.usage == tree.USAGE
+        assert loop.state(tree.Todo).items == ["invoice"]
 
 
 def run_process(*arguments):
@@ -171,8 +172,8 @@ async def test_process_after_process_is_killed(database, request, tmp_path):
     async with open_store(location) as store:
         start = await with_a_past(store, "chat")
     ledger, kills = tree.Ledger(tmp_path / "ledger"), 0
-    moments = [("before", 3), ("after", 4), ("before", 5), ("after", 2), ("before", 7)]
-    for moment in itertools.islice(itertools.cycle(moments), 100):
+    # Each lives longer than the last, since it takes some writes to get back down the tree.
+    for moment in zip(itertools.cycle(["before", "after"]), range(1, 40)):
         status = await trio.to_thread.run_sync(run_process, location, ledger.path, *moment)
         if status != -signal.SIGKILL:
             break

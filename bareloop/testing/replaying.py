@@ -160,6 +160,8 @@ class _Tape:
 
     def add(self, position: int, record: Record, history: History) -> None:
         """Take a record that is about to be applied to this agent's `history`."""
+        if isinstance(stored.innermost(record), stored.CallResolved | stored.WaitEnded):
+            self.is_whole = False  # An agent that was waiting has more to do now.
         match record:
             case stored.AgentRecord(call_id, inner):
                 call = self.calls[call_id]
@@ -453,6 +455,8 @@ class _Player(Plugin):
     ) -> ToolResult:
         taped, tool = self._tape.calls[call.id], context.tool
         if taped.result and taped.result.outcome is Outcome.ERROR and not taped.has_started:
+            if context.supplied is not None:
+                await run()  # Only a hook that has read a refusal may reword it.
             return taped.result  # Its arguments may have been broken, and those are not stored.
         if context.supplied is not None or tool is None:
             return await run()

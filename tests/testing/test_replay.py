@@ -101,7 +101,7 @@ async def test_failed_attempts_a_summary_and_steering(autojump_clock):
     options = {
         "tools": [look],
         "stream_handler": StreamHandler(),
-        "compactor": Summarizer(context_window=1200, client=summaries),
+        "compactor": Summarizer(context_window=800, client=summaries),
     }
     client = ScriptedClient("Long. " * 300, "Long. " * 150, *steps)
     loop = BareLoop(client, journal=(journal := JsonJournal()), **options)

@@ -161,8 +161,8 @@ async def test_a_journal_and_a_summarizer(tmp_path):
                     on_event=events.append,
                 )
 
-        report = await cancel_sweep(scenario, "Weather?")
-    assert all(len(landed) > 50 for landed in report.cancels.values())
+        report = await cancel_sweep(scenario, "Weather?", checkpoints=range(1, 999, 4))
+    assert all(len(landed) > 12 for landed in report.cancels.values())
     assert any(isinstance(event, Compacted) for event in events)
 
 

@@ -252,7 +252,7 @@ class _CrashRun:
                         if self.has_crashed:
                             await self._run_process(journal, source)
                     ending = History(journal.load()).ending
-                    self.ending = ending and ending.stop_reason
+                    self.ending = ending.stop_reason if ending else None
                 except Exception as error:
                     self._raised = error
                 self._model.nursery.cancel_scope.cancel()
