@@ -33,7 +33,6 @@ from bareloop.conversation.records import (
     CallSuspended,
     Record,
     Snapshot,
-    TurnResumed,
     UsageSpent,
     innermost,
 )
@@ -451,14 +450,14 @@ class Job(Plugin):
         """What a wake is for. It gives None if the turn is to go on."""
         journal, turn_id = self._journal, self.control.turn_id
         history = last_turn(journal.load())
-        if self._is_for(history):
+        if _is_due(history):
             # An answer that is still in line was given in time, so it counts.
-            spared = {given["call_id"] for given in self._answers()}
-            await journal.append([*overdue(history, spared), TurnResumed(turn_id)])
-            await self._catch_up()
+            await journal.append(overdue(history, {given["call_id"] for given in self._answers()}))
             return None
         if history.deadline and wake_request("", journal.position)["turn_id"] == turn_id:
             return Postponed(self.notes, history.deadline.timestamp())  # Another clock is ahead.
+        if self._is_retry and history.calls:  # An earlier job has ended them.
+            return None
         return encode_ending(TurnOutput(text="", stop_reason=StopReason.STOPPED, usage=Usage()))
 
     # Small things
@@ -472,8 +471,7 @@ class Job(Plugin):
         if "resolution" in self._request:
             asked_in = self._request["resolution"]["asked_in"]
             return asked_in in (history.turn.turn_id, history.messages[-1].turn_id)
-        deadline = history.deadline
-        return "wake" in self._request and deadline is not None and deadline <= clock.now()
+        return "wake" in self._request and (self._is_retry or _is_due(history))
 
     def _answers(self) -> list[Resolution]:
         requests = [self._request, *[each.outline for each in self._line]]
@@ -488,6 +486,10 @@ class Job(Plugin):
         ):
             ending["deadline"], ending["position"] = deadline.timestamp(), self._journal.position
         return ending
+
+
+def _is_due(history: History) -> bool:
+    return history.deadline is not None and history.deadline <= clock.now()
 
 
 def _waits_behind(

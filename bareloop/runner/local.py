@@ -138,7 +138,7 @@ class LocalEngine:
             return request_digest(request), True
         if (earlier := await self._table.get(session_id, turn_id, whole=False)) is None:
             raise line_is_full(session_id, self._max_waiting)
-        return earlier.data["digest"] or request_digest(request), False
+        return earlier.data.get("digest") or request_digest(request), False
 
     async def status(self, session_id: str, turn_id: str) -> Literal["unknown", "open", "ended"]:
         self._check_open()

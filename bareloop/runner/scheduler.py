@@ -188,7 +188,7 @@ class Scheduler:
                 return None
             if "prompt" not in found.data:
                 raise damaged(f"the request of the turn {turn_id!r}", "it has no prompt")
-            remains.update(remains_of(found.data))
+            remains.update(remains_of(found.data), digest=line[0].outline.get("digest"))
             cancel = cast(Cancel | None, found.cancel or found.data.get("cancel"))
             return Briefing(cast(TurnRequest, found.data), cancel, found.notes, in_line(line))
 
@@ -216,12 +216,13 @@ class Scheduler:
 
 async def add_request(store: Store, request: TurnRequest, *, most: int = 2**31) -> bool:
     """False if its id is taken, or if the line has `most` turns that are due."""
-    digest = {"digest": request_digest(request)}
+    # A runner of the last release would run a timer early. It leaves alone a request that has no
+    # digest, so only the outline has one.
     return await store.submissions.add(
         request["session_id"],
         request["turn_id"],
-        {**request, **digest},
-        outline={**outline_of(request), **digest},
+        request,
+        outline={**outline_of(request), "digest": request_digest(request)},
         due=request.get("at", 0),
         most=(most, _now()),
     )

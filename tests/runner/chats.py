@@ -39,7 +39,7 @@ class Chat:
     """One conversation, with what the model, the tools and the journal saw of it."""
 
     def __init__(self, cluster, runner, name, script):
-        self.name = name
+        self.name, self.folder = name, cluster.folder
         self.requests = cluster.requests[name]
         self._cluster, self._store, self._runner = cluster, runner.store, runner
         cluster.scripts[name] += script

@@ -221,6 +221,17 @@ async def test_nothing_is_lost_while_make_loop_fails(chats, runner):
     assert history[2:4] + history[4::2] == ["denied", "Denied.", "One", "Two", "Three"]
 
 
+async def test_a_deadline_outlasts_a_make_loop_that_fails(chats):
+    chat = chats(Call("sleep", {"seconds": 0, "wait": True}), "Rested.", name="sleepy")
+    turn = await chat.submit("Rest")
+    await until(lambda: chat.notes)
+    (failing := chat.folder / f"{chat.name}.failing").touch()
+    chat.release()
+    await until(lambda: len(chat.notes) >= 3)
+    failing.unlink()
+    assert (await turn.final_output()).text == "Rested."
+
+
 async def test_a_result_that_comes_with_a_prompt_is_stored_first(chats, runner):
     chat = chats(Call("locate", id="a"))
     await text_of(chat.submit("Where?", tools=[LOCATE]))

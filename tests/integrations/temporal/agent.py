@@ -127,7 +127,9 @@ async def factory():
             if "slow_to_make" in name:
                 note(name, "making")
                 await hold(name)
-            if "flaky" in name and not is_released(name):
+            if ("flaky" in name and not is_released(name)) or (
+                folder() / f"{name}.failing"
+            ).exists():
                 note(name, "failed")
                 raise ConnectionError("the settings service is down")
             system = f"{os.getpid()} {name!a}"
