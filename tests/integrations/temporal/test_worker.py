@@ -15,6 +15,7 @@ from temporalio.worker import Replayer
 from bareloop import ConfigError
 from bareloop.cli.worker import main
 from bareloop.integrations.temporal.workflows import ConversationWorkflow, TurnWorkflow
+from bareloop.testing import Call
 from tests.outside import ROOT
 
 STORE = "--store=postgresql://127.0.0.1:1/unused"
@@ -80,12 +81,13 @@ def test_stored_histories_replay(release):
 
 
 def test_a_version_1_client_is_understood(cluster):
-    name = "bareloop/old/1"
-    prompt = {"type": "message", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}
-    submission = {"session_id": "old", "turn_id": "1", "prompt": prompt}
-    submission |= {"timeout": None, "takeover_after": 10}
+    """It gives no position, and yet a prompt that it sends after a call waits withdraws that."""
 
-    async def submit():
+    async def submit(turn_id):
+        name = f"bareloop/old/{turn_id}"
+        prompt = {"type": "message", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}
+        submission = {"session_id": "old", "turn_id": turn_id, "prompt": prompt}
+        submission |= {"timeout": None, "takeover_after": 10}
         sdk = await Client.connect(cluster.address)
         turn = await sdk.start_workflow(
             "bareloop.turn.v1", {**submission, "unknown": 1}, id=name, task_queue="bareloop"
@@ -100,6 +102,8 @@ def test_a_version_1_client_is_understood(cluster):
         )
         return await turn.result()
 
-    ending = asyncio.run(submit())
-    assert (ending["text"], ending["stop_reason"], ending["error"]) == ("Re: Hi", "end_turn", None)
+    cluster.scripts["old"].extend([Call("refund", {"amount": 1}), "Hello."])
+    assert asyncio.run(submit("1"))["stop_reason"] == "suspended"
+    ending = asyncio.run(submit("2"))
+    assert (ending["text"], ending["stop_reason"], ending["error"]) == ("Hello.", "end_turn", None)
     assert ending["usage"]["type"] == "usage"
