@@ -22,6 +22,7 @@ from bareloop import (
     open_client,
     tool,
 )
+from tests.integrations.temporal import tree_agent
 
 
 def folder():
@@ -117,6 +118,8 @@ async def factory():
 
         async def make_loop(journal):
             name = journal.session_id
+            if name.startswith("tree_"):
+                return tree_agent.make_loop(journal, folder())
 
             def on_event(event):
                 if "unreported" in name and isinstance(event, TurnEnded):

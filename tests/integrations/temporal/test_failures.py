@@ -1,12 +1,17 @@
 """Workers die, freeze and leave, and the database restarts, in the middle of turns."""
 
 import signal
+from collections import Counter
 
 import pytest
 import trio
+from attrs import evolve
 
-from bareloop import Outcome, TurnCancelled
+from bareloop import Outcome, Snapshot, TurnCancelled
+from bareloop.conversation.records import innermost
 from bareloop.testing import Call, Say, Stall, Status
+from tests import tree
+from tests.integrations.temporal import tree_agent
 from tests.integrations.temporal.conftest import until, until_it_says, until_left
 from tests.runner.chats import milestones, read_until, shown
 
@@ -186,3 +191,47 @@ async def test_a_second_signal_ends_a_worker_that_a_thread_holds_up(cluster, cha
     leaver.process.send_signal(signal.SIGINT)
     assert await trio.to_thread.run_sync(leaver.process.wait) == 130
     cluster.workers.start()
+
+
+async def test_a_tree_of_agents_comes_through_kills_with_a_fork_a_rewind_and_a_compaction(
+    cluster, chats, store
+):
+    async def replace_workers():
+        while True:
+            await trio.to_thread.run_sync(cluster.workers.keep, 2)
+            await until(lambda: len(cluster.workers.alive) < 2)
+
+    source, fork = chats(name="tree_source"), chats(name="tree_fork")
+    for prompt in "Chat", "Chat on":
+        await source.submit(prompt)
+    first = await source.submit(tree.PROMPT, turn_id="1")
+    await first.output()
+    await store.fork(source.name, fork.name)
+    await first.cancel()
+    start = len(await store.export(fork.name))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(replace_workers)
+        turn = await fork.submit(None, rewind_to="1")
+        pay, nap = (await turn.output()).pending
+        assert (pay.agent, nap.kind) == (("child", "grandchild"), "tool")
+        await fork.resolve(pay.id, True, by="ann")
+        output = await turn.final_output()
+        nursery.cancel_scope.cancel()
+
+    ledger = tree.Ledger(cluster.folder / f"{fork.name}.ledger")
+    assert sorted(ledger.entries("kill")) == sorted(tree_agent.MOMENTS)
+    assert (output.text, ledger.effects()) == (tree.ANSWER, tree.EFFECTS)
+    assert [what for _, what in ledger.entries("effect")].count("pay 5") == 2  # Under one key.
+    assert evolve(output.usage, complete=True) == tree.USAGE
+    stored = Counter()
+    for turn_id, what in ledger.entries("request"):
+        if what == "stored":
+            stored[turn_id] += 1
+        else:  # Each agent has two rounds, and may ask only for the first that is not stored.
+            assert stored[turn_id] == what.endswith("after tool")
+    assert stored.total() == tree.REPLIES
+    records = (await store.export(fork.name))[start:]
+    assert {"rewound", "compacted"} <= {each.reason for each in records if type(each) is Snapshot}
+    assert [each.by for each in map(innermost, records) if getattr(each, "by", None)] == ["ann"]
+    assert (await store.read(fork.name)).state(tree.Todo).items == ["invoice"]
