@@ -7,6 +7,7 @@ the vendors' SDKs check the requests. Only the cost of a search is timed.
 # The SDKs' checks come from the tests, which are not typed.
 # mypy: allow-untyped-calls
 
+import gc
 import json
 import tempfile
 import time
@@ -21,7 +22,6 @@ from bareloop.testing import Call, Received, Say, ScriptedClient, Step, open_fau
 from benchmarks.bench import Figures
 from benchmarks.caching import PrefixCache
 from benchmarks.catalogue import FRESH_NEEDS, NEEDS, catalogue
-from benchmarks.gauges import Collector
 from benchmarks.orders import TOOL, expect, words
 from benchmarks.subjects import WIRES
 from benchmarks.tables import number, table
@@ -181,18 +181,17 @@ async def _timed_search(loop: BareLoop, client: ScriptedClient) -> tuple[float, 
     async def bystander() -> None:
         nonlocal longest
         while True:
-            start = time.process_time() - collector.seconds
+            start = time.process_time()
             await trio.sleep(0.001)
-            longest = max(longest, time.process_time() - collector.seconds - start)
+            longest = max(longest, time.process_time() - start)
 
     client.add(Call("search_past", {"pattern": r"question 0\b"}))
-    with Collector() as collector:  # Its pauses depend on all else that the process holds.
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(bystander)
-            start = time.process_time()
-            output = await loop.turn("What did I ask first?")
-            spent = time.process_time() - start
-            nursery.cancel_scope.cancel()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(bystander)
+        start = time.process_time()
+        output = await loop.turn("What did I ask first?")
+        spent = time.process_time() - start
+        nursery.cancel_scope.cancel()
     expect("the first turn found", "Question 0." in output.tool_results[0].text, True)
     return spent, longest
 
@@ -214,9 +213,13 @@ async def search_cost(sizes: ContextSizes, *, stored: bool) -> Figures:
                 samples = [await _timed_search(loop, client) for _ in range(3)]
                 spent, waits = zip(*samples, strict=True)
                 figures[f"µs of CPU per turn, at {turns:,}"] = 1e6 * sorted(spent)[1] / turns
-    return figures | {
-        "Longest wait of another task, less garbage collection, ms": 1e3 * sorted(waits)[1]
-    }
+            figures["Longest wait of another task, ms"] = 1e3 * sorted(waits)[1]
+            gc.disable()  # Its pauses depend on all else that the process holds.
+            try:
+                _, wait = await _timed_search(loop, client)
+            finally:
+                gc.enable()
+    return figures | {"The same without garbage collection": 1e3 * wait}
 
 
 async def on_wire(wire: str, sizes: ContextSizes) -> Figures:
