@@ -3,8 +3,8 @@
 httpx's own transport can lose a pool slot or leave a socket open when a request is cancelled, and
 the cost of its pool is quadratic. This one keeps to these rules:
 
-- A connection carries one `_Exchange` at a time. It is kept for the next only if nothing is left
-  to send, the response was read to its end, and nothing followed it.
+- A connection carries one `_HttpExchange` at a time. It is kept for the next only if nothing is
+  left to send, the response was read to its end, and nothing followed it.
 - Otherwise its socket is closed. That takes no checkpoint, so a cancel cannot prevent it.
 - A request is sent by a task of its own while the response is read, because a server may refuse a
   request without reading the rest. Only reading reports that a connection has failed.
@@ -65,7 +65,7 @@ class _Tcp(trio.abc.Stream):
         await self._stream.aclose()
 
 
-class _Connection:
+class _HttpConnection:
     def __init__(self, tcp: trio.SocketStream) -> None:
         self.socket = tcp.socket
         self._tcp = _Tcp(tcp)
@@ -97,13 +97,15 @@ class _Connection:
         return True
 
 
-class _Exchange(httpx.AsyncByteStream):
+class _HttpExchange(httpx.AsyncByteStream):
     """One request and its response. To iterate it gives the body, as much at a time as has come.
 
     The methods whose names begin with `on_` are the parser's callbacks.
     """
 
-    def __init__(self, connection: _Connection, release: Callable[[_Connection, bool], None]):
+    def __init__(
+        self, connection: _HttpConnection, release: Callable[[_HttpConnection, bool], None]
+    ):
         self.status = 0
         self.fields: _Fields = []
         self.has_answer = False
@@ -159,7 +161,7 @@ class _Exchange(httpx.AsyncByteStream):
         while not self.status:
             await self._read()
 
-    def __aiter__(self) -> "_Exchange":
+    def __aiter__(self) -> "_HttpExchange":
         return self
 
     async def __anext__(self) -> bytes:
@@ -212,7 +214,7 @@ class _Exchange(httpx.AsyncByteStream):
                 await self._sent.wait()
 
 
-class Pool(httpx.AsyncBaseTransport):
+class HttpPool(httpx.AsyncBaseTransport):
     """Any number of connections to one origin, directly or through an HTTP or SOCKS proxy.
 
     Its tasks run in `nursery`, which it cancels when it is closed. Without `tls`, it trusts the
@@ -228,8 +230,8 @@ class Pool(httpx.AsyncBaseTransport):
         self._nursery = nursery
         self._tls = tls
         self.closed = False
-        self._open: set[_Connection] = set()
-        self._idle: deque[_Connection] = deque()  # The most recently used is last.
+        self._open: set[_HttpConnection] = set()
+        self._idle: deque[_HttpConnection] = deque()  # The most recently used is last.
         self._some_idle = trio.Event()
         nursery.start_soon(self._expire_idle)
         self._is_socks = proxy is not None and proxy.url.scheme.startswith("socks")
@@ -252,7 +254,7 @@ class Pool(httpx.AsyncBaseTransport):
         kept = self._take_idle()
         too_late = trio.current_time() + RACE_WINDOW
         while True:
-            exchange = _Exchange(kept or await self._connect(url), self._release)
+            exchange = _HttpExchange(kept or await self._connect(url), self._release)
             self._nursery.start_soon(exchange.send, data)
             try:
                 await exchange.read_head()
@@ -265,7 +267,7 @@ class Pool(httpx.AsyncBaseTransport):
                     raise
             kept = None  # The other idle connections are older still.
 
-    async def _connect(self, url: httpx.URL) -> _Connection:
+    async def _connect(self, url: httpx.URL) -> _HttpConnection:
         first_hop = self.proxy.url if self.proxy else url
         has_tls, connection = "https" in (url.scheme, first_hop.scheme), None
         try:
@@ -273,7 +275,7 @@ class Pool(httpx.AsyncBaseTransport):
             tls = (self._tls or system_context()) if has_tls else None
             with trio.fail_after(CONNECT_TIMEOUT):
                 tcp = await trio.open_tcp_stream(first_hop.raw_host.decode(), port_of(first_hop))
-                self._open.add(connection := _Connection(tcp))
+                self._open.add(connection := _HttpConnection(tcp))
                 if tls and self.proxy and first_hop.scheme == "https":
                     await connection.start_tls(tls, first_hop)
                 if self.proxy and self._is_socks:
@@ -294,23 +296,23 @@ class Pool(httpx.AsyncBaseTransport):
                 raise httpx.ConnectError(str(error)) from error
             raise
 
-    async def _open_tunnel(self, connection: _Connection, url: httpx.URL) -> None:
+    async def _open_tunnel(self, connection: _HttpConnection, url: httpx.URL) -> None:
         server = url.netloc if url.port else b"%s:443" % url.netloc
-        exchange = _Exchange(connection, self._release)
+        exchange = _HttpExchange(connection, self._release)
         await exchange.send(_head(b"CONNECT", server, [(b"host", server), *self._proxy_fields]))
         await exchange.read_head()
         if exchange.status >= 300:
             reason = httpx.codes.get_reason_phrase(exchange.status)
             raise httpx.ProxyError(f"{exchange.status} {reason}".strip())
 
-    def _take_idle(self) -> _Connection | None:
+    def _take_idle(self) -> _HttpConnection | None:
         while self._idle:
             if not (connection := self._idle.pop()).socket.is_readable():
                 return connection
             self._release(connection, False)  # The server has closed it, or is about to.
         return None
 
-    def _release(self, connection: _Connection, keep: bool) -> None:
+    def _release(self, connection: _HttpConnection, keep: bool) -> None:
         if keep and not self.closed:
             connection.idle_until = trio.current_time() + IDLE_TIMEOUT
             self._idle.append(connection)

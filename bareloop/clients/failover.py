@@ -48,7 +48,7 @@ class _Breaker:
         return any(id(last) in self.failed_requests for last in request.messages[-1:])
 
 
-class _Relay:
+class _DeltaRelay:
     """Passes deltas on, and knows whether any of them would have to be taken back."""
 
     def __init__(self, emit: Emit) -> None:
@@ -112,7 +112,7 @@ class Failover:
         errors: dict[_Breaker, ApiError] = {}
         usage_was_lost = False
         while breaker := self._choose(request, errors):
-            relay = _Relay(emit)
+            relay = _DeltaRelay(emit)
             try:
                 reply = await self._try(breaker, request, relay.emit)
             except ApiError as error:

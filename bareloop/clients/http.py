@@ -13,7 +13,7 @@ from attrs import evolve, fields_dict
 from httpx import Response
 
 from bareloop.clients.borrowed import Borrowed
-from bareloop.clients.connections import Pool, reserve_dns_threads
+from bareloop.clients.connections import HttpPool, reserve_dns_threads
 from bareloop.clients.credentials import Credentials, is_providers_host
 from bareloop.clients.environment import Verify, chosen_context, proxy_for
 from bareloop.clients.limits import ReplyLimits, too_large
@@ -39,7 +39,7 @@ _WHOLE = {"accept": "application/json", "accept-encoding": "gzip"}
 
 
 #: Each has `post`, whose response must be closed, and `library`, whose exceptions it raises.
-Transport = Pool | Borrowed
+Transport = HttpPool | Borrowed
 
 
 @asynccontextmanager
@@ -54,7 +54,7 @@ async def open_transport(
     proxy = proxy_for(url)
     has_tls = url.scheme == "https" or (proxy and proxy.url.scheme == "https")
     tls = chosen_context(verify) if has_tls else None
-    async with open_plain_nursery() as nursery, Pool(nursery, proxy, tls) as pool:
+    async with open_plain_nursery() as nursery, HttpPool(nursery, proxy, tls) as pool:
         yield pool
 
 
