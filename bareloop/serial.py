@@ -79,6 +79,7 @@ _SPARSE: dict[type, str] = {
     records.Snapshot: "before sizes waited states earlier_states setup turn ending calls agents",
     records.CallSuspended: "external wait_id question note until",
     records.CallResolved: "by screened",
+    records.OpenCall: "approval",
     records.CallStarted: "key retry",
     records.WaitEnded: "by",
     records.TurnConfigured: "scheduled",

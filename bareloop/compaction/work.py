@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from bareloop.compaction.estimate import estimate_text
-from bareloop.conversation.messages import Message, Outcome, Source, Text
+from bareloop.conversation.messages import Message, Outcome, Source, Text, ToolResult
+from bareloop.conversation.rules import TIMED_OUT
 
 HEADING = "\n\n[Calls so far that may have changed something. Do not make them again.]\n"
 _COUNT = re.compile(r"- ([\w-]+): (\d+) earlier calls")
@@ -38,10 +39,16 @@ def _lines(messages: Sequence[Message], read_only: Collection[str]) -> Iterator[
             if isinstance(part, Text) and part.text.startswith(HEADING):
                 yield from part.text.removeprefix(HEADING).split("\n")
         for call, result in zip(messages[at - 1].tool_calls, message.tool_results, strict=False):
-            if call.name not in read_only and result.outcome in (Outcome.OK, Outcome.INTERRUPTED):
+            if call.name not in read_only and _may_have_acted(result):
                 arguments = _one_line(call.arguments, _ARGUMENT_CHARS)
                 told = _one_line(result.text, _RESULT_CHARS)
                 yield f"- {call.name} {arguments} ({result.outcome}): {told}"
+
+
+def _may_have_acted(result: ToolResult) -> bool:
+    if result.outcome is Outcome.ERROR:
+        return TIMED_OUT in result.text
+    return result.outcome in (Outcome.OK, Outcome.INTERRUPTED)
 
 
 def _one_line(text: str, limit: int) -> str:

@@ -6,7 +6,8 @@ left to do, which is why a restart changes nothing. These are its rules:
 - The messages are valid, as `rules` defines that, except while a round is open: the last reply has
   calls, and not all of them have a result. The last `CallFinished` adds the tool message.
 - A call's records follow the table `_FOLLOWS`. A call starts again only after its tool has waited,
-  or if its last start allowed a retry.
+  or if its last start allowed a retry. One that someone else runs never starts: it may wait for an
+  approval, and then waits for its result.
 - A call may have an inner agent, which is a `History` of its own that `AgentRecord`s are passed to.
   It lives until the call has its result. When one of its calls waits, so does the outer call.
 - `turn` counts what the latest turn has used since its prompt, across waits and restarts.
@@ -85,7 +86,7 @@ _GO_ON = "Your last reply was cut off. Go on from where it stopped."
 _FOLLOWS: dict[type, tuple[type, ...]] = {
     type(None): (CallSuspended, CallResolved, CallStarted, CallFinished),
     CallSuspended: (CallResolved, WaitEnded, CallFinished),
-    CallResolved: (CallStarted, CallFinished),
+    CallResolved: (CallStarted, CallSuspended, CallFinished),
     CallStarted: (CallStarted, CallSuspended, WaitEnded, CallFinished),
     WaitEnded: (CallStarted, CallFinished),
     CallFinished: (),
@@ -220,7 +221,9 @@ class History:
                     raise _out_of_place(record)
                 entry = evolve(entry, last=record, start=record)
             case CallSuspended(call) if entry.start is None:
-                entry = evolve(entry, last=record, call=call, wait=record)
+                if entry.last is not None and not record.external:
+                    raise _out_of_place(record)
+                entry = evolve(entry, last=record, call=call, wait=record, approval=entry.wait)
             case CallSuspended():
                 early, sleeps = entry.early, entry.sleeps + 1
                 last = early or record
@@ -262,8 +265,10 @@ class History:
             elif entry.start:
                 start = evolve(entry.start, retry=False)
                 self.calls[call_id] = evolve(entry, last=start, start=start)
-            elif isinstance(entry.last, CallResolved) and not entry.last.result and entry.wait:
-                self.calls[call_id] = evolve(entry, last=entry.wait, call=entry.wait.call)
+            elif isinstance(entry.last, CallResolved) and entry.last.result:
+                continue
+            elif first := entry.approval or entry.wait:
+                self.calls[call_id] = OpenCall(entry.asked, first.call, last=first, wait=first)
         self.turn.has_news = True
 
     def _is_running(self, call_id: str) -> bool:
@@ -327,7 +332,7 @@ class History:
     def has_answered(self, wait_id: str) -> bool:
         """Whether this is the id of a call or a wait that needs no answer any more."""
         if wait_id in self.calls and isinstance(self.calls[wait_id].last, CallSuspended | None):
-            return self._waited.get(wait_id, False)  # Its approval, if its tool now waits.
+            return self._waited.get(wait_id, False)  # Its approval, if it now waits again.
         if wait_id in self._ids or self._waited.get(wait_id, False):
             return True
         return any(c.entry.early and c.entry.early.wait_id == wait_id for c in self.open_calls())
@@ -364,8 +369,10 @@ class History:
             return account.afresh(self.turn, len(self.messages))
         return self.turn
 
-    def resuming(self, turn_id: str) -> list[Record]:
-        """The records with which a turn goes on without a prompt."""
+    def opening(self, prompt: Message | None, turn_id: str) -> list[Record]:
+        """The records with which a turn begins, or goes on if there is no prompt."""
+        if prompt is not None:
+            return [MessageAdded(prompt)]
         last = self.messages[-1] if self.messages else None
         if last and (self.calls or self.queued or self.turn.refusals):
             return [TurnResumed(turn_id)]
@@ -419,7 +426,7 @@ class History:
             "checkpoint",
             tuple(self.messages),
             tuple(self.queued),
-            waited=self.latest_waits(),
+            waited=self.waited,
             states=dict(self.states),
             earlier_states=tuple(self._states.earlier),
             setup=dict(self.setup),
@@ -447,12 +454,14 @@ class History:
             "rewound",
             tuple(self.messages[:count]),
             before=before,
-            waited=self.latest_waits(),
+            waited=self.waited,
             states=states.values,
             earlier_states=tuple(states.earlier),
         )
 
-    def latest_waits(self) -> dict[str, bool]:
+    @property
+    def waited(self) -> dict[str, bool]:
+        """The ids of the latest waits and whether each was answered, for the next `Snapshot`."""
         return dict([*self._waited.items()][-_WAITS_IN_A_SNAPSHOT:])
 
     def size(self) -> int:

@@ -212,6 +212,8 @@ class OpenCall:
     answer: WaitEnded | None = None
     #: An answer that came before the wait that it is for.
     early: WaitEnded | None = None
+    #: The wait for approval that an external call had before the one for its result.
+    approval: CallSuspended | None = None
 
 
 @frozen

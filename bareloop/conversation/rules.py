@@ -39,6 +39,7 @@ from bareloop.conversation.text import shorten, valid_unicode
 from bareloop.errors import ConfigError
 
 TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+TIMED_OUT = "The call timed out after"  # It fails, yet it may have had its effect.
 RESULT_CHARS = 100_000  # The default cap on a result.
 MAX_RESULT_IMAGES = 20
 MAX_RESULT_FILES = 20

@@ -150,7 +150,10 @@ class _Batch:
     async def _judge(
         self, entry: OpenCall, context: CallContext
     ) -> Execution | CallSuspended | ToolResult:
-        """Whether the call runs, waits for an approval, or gets a result in its tool's place."""
+        """Whether the call runs, waits, or gets a result in its tool's place.
+
+        A call that someone else runs waits for its result only once it has every approval.
+        """
         rounds, last = self._rounds, entry.last
         if isinstance(last, CallResolved) and last.result is not None:
             return last.result
@@ -173,12 +176,15 @@ class _Batch:
             return refusal
         if not admission.waits and tool.function is not None:
             return Execution(tool, admission.function, context, self._chars_to_read(tool))
-        if last is not None or not self._turn.control.may_suspend:
+        if not self._turn.control.may_suspend:
             return result_of(entry.call, Deny(_CANNOT_WAIT))
-        # An inner agent's call ids are its own, and a wait's id must be unique in the whole tree.
-        wait_id = None if rounds.outer is None else "wait_" + os.urandom(12).hex()
-        wait = _suspension(context.call, admission.waits, wait_id)
-        return evolve(wait, external=tool.function is None)
+        # A wait's id is unique in the whole tree, so only the first wait of an outermost call can
+        # go by the call's own.
+        is_first = rounds.outer is None and entry.wait is None
+        wait_id = None if is_first else "wait_" + os.urandom(12).hex()
+        if admission.waits:
+            return _suspension(context.call, admission.waits, wait_id)
+        return CallSuspended(context.call, external=True, wait_id=wait_id)
 
     def _context_of(self, entry: OpenCall) -> CallContext:
         context = CallContext(entry.call, self._rounds)

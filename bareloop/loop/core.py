@@ -18,11 +18,10 @@ from attrs import evolve
 
 from bareloop.compaction.window import Window, window_size
 from bareloop.conversation.history import Located, Status, last_prompt
-from bareloop.conversation.messages import Message, StopReason
+from bareloop.conversation.messages import Message, Outcome, StopReason
 from bareloop.conversation.past import turn_start
 from bareloop.conversation.records import (
     CallResolved,
-    MessageAdded,
     Record,
     Snapshot,
     TurnAccount,
@@ -30,6 +29,7 @@ from bareloop.conversation.records import (
 from bareloop.conversation.rules import Prompt, storable_result, user_message
 from bareloop.conversation.text import valid_unicode
 from bareloop.conversation.waits import PendingCall
+from bareloop.conversation.withdrawal import with_edit_noted
 from bareloop.errors import ConfigError
 from bareloop.events import Compacted, Event
 from bareloop.loop.calls import screen
@@ -323,13 +323,15 @@ class BareLoop:
         history, options = self._writer.history, self._last_options()
         plugins = self._plugins_with(options.plugins_with(given), self._writer)
         tools = TurnTools(self.tools, plugins, options.stored.tools).current().by_name
+        wait, approval = found.entry.wait, found.entry.approval
+        assert wait is not None
         if record.result is None:
-            is_edit = record.call != found.entry.call
-            if not found.inside:
-                check_runnable(record, tools.get(record.call.name), is_edit=is_edit)
-            elif is_edit or (found.entry.wait and found.entry.wait.external):
-                check_runnable(record, _inner_tool(tools, found), is_edit=is_edit)
+            if not found.inside or wait.external or record.call != wait.call:
+                check_runnable(record.call, wait, _tool_of(tools, found))
             return record
+        result = record.result
+        if approval and approval.call != wait.call and result.outcome is not Outcome.DENIED:
+            record = evolve(record, result=(result := with_edit_noted(found.entry, result)))
         hooks = Hooks(plugins, lambda: None).calls
         if found.inside or options.missing_guards(plugins) or not hooks:
             return record  # Its hooks may be elsewhere, so the turn will see to it.
@@ -342,7 +344,7 @@ class BareLoop:
         )
         context.tool = tools.get(record.call.name)
         context.stored_states, context.provide = history.states, self.provide
-        result = await screen(hooks, context, record.result)
+        result = await screen(hooks, context, result)
         return evolve(record, result=storable_result(result, MAX_WHOLE_CHARS), screened=True)
 
     @trio.lowlevel.enable_ki_protection
@@ -362,7 +364,7 @@ class BareLoop:
             earlier = await before(to)
             writer.check_free()
             snapshot = earlier.rewound(len(earlier.messages), to)
-            snapshot = evolve(snapshot, waited=history.latest_waits())
+            snapshot = evolve(snapshot, waited=history.waited)
         else:
             messages = history.messages
             at = last_prompt(messages) if to is None else turn_start(messages, to)
@@ -381,6 +383,7 @@ class BareLoop:
         self,
         *,
         timeout: float | None = None,
+        tool_choice: str | Tool | None = None,
         turn_id: str | None = None,
         plugins: Iterable[Plugin] = (),
         client: ApiClient | None = None,
@@ -392,7 +395,7 @@ class BareLoop:
             raise ConfigError("compact() needs a compactor, and a conversation with no open call")
         options = Options().updated(TurnAccount(), timeout=timeout, plugins=plugins, client=client)
         writer.check_free()
-        rounds = self._prepare(options, writer, _control(turn_id, control, None))
+        rounds = self._prepare(options, writer, _control(turn_id, control, None), None, tool_choice)
         rounds.turn.control.finish_round()  # So that it takes no steering.
 
         async def settle(_: StopReason) -> None:
@@ -428,7 +431,7 @@ class BareLoop:
         account = history.to_resume() if prompt is None else TurnAccount()
         control = _control(turn_id, control, account.turn_id)
         message = None if prompt is None else user_message(prompt, control.turn_id)
-        opening = [MessageAdded(message)] if message else history.resuming(control.turn_id)
+        opening = history.opening(message, control.turn_id)
 
         is_inner = isinstance(control, AgentControl)  # Its parent gives it its plugins each time.
         options = evolve(Options() if message else self._options, stored=account.options).updated(
@@ -533,8 +536,8 @@ def _control(turn_id: str | None, given: TurnControl | None, default: str | None
     return given or TurnControl(default if turn_id is None else turn_id)
 
 
-def _inner_tool(tools: Mapping[str, Tool], found: Located) -> Tool | None:
-    """The tool of an inner agent's call. Only making each agent on the way shows its tools."""
+def _tool_of(tools: Mapping[str, Tool], found: Located) -> Tool | None:
+    """The tool of a call at any depth. Only making each agent on the way shows its tools."""
     for call in found.inside:
         make = tools[call.name].make_agent if call.name in tools else None
         agent = make() if make else None

@@ -76,8 +76,6 @@ class Admission:
         read = context.call = await self._as_read()
         if refusal := await self._ask_hooks():
             return refusal
-        if is_external:
-            self.waits.append(Suspend())
         for approval in approvals:
             if approval.current() in asked:  # An inner agent may share its parent's.
                 continue
@@ -88,7 +86,7 @@ class Admission:
             if context.call is not before and (refusal := await self.ask_about_edit()):
                 return refusal
         context.approved = bool(approvals)
-        if context.call is read and not self.waits:
+        if context.call is read and not (self.waits or is_external):
             context.call = made  # Another spelling of the same values is no edit.
         return None
 
@@ -231,16 +229,15 @@ def _for_tool(answer: object) -> Answer:
     return Answer(answer)
 
 
-def check_runnable(record: CallResolved, tool: Tool | None, *, is_edit: bool) -> None:
-    """Raise a `ConfigError` unless this tool can run the call that is being approved."""
-    call = record.call
-    if tool is None or tool.function is None:
+def check_runnable(call: ToolCall, wait: CallSuspended, tool: Tool | None) -> None:
+    """Raise a `ConfigError` unless a yes to this wait lets the call go on, with this tool."""
+    if tool is None or (tool.function is None and wait.external):
         raise ConfigError(
             f"this loop has no function to run for {call.name!r}; "
             "give it that tool, or answer with a ToolResult or Deny(...)"
         )
     try:
-        if is_edit:
+        if call != wait.call:
             tool.bind(parse_arguments(call.arguments), None)
     except ValueError as exc:
         raise ConfigError(f"the edited arguments do not fit {call.name}: {exc}") from None

@@ -11,7 +11,7 @@ import trio
 
 from bareloop.conversation.history import History
 from bareloop.conversation.messages import Outcome, ToolCall, ToolResult, Usage
-from bareloop.conversation.rules import unfinished
+from bareloop.conversation.rules import TIMED_OUT, unfinished
 from bareloop.conversation.text import valid_unicode
 from bareloop.conversation.waits import Suspend
 from bareloop.errors import CutOff, ProgramError, SessionError
@@ -162,7 +162,7 @@ class Execution:
             await self._catching(slot)
         is_late = clock.cancelled_caught or (clock.cancel_called and not tool.is_async)
         if is_late and not isinstance(late := self.returned, Suspend):
-            text = f"The call timed out after {tool.timeout:g} s."
+            text = f"{TIMED_OUT} {tool.timeout:g} s."
             if late is None:
                 self._fail(f"{text} It may have had its effect.")
             else:

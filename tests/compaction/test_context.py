@@ -6,6 +6,7 @@ import re
 
 import attrs
 import pytest
+import trio
 
 from bareloop import (
     BareLoop,
@@ -284,6 +285,21 @@ async def test_a_summary_is_followed_by_pinned_states_and_by_all_work_done():
     live = [c for message in loop.history[2:] for c in message.tool_calls if c.name == "pay"]
     assert listed == [str(n) for n in range(int(counted), 100 - len(live))]
     assert listed
+
+
+async def test_a_call_that_timed_out_is_listed_as_work(autojump_clock):
+    async def pay(order: int) -> None:
+        await trio.sleep_forever()
+
+    tools = [tool(pay, timeout=1), tool(fetch, effect="read")]
+    loop = BareLoop(obeying(), tools=tools, compactor=Summarizer(context_window=2000))
+    await call(loop, "pay", order=1)
+    await call(loop, "pay", order="none")
+    for n in range(20):
+        await call(loop, "fetch", n=n)
+    await loop.compact()
+    [summary] = [message.text for message in loop.history if message.source == "summary"]
+    assert re.findall(r"- pay (.*) \(error\)", summary) == ['{"order": 1}']
 
 
 def test_only_the_classes_of_states_can_be_pinned():

@@ -1,6 +1,7 @@
 """Every call meets every guard, every result passes the hooks, and a verdict governs."""
 
 import asyncio
+import functools
 import json
 import re
 import subprocess
@@ -425,3 +426,61 @@ async def test_slips_in_calling_a_turn_name_the_turn():
     with pytest.raises(ConfigError, match=r"async with loop\.turn_stream"):
         async for _ in loop.turn_stream("Go"):
             pass
+
+
+def browsing(journal, *, inside=False):
+    """A loop that asks about each call to a tool that someone else runs."""
+
+    async def approve(call):
+        return Suspend("May it?") if call.name == "browser" else True
+
+    def client(call):
+        return ScriptedClient(default=lambda it: "Done." if it.messages[1:] else call)
+
+    tools, call = [Tool.from_schema("browser", "", {}, None)], Call("browser", {"url": "a"})
+    if inside:
+        inner = functools.partial(BareLoop, client(call), tools=tools)
+        tools, call = [agent_tool(inner, name="h", description="")], Call("h", {"prompt": "Go"})
+    return BareLoop(client(call), tools=tools, approve=approve, journal=journal)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+async def test_a_call_that_someone_else_runs_waits_for_approval_and_then_for_its_result(inside):
+    journal = JsonJournal()
+    [asked] = (await browsing(journal, inside=inside).turn("Go")).pending
+    assert (asked.kind, asked.question) == ("approval", "May it?")
+    edit = attrs.evolve(asked, arguments='{"url": "b"}')
+    assert await browsing(journal, inside=inside).resolve(asked.id, edit)
+
+    [due] = (await browsing(journal, inside=inside).turn(None)).pending
+    assert (due.kind, due.question, due.arguments) == ("external", None, edit.arguments)
+    loop = browsing(journal, inside=inside)
+    assert not await loop.resolve(asked.id, False)
+    with pytest.raises(ConfigError, match="no function to run"):
+        await loop.resolve(due.id, True)
+    assert await loop.resolve(due.id, ToolResult(due.id, "clicked"))
+    assert (await loop.turn(None)).text == "Done."
+    assert re.search(r"arguments were changed.*clicked", "".join(journal.lines))
+
+
+async def test_a_denied_call_is_never_offered_to_someone_else():
+    loop = browsing(None)
+    [asked] = (await loop.turn("Go")).pending
+    await loop.resolve(asked.id, False)
+    assert (await loop.turn(None)).text == "Done."
+    assert outcomes(loop.history) == ["denied"]
+
+
+async def test_a_fork_asks_again_before_it_offers_a_call_to_someone_else(tmp_path):
+    async with open_store(tmp_path / "chats.db") as store:
+        async with store.open("a") as journal:
+            loop = browsing(journal)
+            [asked] = (await loop.turn("Go")).pending
+            await loop.resolve(asked.id, True)
+            await loop.turn(None)
+        await store.fork("a", "b")
+        async with store.open("b") as journal:
+            loop = browsing(journal)
+            assert [call.kind for call in loop.pending] == ["approval"]
+            await loop.resolve(loop.pending[0].id, True)
+            assert [call.kind for call in (await loop.turn(None)).pending] == ["external"]
