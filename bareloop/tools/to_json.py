@@ -253,7 +253,7 @@ def _data_of(value: Any) -> object:
         from xml.etree.ElementTree import tostring
 
         return tostring(value, encoding="unicode")
-    if cls.__name__ in ("NAType", "NaTType"):  # What pandas has for a missing value.
+    if cls.__name__ == "NAType":  # What pandas has for a missing value.
         return None
     if hasattr(cls, "iloc") and hasattr(cls, "columns"):  # pandas.
         rows = list(value.itertuples(index=False, name=None))

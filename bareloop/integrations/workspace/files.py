@@ -181,7 +181,7 @@ class Files:
             content = texts.ended_like(content, stored, newline)
             note += f", keeping its {'CRLF ' * (newline == _CRLF)}line endings" * ("\r" in content)
         self._save(place, old, data := form.encode(content), reads, context)
-        reads.remember(self.root.path / place, _digest(data[: MAX_EDIT_BYTES + 1]))
+        reads.remember(self.root.path / place, _digest(data))
         if data == old:
             hint = " To convert its line endings, replace them with edit_file."
             return f"Nothing changed: {place} already held that." + hint * ("\r" in stored)
@@ -220,7 +220,7 @@ class Files:
         self._save(place, data, edited := form.encode(text), reads, context)
         # If someone else has changed the file, the model still has not seen that change.
         if reads.is_current(self.root.path / place, data):
-            reads.remember(self.root.path / place, _digest(edited[: MAX_EDIT_BYTES + 1]))
+            reads.remember(self.root.path / place, _digest(edited))
         return f"Replaced {count} occurrence{'s' * (count > 1)} in {place}."
 
     def _resolve_to_read(self, path: str, context: ToolContext | None) -> Path:
@@ -285,11 +285,12 @@ def _changed_since_asked(
 
 
 def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:12]
+    """Of no more than a write reads of a file."""
+    return hashlib.sha256(data[: MAX_EDIT_BYTES + 1]).hexdigest()[:12]
 
 
 def _digest_of_file(file: BinaryIO) -> str:
-    """The `_digest` of as much of a file as a write looks at, without holding it all."""
+    """The `_digest` of a file, without holding it all."""
     digest, left = hashlib.sha256(), MAX_EDIT_BYTES + 1
     while chunk := file.read(min(left, 1 << 20)):
         digest.update(chunk)

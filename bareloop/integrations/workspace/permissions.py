@@ -25,9 +25,7 @@ _WRITES = "writes in the workspace"
 _EXACT = "this exact command"
 _OUTSIDE = "This command runs outside the sandbox."
 _NOBODY = Deny("nobody is there to approve this; the user can pass --allow.")
-# A wrapper that was made with `@tool` declares nothing, but must not get past the guard. It is
-# known by its own name, or by that of its function, which `functools.wraps` keeps.
-_EFFECT_OF_WRAPPER = {
+_EFFECTS = {
     "write_file": "write",
     "edit_file": "write",
     "run_command": "command",
@@ -110,35 +108,27 @@ class Permissions:
     async def approve(self, call: ToolCall) -> Any:
         """A write that cannot work is not asked about: the answer is its error."""
         context = admitting.get()
+        if self._allow == "all" and context:
+            consented.add(context)
         if self._allow == "all" or call.name in self._trusted:
-            if context and self._allow == "all":
-                consented.add(context)
             return True
-        known = next((each for each in self._tools if each.name == call.name), None)
-        tool = context.tool if context else known
-        ours = tool if isinstance(tool, WorkspaceTool) else None
-        if not ours and isinstance(known, WorkspaceTool) and tool and tool.spec == known.spec:
-            ours = known  # The loop has a wrapper of it.
+        listed = next((each for each in self._tools if each.name == call.name), None)
+        tool = context.tool if context else listed
+        ours, effect = _original(tool, listed), _effect(call, tool, listed)
+        method = ours and ours.method
+        is_sandboxed = bool(ours and ours.files.is_sandboxed and call.name not in self._guarded)
         if ours:
             ours.files.root.protected |= self._protected  # The sandbox must know them too.
-        effect = (tool and tool.effect) or (known and known.effect)
-        for name in call.name, getattr(tool and tool.function, "__name__", ""):
-            effect = effect or _EFFECT_OF_WRAPPER.get(name)
-
-        if ours and effect == "write":
-            return await self._write(call, ours, context)
+            if effect == "write":
+                return await self._write(call, ours, context, is_sandboxed)
+            if method == "read_file" and await trio.to_thread.run_sync(_is_secret, call, ours):
+                return await self._decide(Question(call, warning=SECRET_WARNING), context)
+        if method == "run_outside_sandbox":
+            return await self._decide(Question(call, warning=_OUTSIDE), context)
         if effect == "command":
-            if ours and ours.method == "run_outside_sandbox":
-                return await self._decide(Question(call, warning=_OUTSIDE), context)
-            if ours and ours is tool and ours.files.is_sandboxed and call.name not in self._guarded:
-                return True
-            return await self._command(call, ours.files.root if ours else Root("."), context)
-        if (
-            ours
-            and ours.method == "read_file"
-            and await trio.to_thread.run_sync(_is_secret, call, ours)
-        ):
-            return await self._decide(Question(call, warning=SECRET_WARNING), context)
+            root = ours.files.root if ours else Root(".")
+            # Nobody knows what a wrapper does, so only the sandbox's own tool runs unasked.
+            return (is_sandboxed and ours is tool) or await self._command(call, root, context)
         if effect == "write" or call.name in self._guarded:
             return await self._decide(Question(call, always=call.name), context, (call.name,))
         return True
@@ -146,7 +136,7 @@ class Permissions:
     async def _command(self, call: ToolCall, root: Root, context: ToolContext | None) -> Any:
         arguments = parse_arguments(call.arguments)
         arguments.pop("timeout", None)
-        words = words_of(arguments.pop("command", None))
+        words = words_of(command := arguments.pop("command", None))
         is_allowed = any(words[: len(each)] == each for each in self._prefixes)
         if is_allowed and not await trio.to_thread.run_sync(names_secret, words, root):
             return True
@@ -155,15 +145,17 @@ class Permissions:
         if prefix := await trio.to_thread.run_sync(prefix_of, words, root):
             question = Question(call, always=f"harmless commands that start with `{prefix}`")
             return await self._decide(question, context, (setting, prefix))
-        exact = _EXACT, repr(parse_arguments(call.arguments).get("command"))
-        return await self._decide(Question(call, always=_EXACT), context, (setting, exact))
+        return await self._decide(
+            Question(call, always=_EXACT), context, (setting, _EXACT, repr(command))
+        )
 
-    async def _write(self, call: ToolCall, tool: WorkspaceTool, context: ToolContext | None) -> Any:
+    async def _write(
+        self, call: ToolCall, tool: WorkspaceTool, context: ToolContext | None, is_sandboxed: bool
+    ) -> Any:
         root = tool.files.root
         grant = _WRITES, root.path
-        if self._allow == "writes" or (tool.files.is_sandboxed and call.name not in self._guarded):
-            self._granted.add(grant)
-        if self._ask is None and grant not in self._granted:
+        is_allowed = self._allow == "writes" or is_sandboxed or grant in self._granted
+        if self._ask is None and not is_allowed:
             return _NOBODY
         secret = SECRET_WARNING if await trio.to_thread.run_sync(_is_secret, call, tool) else None
         approved = None
@@ -173,12 +165,10 @@ class Permissions:
                 if secret:  # Even an error says something about what the file holds.
                     return await self._decide(Question(call, warning=secret), context)
                 return evolve(preview, call_id=call.id)
-            if preview == approved:
-                return True
             warning = secret or root.write_warning(preview.change.path)
-            question = Question(call, preview.change, warning, None if warning else _WRITES)
-            if question.always and grant in self._granted:
+            if preview == approved or (is_allowed and not warning):
                 return True
+            question = Question(call, preview.change, warning, None if warning else _WRITES)
             answer = await self._decide(question, context, grant)
             if isinstance(answer, Suspend) and answer.note is None:
                 return evolve(answer, note=preview.note)
@@ -205,6 +195,24 @@ class Permissions:
         if isinstance(answer, Suspend) and answer.question is None:
             return evolve(answer, question=question.text or None)
         return answer
+
+
+def _original(tool: Tool | None, listed: Tool | None) -> WorkspaceTool | None:
+    """The workspace's tool that the loop's `tool` is, or is a wrapper of."""
+    if isinstance(tool, WorkspaceTool):
+        return tool
+    is_alike = tool and listed and tool.spec == listed.spec
+    return listed if is_alike and isinstance(listed, WorkspaceTool) else None
+
+
+def _effect(call: ToolCall, tool: Tool | None, listed: Tool | None) -> str | None:
+    """A wrapper that was made with `@tool` declares none, but must not get past the guard.
+
+    It is known by its own name, or by that of its function, which `functools.wraps` keeps.
+    """
+    names = call.name, getattr(tool and tool.function, "__name__", "")
+    declared = (each.effect for each in (tool, listed) if each)
+    return next(filter(None, [*declared, *map(_EFFECTS.get, names)]), None)
 
 
 def _is_secret(call: ToolCall, tool: WorkspaceTool) -> bool:

@@ -196,6 +196,15 @@ async def test_what_needs_approval(root):
         assert (await loop.turn("Go.")).tool_results[0].outcome != "ok"
 
 
+async def test_a_guarded_tool_is_asked_about_whatever_ran_before_it(root):
+    workspace = Workspace(root, sandbox=True)
+    write = Call("write_file", {"path": "a", "content": "x"})
+    edit = Call("edit_file", {"path": "a", "old_text": "x", "new_text": "y"})
+    approve = Permissions(workspace, guarded=["edit_file"]).approve
+    output = await loop_for(workspace.tools, write, edit, approve=approve).turn("Go.")
+    assert [result.outcome for result in output.tool_results] == ["ok", "denied"]
+
+
 def test_where_it_cannot_start(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(ConfigError, match="install the package bubblewrap"):
