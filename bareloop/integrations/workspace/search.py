@@ -70,6 +70,8 @@ class Search:
         for place, text in self._texts(walk):
             lines = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
             for number, line in enumerate(lines, 1):
+                if number % 100 == 0:
+                    check_cancelled()
                 if (position := _position(compiled, line)) is None:
                     continue
                 entry = f"{label(place)}:{number}:{_excerpt(line, position)}"
@@ -105,11 +107,11 @@ def _position(compiled: Any, line: str) -> int | None:
     """Where the line matches. A slow match is tried again for ever longer, until a cancel."""
     seconds = _QUICK_SECONDS
     while True:
-        check_cancelled()
         try:
             # Letting other threads run during each quick match would cost more than the match.
             found = compiled.search(line, timeout=seconds, concurrent=seconds > _QUICK_SECONDS)
         except TimeoutError:
+            check_cancelled()
             seconds *= 2
         except MemoryError:
             raise Refused("the pattern needs too much memory; use a simpler one") from None
