@@ -98,7 +98,7 @@ class Summarizer:
     async def compact(self, messages: Sequence[Message], budget: int, ask: Ask) -> list[Message]:
         if shorter := cleared(messages, budget):
             return shorter
-        pinned = [_pinned(ask.state(cls)) for cls in self.pin]
+        pinned = [_pinned(ask.state(cls), cls) for cls in self.pin]
         budget -= sum(map(estimate_text, pinned))
         room = budget - estimate_prompt(messages)
         allowance = min(max(room // 4, 50), _MAX_SUMMARY_TOKENS)
@@ -153,9 +153,9 @@ class Summarizer:
         return shorten(text, 2 * allowance * BYTES_PER_TOKEN)
 
 
-def _pinned(state: object) -> str:
-    data = json.dumps(dump_state(state), ensure_ascii=False)
-    return f"\n\n[The current {type(state).__name__}]\n{data}"
+def _pinned(state: object, cls: type) -> str:
+    data = json.dumps(dump_state(state, cls), ensure_ascii=False)
+    return f"\n\n[The current {cls.__name__}]\n{data}"
 
 
 def _piece_end(record: bytes, start: int, size: int) -> int:

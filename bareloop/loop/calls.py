@@ -314,7 +314,9 @@ class _Batch:
 
     def _with_states(self, context: CallContext, record: Record) -> list[Record]:
         try:
-            values = {cls.__name__: dump_state(each) for cls, each in context.own_states.items()}
+            values = {
+                cls.__name__: dump_state(each, cls) for cls, each in context.own_states.items()
+            }
         except ConfigError as error:
             self._turn.fail(error)  # The tool has acted, so its result is kept all the same.
             return [record]

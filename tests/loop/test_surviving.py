@@ -1,7 +1,8 @@
 """Retries, tools that wait, states, provided objects, and agents in their parent's journal."""
 
 import json
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
+from typing import TypedDict
 
 import attrs
 import pytest
@@ -359,6 +360,18 @@ async def test_a_state_that_cannot_be_stored_or_loaded_is_an_error_and_nothing_i
     with pytest.raises(ConfigError, match="two states are named Todo"):
         await BareLoop(ScriptedClient(), tools=[count, spoil]).turn("Go")
     assert journal.lines == lines
+
+
+async def test_a_state_is_stored_by_its_declared_class():
+    class Seen(TypedDict, total=False):
+        days: set[date]
+
+    def see(seen: State[Seen]) -> None:
+        seen["days"] = {date(2030, 1, 2)}
+
+    loop = BareLoop(by_history(Call("see")), tools=[see])
+    await loop.turn("Go")
+    assert loop.state(Seen) == {"days": {date(2030, 1, 2)}}
 
 
 class Bank:

@@ -69,8 +69,10 @@ async def on_caller_loop(function: Callable[..., Awaitable[Any]], /, *args: Any,
         if not ended.is_set() or task.cancelled():
             raise
         # It finished all the same, and the history must say so.
-    if not ended.is_set() or task.cancelled():
+    if not ended.is_set() or (task.cancelled() and task.cancelling()):
         raise CutOff("the asyncio task was cancelled, or its event loop was closed")
+    if task.cancelled():
+        raise RuntimeError("something that it awaited was cancelled")
     return task.result()
 
 

@@ -164,7 +164,7 @@ async def test_a_tool_that_fails_in_any_way_gives_an_error_result(bridge):
     client = ScriptedClient(Say(Call("slow"), Call("broken"), Call("cancelled")), "done")
     session = bridge.wrap(BareLoop(client, tools=[slow, broken, cancelled]))
     first, second, third = texts(await session.turn("go"))
-    assert "timed out" in first and second == "ValueError: no such city" and "interrupt" in third
+    assert "timed out" in first and second == "ValueError: no such city" and "cancelled" in third
     assert outcomes(session) == ["error"] * 3
 
 
