@@ -56,13 +56,13 @@ async def caught(scenario, promise, complaint, **options):
     return caught.value
 
 
-async def test_a_tool_that_uses_its_key_passes_at_every_write():
+async def test_a_tool_that_uses_its_key_passes_at_every_write(caplog):
     payments, journal = {}, JsonJournal()
     await paying(keyed_tool({}), journal=journal)().turn("Go")
     report = await crash_sweep(paying(keyed_tool(payments)), "Go", effects=payments)
     every_write = tuple(range(1, len(journal.writes) + 1))
     assert report.crashes == {"before": every_write, "after": every_write}
-    assert not report.interrupted
+    assert not (report.interrupted or caplog.records)
 
 
 async def test_a_retried_tool_that_ignores_its_key_and_how_to_rerun_that():

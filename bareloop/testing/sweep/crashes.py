@@ -52,6 +52,7 @@ from bareloop.conversation.records import (
     innermost,
 )
 from bareloop.loop.writer import JournalWriter
+from bareloop.secrets import get_logger
 from bareloop.support import open_plain_nursery, require_number, require_trio
 from bareloop.testing.client import ScriptedClient
 from bareloop.testing.harness import (
@@ -261,7 +262,7 @@ class _CrashRun:
         """From a start to the end of the turn, or to the crash."""
         mortal = _MortalJournal(journal, self)
         self._model.restart(mortal.process)
-        with mortal.process:
+        with mortal.process, _silenced_after(mortal.process):
             try:
                 await self._finish(start_on(mortal, source), mortal)
             except Exception:
@@ -346,6 +347,20 @@ class _CrashRun:
             yield "once", f"the effect {new[0]!r} does not happen without a crash"
         if self.ending != usual.ending:
             yield "ends", f"the turn ended in {self.ending}, not in {usual.ending}"
+
+
+@contextlib.contextmanager
+def _silenced_after(crash: trio.CancelScope) -> Iterator[None]:
+    """A dead process logs nothing, and this one would tell of each write that was refused."""
+
+    def is_alive(record: object) -> bool:
+        return not crash.cancel_called
+
+    get_logger().addFilter(is_alive)
+    try:
+        yield
+    finally:
+        get_logger().removeFilter(is_alive)
 
 
 def _path_of(record: Record) -> tuple[str, ...]:
