@@ -1,7 +1,7 @@
 """An `ApiClient` that plays a script, without sockets, so that it suits trio's mock clock."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import trio
@@ -12,6 +12,7 @@ from bareloop import (
     Delta,
     Emit,
     Message,
+    Outcome,
     Part,
     Progress,
     Reasoning,
@@ -49,15 +50,23 @@ class ScriptedClient:
     A request that it has no step for, or that a strict provider would refuse, is a `ScriptError`.
     One larger than `context_window` tokens overflows, and takes no step. A compactor that has no
     window of its own takes this one. `requests` holds each `Request`.
+
+    With `strict=True`, a call that ends in an error is a `ScriptError` too, as when its tool
+    crashes or is misspelt. Use it in every test that is not about such errors.
     """
 
     def __init__(
-        self, *steps: Step, default: Step | None = None, context_window: int | None = None
+        self,
+        *steps: Step,
+        default: Step | None = None,
+        context_window: int | None = None,
+        strict: bool = False,
     ) -> None:
         require_number("context_window", context_window, least=1, whole=True, optional=True)
         self.requests: list[Request] = []
         self._script = Script(steps, default)
         self.context_window = context_window
+        self._strict = strict
 
     def add(self, *steps: Step) -> None:
         """Extend the script."""
@@ -72,6 +81,8 @@ class ScriptedClient:
             message = f"the prompt is too long: {tokens} tokens > {self.context_window} maximum"
             raise ApiError(message, kind=ApiErrorKind.CONTEXT_OVERFLOW, status=400)
         taken = self._script.take(request.messages)
+        if self._strict and not request.aside:
+            _require_no_failed_call(request.messages)
         await trio.lowlevel.checkpoint()
         step = await resolve(taken, request)
         if isinstance(step, BaseException):
@@ -102,6 +113,14 @@ def _check(request: Request) -> None:
             # Another origin's reasoning is the client's to leave out, so it is no fault here.
             if isinstance(part, Reasoning) and message.origin in (_ORIGIN, None):
                 require(part == _signed(part.text), "a reasoning signature is missing or altered")
+
+
+def _require_no_failed_call(messages: Sequence[Message]) -> None:
+    for result in messages[-1].tool_results:
+        require(
+            result.outcome is not Outcome.ERROR,
+            f"the call {result.call_id} failed in a strict script: {result.text:.500}",
+        )
 
 
 def _signed(reasoning: str) -> Reasoning:
