@@ -76,7 +76,9 @@ _SPARSE: dict[type, str] = {
     messages.Citation: "url title quote document",
     messages.Message: "usage model",
     messages.Usage: "reasoning_tokens",
-    records.Snapshot: "before sizes waited states earlier_states setup turn ending calls agents",
+    records.Snapshot: (
+        "before sizes waited states earlier_states earlier_options setup turn ending calls agents"
+    ),
     records.CallSuspended: "external wait_id question note until",
     records.CallResolved: "by screened",
     records.OpenCall: "approval",

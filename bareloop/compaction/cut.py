@@ -14,7 +14,7 @@ _LEAST_RESULT_CHARS = 200
 
 
 @frozen
-class Cut:
+class Split:
     #: The conversation's first prompt, if it is kept though its turn is not.
     head: tuple[Message, ...]
     #: All that lies before the cut, in order, or nothing if all of that is kept anyway.
@@ -23,7 +23,7 @@ class Cut:
     tail: tuple[Message, ...]
 
 
-def cut(messages: Sequence[Message], budget: int, *, keep_first: bool) -> Cut:
+def cut(messages: Sequence[Message], budget: int, *, keep_first: bool) -> Split:
     sizes = [estimate_tokens([message]) for message in messages]
     prompt = last_prompt(messages) or 0
     pinned = {prompt}
@@ -58,7 +58,7 @@ def cut(messages: Sequence[Message], budget: int, *, keep_first: bool) -> Cut:
     if excess > 0:
         tail = _with_shorter_results(tail, excess)
     old = messages[:start] if len(kept) < start else ()
-    return Cut(tuple(head), tuple(old), tuple(tail))
+    return Split(tuple(head), tuple(old), tuple(tail))
 
 
 def _is_prompt(message: Message) -> bool:

@@ -161,6 +161,7 @@ class History:
         self._states = States(snapshot.states, snapshot.earlier_states)
         self._ids = {call.id for message in self.messages for call in message.tool_calls}
         self._waited = dict(snapshot.waited)
+        self._earlier_options = dict(snapshot.earlier_options)
         self._unanswered = sum([not isinstance(c.last, CallFinished) for c in snapshot.calls])
 
     # The fold
@@ -204,12 +205,20 @@ class History:
         if self.queued and message == self.queued[0]:
             del self.queued[0]
         if is_prompt(message):
+            self._earlier_options |= self._options_if_cut_short()
             self.turn = TurnAccount(message.turn_id, repeats_to=len(self.messages))
         self.messages.append(message)
         self.calls = {call.id: OpenCall(call, call) for call in message.tool_calls}
         self._unanswered = len(self.calls)
         self._ids.update(self.calls)
         self.ending = _implied_ending(self.messages)
+
+    def _options_if_cut_short(self) -> dict[str, TurnConfigured]:
+        """The latest turn's, by its id, if it has any and `turn(None)` could go on with it."""
+        if self.turn.turn_id is None or self.turn.options == TurnConfigured() or not self.messages:
+            return {}
+        is_answered = self.messages[-1].stop_reason is StopReason.END_TURN
+        return {} if is_answered else {self.turn.turn_id: self.turn.options}
 
     def _advance(self, call_id: str, record: CallRecord) -> None:
         entry = self.calls.get(call_id)
@@ -429,6 +438,7 @@ class History:
             waited=self.waited,
             states=dict(self.states),
             earlier_states=tuple(self._states.earlier),
+            earlier_options=_of_turns_in(self.messages, self._earlier_options),
             setup=dict(self.setup),
             turn=account.copy(self.turn),
             ending=self.ending,
@@ -448,11 +458,17 @@ class History:
         )
 
     def rewound(self, count: int, before: str | None = None) -> Snapshot:
-        """The record that keeps `count` messages, and the states as they were then."""
-        states = self._states.before(count)
+        """The record that keeps `count` messages, with the states and options as they were then."""
+        kept, states = tuple(self.messages[:count]), self._states.before(count)
+        earlier = _of_turns_in(kept, self._earlier_options | self._options_if_cut_short())
+        at, turn = last_prompt(kept), None
+        if at is not None and (options := earlier.get(kept[at].turn_id or "")):
+            turn = account.afresh(TurnAccount(kept[at].turn_id, options), count)
         return Snapshot(
             "rewound",
-            tuple(self.messages[:count]),
+            kept,
+            turn=turn,
+            earlier_options=earlier,
             before=before,
             waited=self.waited,
             states=states.values,
@@ -523,6 +539,13 @@ def _implied_ending(messages: Sequence[Message]) -> TurnClosed | None:
     if last.tool_calls or last.stop_reason is StopReason.PAUSE:
         return None
     return TurnClosed(last.turn_id, last.stop_reason or StopReason.END_TURN)
+
+
+def _of_turns_in(
+    messages: Sequence[Message], options: dict[str, TurnConfigured]
+) -> dict[str, TurnConfigured]:
+    ids = {message.turn_id for message in messages} if options else ()
+    return {turn_id: each for turn_id, each in options.items() if turn_id in ids}
 
 
 def _out_of_place(record: object) -> ValueError:

@@ -273,6 +273,10 @@ class Snapshot(_Timed):
     waited: dict[str, bool] = field(factory=dict, kw_only=True, eq=False, repr=False)
     states: dict[str, Any] = field(factory=dict, kw_only=True, hash=False, repr=False)
     earlier_states: tuple[EarlierState, ...] = field(default=(), kw_only=True, eq=False, repr=False)
+    #: The options of turns that were cut short, by id. A rewind can make one the latest again.
+    earlier_options: dict[str, TurnConfigured] = field(
+        factory=dict, kw_only=True, eq=False, repr=False
+    )
     #: The fingerprint and the length of each entry of `SetupChanged`.
     setup: dict[str, tuple[str, int]] = field(factory=dict, kw_only=True, eq=False, repr=False)
     turn: TurnAccount | None = field(default=None, kw_only=True, eq=False, repr=False)

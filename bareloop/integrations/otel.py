@@ -211,6 +211,8 @@ class _Tracing(Plugin):
 
 
 class _TracedClient:
+    """A client that makes a span of each request, so that every attempt has its own."""
+
     def __init__(self, inner: ApiClient, tracing: _Tracing) -> None:
         self.inner = inner
         self.tracing = tracing

@@ -23,7 +23,7 @@ from bareloop.loop.calls import is_large, refuse_impossible, run_calls
 from bareloop.loop.control import FINISHING
 from bareloop.loop.options import Options, TurnTools
 from bareloop.loop.turn import Turn
-from bareloop.loop.writer import AgentWriter, Change, JournalWriter
+from bareloop.loop.writer import AgentWriter, JournalWriter, Recorded
 from bareloop.plugins import Hooks
 from bareloop.protocols import ApiClient, Ask, Reply, Request
 from bareloop.streaming.round import Draft, get_reply, model_of
@@ -92,7 +92,7 @@ class Rounds:
     def client(self) -> ApiClient:
         return self.options.client or self.loop.client
 
-    async def play(self, opening: Sequence[Change]) -> StopReason:
+    async def play(self, opening: Sequence[Recorded]) -> StopReason:
         """Do what the history says, until that is to stop or to wait.
 
         `opening` is what `BareLoop` recorded as the turn began, such as its prompt.
@@ -257,7 +257,7 @@ class Rounds:
     async def _reply_within_window(self) -> Reply:
         """Compact if the window is full, and again for as long as the provider says that it is."""
         window, compactor = self.window, self.loop.compactor
-        request, ask = self._request(), _Asking(self, self.hooks.models, self.client)
+        request, ask = self._request(), _HookedAsk(self, self.hooks.models, self.client)
         self._look_at_window(request)
         if compactor is not None and window.is_full(compactor):
             await self._compact()
@@ -298,7 +298,7 @@ class Rounds:
         """Shorten the history, as if the window held `size` tokens at most."""
         window, compactor = self.window, self.loop.compactor
         assert compactor is not None
-        ask = _Asking(self, self.hooks.models, self.client, aside=True, stream=self.loop.stream)
+        ask = _HookedAsk(self, self.hooks.models, self.client, aside=True, stream=self.loop.stream)
         before = window.tokens
         if (shorter := await window.shorter(compactor, ask, size)) is None:
             return False
@@ -369,7 +369,7 @@ class Rounds:
 
 
 @frozen
-class _Asking:
+class _HookedAsk:
     """The `ask` that a `model` hook or a compactor gets: the hooks after it, and then the model."""
 
     _rounds: Rounds
@@ -403,7 +403,7 @@ class _Asking:
             self._rounds.request = request
         if not self._hooks:
             return get_reply(self._rounds, client, request)
-        rest = _Asking(self._rounds, self._hooks[1:], client, request.aside)
+        rest = _HookedAsk(self._rounds, self._hooks[1:], client, request.aside)
         return _run_model_hook(self._hooks[0], request, rest)
 
 

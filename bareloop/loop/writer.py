@@ -47,10 +47,12 @@ _REPLAY_FLOOR, _REPLAY_PER_PART = 500, 8
 
 # Two loops that wrote to one journal would weave two histories into it, so the newest wins.
 _writers: "weakref.WeakValueDictionary[int, JournalWriter]" = weakref.WeakValueDictionary()
+# An inner agent gets a new writer after each wait, so its `past` is kept with its history.
+_agents_pasts: "weakref.WeakKeyDictionary[History, list[Record]]" = weakref.WeakKeyDictionary()
 
 
 @define
-class Change:
+class Recorded:
     """A record as the journal gets it, its events, and its position once it is saved."""
 
     record: Record
@@ -74,7 +76,7 @@ class JournalWriter:
         self.past: list[Record] | None = None
         self._recorded_usage = NO_USAGE  # How much of the turn's usage its records show.
         self._setup: Mapping[str, object] = {}  # That of the last request.
-        self._unsaved: list[Change] = []
+        self._unsaved: list[Recorded] = []
         self._saved = 0
         self._lock = trio.Lock()
         self._replayed, self._checkpoint_at = 0, _REPLAY_FLOOR
@@ -136,7 +138,7 @@ class JournalWriter:
 
     # The three steps
 
-    def record(self, *records: Record) -> list[Change]:
+    def record(self, *records: Record) -> list[Recorded]:
         changes = []
         for record in records:
             events = events_of(record, self.history)
@@ -154,7 +156,7 @@ class JournalWriter:
                     self._checkpoint_if_due()
                     await self._append()
 
-    def publish(self, changes: Iterable[Change]) -> None:
+    def publish(self, changes: Iterable[Recorded]) -> None:
         assert self.turn is not None
         for change in changes:
             for event in change.events:
@@ -172,7 +174,7 @@ class JournalWriter:
         """
         async with self._writing():
             if records := decision():
-                await self._append(*[Change(_timed(record)) for record in records])
+                await self._append(*[Recorded(_timed(record)) for record in records])
             for record in records:
                 with contextlib.suppress(ValueError):  # A cancel has answered the call meanwhile.
                     self.history.apply(record)
@@ -209,7 +211,7 @@ class JournalWriter:
 
     # Applying and writing
 
-    def apply(self, record: Record) -> Change:
+    def apply(self, record: Record) -> Recorded:
         known = len(self.history.messages)
         change = self._store(record)
         if self.past is not None and _was_said(record):
@@ -226,9 +228,9 @@ class JournalWriter:
                     self.on_usage(spent)
         return change
 
-    def _store(self, record: Record) -> Change:
+    def _store(self, record: Record) -> Recorded:
         self.history.apply(record)
-        change = Change(record)
+        change = Recorded(record)
         if self.journal is not None:
             self._unsaved.append(change)
             self._replayed += 1
@@ -241,10 +243,10 @@ class JournalWriter:
             self._checkpoint_at = _REPLAY_FLOOR + _REPLAY_PER_PART * self.history.size()
             if self._replayed > self._checkpoint_at:
                 # The history already is what this says, and running agents hold parts of it.
-                self._unsaved.append(Change(_timed(self.history.snapshot())))
+                self._unsaved.append(Recorded(_timed(self.history.snapshot())))
                 self._replayed = 0
 
-    async def _append(self, *more: Change) -> None:
+    async def _append(self, *more: Recorded) -> None:
         if self.journal is None:
             return
         count = len(self._unsaved)
@@ -280,12 +282,18 @@ class AgentWriter(JournalWriter):
         self.is_durable = outer.is_durable
         self.outer = outer
         self.call_id = call_id
+        self.past = _agents_pasts.get(self.history)
 
     @property
     def has_store(self) -> bool:
         return self.outer.has_store
 
-    def _store(self, record: Record) -> Change:
+    def keep_past(self) -> None:
+        super().keep_past()
+        if self.past is not None:
+            _agents_pasts[self.history] = self.past
+
+    def _store(self, record: Record) -> Recorded:
         return self.outer.apply(AgentRecord(self.call_id, record, at=record.at))
 
     async def save(self) -> None:

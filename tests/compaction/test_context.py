@@ -20,6 +20,7 @@ from bareloop import (
     Summarizer,
     Suspend,
     Tool,
+    ToolContext,
     agent_tool,
     open_store,
     tool,
@@ -305,3 +306,26 @@ async def test_a_call_that_timed_out_is_listed_as_work(autojump_clock):
 def test_only_the_classes_of_states_can_be_pinned():
     with pytest.raises(ConfigError, match="pin is a list of the classes"):
         Summarizer(pin=[Todo()])
+
+
+async def test_an_inner_agent_can_read_a_cut_result_after_it_has_waited():
+    def dump() -> str:
+        return "x" * 5000 + " needle " + "x" * 5000
+
+    def nap(context: ToolContext):
+        return "Awake." if context.wake else Suspend()
+
+    def report(request):
+        return request.messages[-1].tool_results[0].text
+
+    inner = ScriptedClient(
+        Call("dump"), Call("nap"), Call("search_past", {"pattern": "needle"}), report
+    )
+    tools = [tool(dump, result_chars=500), nap]
+    helper = agent_tool(
+        lambda: BareLoop(inner, tools=tools, plugins=[Recall()]), name="h", description=""
+    )
+    loop = BareLoop(ScriptedClient(Call("h", {"prompt": "Go"}), report), tools=[helper])
+    [waiting] = (await loop.turn("Go")).pending
+    await loop.resolve(waiting.id, True)
+    assert "x needle x" in (await loop.turn(None)).text

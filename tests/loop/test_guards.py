@@ -484,3 +484,32 @@ async def test_a_fork_asks_again_before_it_offers_a_call_to_someone_else(tmp_pat
             assert [call.kind for call in loop.pending] == ["approval"]
             await loop.resolve(loop.pending[0].id, True)
             assert [call.kind for call in (await loop.turn(None)).pending] == ["external"]
+
+
+@pytest.mark.parametrize("to", [None, "second"])
+@pytest.mark.parametrize("is_stored", [False, True])
+async def test_a_turn_that_a_rewind_leads_back_to_keeps_its_guards(is_stored, to, tmp_path):
+    async def admit(call, context):
+        return Deny(context.metadata["why"])
+
+    paid, guard = [], plugin(admit=admit)
+    async with open_store(tmp_path / "chats.db") as store, store.open("chat") as stored:
+        journal = stored if is_stored else JsonJournal()
+
+        def restarted(*steps):
+            tools = [ledger_tool(paid, "pay")]
+            return BareLoop(ScriptedClient(*steps), tools=tools, journal=journal)
+
+        loop = restarted(Stall())
+        async with loop.turn_stream("Pay", plugins=[guard], metadata={"why": "Not today."}):
+            pass
+        for turn_id in "second", "third":
+            await restarted("Hello.").turn("Hi", turn_id=turn_id)
+        await restarted().rewind()
+        await restarted().rewind(to)
+
+        loop = restarted(Call("pay", {"amount": 5}), "Done.")
+        with pytest.raises(ConfigError, match="plugins of its own"):
+            await loop.turn(None)
+        await loop.turn(None, plugins=[guard])
+    assert (results(loop.history), paid) == ([("denied", "Denied: Not today.")], [])
