@@ -108,8 +108,9 @@ class Runner:
 
         With `rewind_to`, the turn first drops the turn with that id and all later ones, once, when
         its own time has come. That is an edit; with a prompt of None it asks the dropped prompt
-        again. What only the loop can judge, such as an unknown `rewind_to` or a name in `tools`
-        that the loop has too, ends the turn with a `ConfigError` and changes nothing.
+        again. If the same prompt then gets no reply, its earlier answer comes back. What only the
+        loop can judge, such as an unknown `rewind_to` or a name in `tools` that the loop has too,
+        ends the turn with a `ConfigError` and changes nothing.
 
         With `at`, an aware `datetime`, it runs no earlier, and until then holds up no other turn.
 

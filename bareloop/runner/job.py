@@ -47,6 +47,7 @@ from bareloop.output import TurnOutput
 from bareloop.plugins import Plugin
 from bareloop.protocols import Ask, Journal, Reply, Request, ToolSpec
 from bareloop.runner.engine import InLine
+from bareloop.runner.regenerate import standing_for, undo_if_unanswered
 from bareloop.runner.requests import (
     Cancel,
     Ending,
@@ -166,7 +167,10 @@ class Job(Plugin):
                     if position == watched.position and briefing.cancel is None:
                         await watched.append(unsaved)
                     self.unsaved = None
-                    return await self._decide(briefing, begin)
+                    outcome = await self._decide(briefing, begin)
+                    if "rewind_to" in briefing.request and not isinstance(outcome, Postponed):
+                        await undo_if_unanswered(self._store.reader, journal, self.control.turn_id)
+                    return outcome
             return Postponed(self.notes)
         finally:
             self.control.end(StopReason.STOPPED)  # So that a later cancel knows it came too late.
@@ -416,6 +420,7 @@ class Job(Plugin):
             case [Snapshot("rewound", before=before)] if before == to and "position" not in request:
                 pass  # An earlier release stored the rewind apart, and was cut off after it.
             case _:
+                to = await standing_for(self._store.reader, loop.session_id, to)
                 await loop.rewind(to, with_next_write=True)
         return prompt
 

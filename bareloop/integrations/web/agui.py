@@ -351,7 +351,9 @@ class AguiEncoder(StreamEncoder):
         return frames
 
     async def end(self, status: str, error: str | None, calls: list[ChatCall]) -> Iterable[Json]:
-        self.is_stale |= bool(self._writing)
+        # A regenerate that got no reply is undone, which brings the earlier answer back.
+        is_undone = message_id(self.turn_id) != self.turn_id and not self.replies
+        self.is_stale |= is_undone or bool(self._writing)
         frames = [*self._end_all()]
         frames += self._finish_agents("", "suspended" if calls else "success")
         interrupts = []

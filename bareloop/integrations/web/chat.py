@@ -182,7 +182,7 @@ class ChatState:
         return next((it.turn_id for it in self.queued if it.state in ("begun", "ready")), None)
 
     def status_of(self, turn: PastTurn) -> str:
-        if self.head and turn.number == self.head.turns - 1 and not turn.rewound:
+        if self.head and self._is_last(turn):
             in_line = {id for each in self.line for id in (each.turn_id, each.asked_in) if id}
             is_open = turn.ending is None
             if in_line & set(turn.turn_ids) or (is_open and self.head.status == "running"):
@@ -197,8 +197,11 @@ class ChatState:
     def error_of(self, turn: PastTurn) -> str | None:
         if self.status_of(turn) != "error" or turn.ending is None:
             return None
-        is_in_the_way = self.head and turn.number == self.head.turns - 1 and _was_refused(turn)
+        is_in_the_way = self._is_last(turn) and _was_refused(turn)
         return explain(turn.ending.error) + (f" {_WILL_BE_DROPPED}" if is_in_the_way else "")
+
+    def _is_last(self, turn: PastTurn) -> bool:
+        return self.head is not None and turn.number == self.head.turns - 1 and not turn.rewound
 
 
 @frozen
@@ -356,18 +359,13 @@ class WebChat:
                 raise HTTPException(409, "The chat has changed since. Look at it, and try again.")
             stored = await self.search(prompt.id)
             line = [each for each in state.line if each.state != "scheduled"]
-            # An earlier version or another edit goes first, as it changes what there is to drop.
-            ahead = list(
-                itertools.takewhile(
-                    lambda it: (
-                        not (
-                            (it.rewind_to and stored)
-                            or (message_id(it.turn_id) == prompt.id and not stored)
-                        )
-                    ),
-                    line,
-                )
-            )
+
+            def is_rival(it: QueuedTurn) -> bool:
+                """Another edit, or this message itself if it is still in line."""
+                return bool(it.rewind_to) if stored else message_id(it.turn_id) == prompt.id
+
+            # A rival is cancelled first, with all behind it, as it changes what there is to drop.
+            ahead = list(itertools.takewhile(lambda it: not is_rival(it), line))
             if line[len(ahead) :]:
                 await self._cancel(line[len(ahead) :], "an earlier message was asked again")
                 stored = await self.search(prompt.id)
@@ -401,10 +399,6 @@ class WebChat:
     ) -> Asked:
         metadata = dict(replaces.options.metadata) if replaces else {}
         notes = {"tools": [each.name for each in prompt.tools], "run": prompt.run_id}
-        if replaces:  # The last version that was answered, to show if this one is not.
-            notes["replaces"] = (
-                replaces.turn_id if replaces.steps else notes_of(replaces).get("replaces")
-            )
         metadata["web"] = {name: value for name, value in notes.items() if value}
         if not metadata["web"]:
             del metadata["web"]
@@ -519,7 +513,7 @@ def replies_of(turn: PastTurn) -> list[Step]:
 
 
 def notes_of(turn: PastTurn) -> Json:
-    """What we keep in a turn's metadata: the page's `tools`, the `run`, and `replaces`."""
+    """What we keep in a turn's metadata: the names of the page's `tools`, and the `run`."""
     notes = turn.options.metadata.get("web")
     return notes if isinstance(notes, dict) else {}
 

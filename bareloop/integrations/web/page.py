@@ -34,6 +34,7 @@ from bareloop import (
     ToolCallStarted,
     ToolProgress,
     ToolResult,
+    TurnCancelled,
     TurnEnded,
 )
 from bareloop.conversation.past import PastTurn
@@ -45,7 +46,6 @@ from bareloop.integrations.web.chat import (
     NewPrompt,
     WebChat,
     id_of,
-    notes_of,
     replies_of,
     title_of,
 )
@@ -140,11 +140,6 @@ async def view(chat: WebChat, query: QueryParams) -> Json | None:
 
     stoppable = state.active
     for turn, shown in zip(state.turns[-1:], turns[-1:], strict=True):
-        old = not turn.steps and shown["status"] != "running" and notes_of(turn).get("replaces")
-        if old and (replaced := await chat.turn(old)):
-            text = "\n\n".join(step.message.text for step in replies_of(replaced))
-            html = await run_in_thread_if_large(render, text)
-            shown["replaced"] = [[{"type": "text", "html": html}]]
         if shown["status"] == "waiting":
             can_answer = any(it.asks_for in ("approval", "question") for it in chat.calls_of(turn))
             stoppable = stoppable or (None if can_answer else id_of(turn))
@@ -178,16 +173,19 @@ async def _tag(chat: WebChat) -> str:
 
 
 async def _refusal(chat: WebChat, turn_id: str, *, is_answer: bool) -> str | None:
-    """Why a prompt or an answer that was in line has left no trace in the journal."""
+    """Why a prompt or an answer that was in line has left no trace in the chat."""
     turn = chat.runner.find(chat.id, turn_id)
-    if await turn.has_ended() and (is_answer or not await chat.turn(turn_id)):
-        try:
-            await turn.output()
-        except LoopError as error:
-            if not is_answer:
-                return explain(error)
-            if isinstance(error, ConfigError):  # The edited arguments do not fit.
-                return sentence(error)
+    stored = None if is_answer else await chat.turn(turn_id)
+    if (stored and (stored.steps or not stored.rewound)) or not await turn.has_ended():
+        return None
+    try:
+        await turn.output()
+    except LoopError as error:
+        if is_answer:  # Edited arguments may not fit. Any other error shows in its turn.
+            return sentence(error) if isinstance(error, ConfigError) else None
+        if isinstance(error, TurnCancelled):
+            return None if stored else "Your message was withdrawn before it was sent."
+        return explain(error)
     return None
 
 

@@ -106,16 +106,13 @@ class AnswerView {
   #cited = "";
   #ending = h("p");
   #copy = copyButton("Copy answer", () => textOf(this.#turn));
-  #earlierNote = h("p", { class: "note" }, "This was the answer before. The model no longer has it.");
   #steps;
-  #earlier;
   #again;
   #actions;
   #turn;
 
   constructor(regenerate, answer) {
     this.#steps = new StepsView(answer);
-    this.#earlier = new StepsView(answer);
     this.#again = button("", regenerate, { class: "quiet" });
     this.#actions = h("div", { class: "actions" }, this.#copy, this.#again);
     this.node = h(
@@ -124,14 +121,12 @@ class AnswerView {
       this.#steps.node,
       this.#sources,
       this.#ending,
-      this.#earlierNote,
-      this.#earlier.node,
       this.#actions,
     );
   }
 
   show(turn, live) {
-    const { status, error, steps, replaced } = turn;
+    const { status, error, steps } = turn;
     const [running, failed] = [status === "running", status === "error"];
     this.#steps.show("", steps, live);
     const ending = failed ? error : (MARKS[status] ?? live?.notice);
@@ -144,8 +139,6 @@ class AnswerView {
     this.node.dataset.status = status;
     this.node.ariaBusy = running;
     this.#showSources(steps.flat().filter((part) => part.type.startsWith("source-")));
-    this.#earlier.show("", replaced ?? [], null);
-    this.#earlierNote.hidden = !replaced;
     this.#actions.hidden = ["running", "waiting", "queued", "scheduled"].includes(status);
     this.#copy.hidden = !textOf(turn);
     setText(this.#again, failed || status === "unfinished" ? "Retry" : "Regenerate");

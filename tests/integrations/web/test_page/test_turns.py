@@ -148,18 +148,16 @@ def test_a_prompt_that_the_model_cannot_take_makes_way_and_the_page_says_so(site
     assert heard(site) == ["Hi", "Hello", "Another"]
 
 
-def test_a_regenerate_that_fails_still_shows_the_good_answer(site, tab):
-    site.model.add("Good", Status(403), Status(403), "Better")
+def test_a_regenerate_that_fails_keeps_the_good_answer_for_the_page_and_the_model(site, tab):
+    site.model.add("Good", Status(403), "Next")
     tab.ask("Go")
     tab.button("Regenerate").click()
-    tab.wait_for("error")
-    with tab.page.expect_response("**/ask"):
-        tab.button("Retry").click()
+    expect(tab.problem).to_contain_text("credentials")
     for _ in tab.reloaded():
-        tab.wait_for("error")
         expect(tab.texts).to_have_text(["Good"])
-    tab.button("Retry").click()
-    expect(tab.texts).to_have_text(["Better"])
+    tab.send("More")
+    expect(tab.texts).to_have_text(["Good", "Next"])
+    assert heard(site) == ["Go", "Good", "More"]
 
 
 def test_formulas_right_to_left_text_and_thinking_are_shown_as_they_should_be(site, tab):
