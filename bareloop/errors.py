@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     from bareloop.output import TurnOutput
@@ -55,15 +55,38 @@ class SessionErrorKind(StrEnum):
 
 _FATAL = {"auth", "bad_request", "context_overflow", "quota"}
 
+#: What a piece of advice is about. "any" suits every user, and "code" only one who writes code.
+AdviceCode = Literal[
+    "any", "code", "api_key", "base_url", "compactor", "limit", "rewind", "summarizer", "try_again"
+]
+
+
+class Advice(NamedTuple):
+    """The part of an error's message that tells a programmer what to do."""
+
+    code: AdviceCode
+    text: str
+
 
 class LoopError(Exception):
     """The base of bareloop's errors. One that ends a turn carries the partial `output`."""
 
     output: TurnOutput[Any] | None = None
+    #: The part of the message that only a programmer can follow, if any. It is not stored.
+    advice: Advice | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default would call __init__ without its keyword arguments.
         return type(self).__new__, (type(self), *self.args), self.__dict__
+
+
+E = TypeVar("E", bound=LoopError)
+
+
+def advised(error: E, code: AdviceCode, text: str, form: str = "{}; {}") -> E:
+    """Add advice in the library's terms. By its code, a front end can give its own instead."""
+    error.args, error.advice = (form.format(error, text),), Advice(code, text)
+    return error
 
 
 class TurnCancelled(LoopError):

@@ -11,7 +11,8 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 
-from bareloop import ApiError, ApiErrorKind, ConfigError, LoopError
+from bareloop import ApiError, ApiErrorKind, LimitExceeded, LimitKind, LoopError
+from bareloop.errors import AdviceCode
 from bareloop.secrets import hide_credentials
 
 _PATIENCE = 3.0  # Seconds before the user is told what we are waiting for.
@@ -19,30 +20,15 @@ _PATIENCE = 3.0  # Seconds before the user is told what we are waiting for.
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = re.compile(r"\x1b\[[\d;]*[mK]")
 
-# The library's errors advise a programmer. These say the same in the command's terms.
-_NAMES = {
-    "Limits.rounds": "--max-rounds",
-    "base_url": "--base-url",
-    "give the loop a compactor": "pass --context-window N",
-    "use a compactor with the real window": "pass the real one as --context-window",
-    "or give the Summarizer another client": "or use another --model",
-    "rewind()": "/rewind in the chat",
-    "turn(None)": "/retry in the chat",
-}
-# A provider's own message may well hold these, and there they mean its fields.
-_ARGUMENTS = {
-    "api_key, a function that returns one": "--api-key-env NAME",
-    "api_key": "--api-key-env NAME",
-    "max_tokens": "--max-tokens",
-    "context_window": "--context-window",
-}
-_NO_FLAG = re.compile(
-    r"; [^;]*ReplyLimits\(\w+=\.\.\.\)| or verify="
-    r"|, or (?:use a|give the) StreamHandler (?:to do so automatically|a longer timeout)"
-)
-_WAYS_OUT = {
-    ApiErrorKind.AUTH: ("--api-key-env", "NAME sends the key in that environment variable"),
-    ApiErrorKind.CONTEXT_OVERFLOW: ("--context-window", "N keeps a conversation within N tokens"),
+# The library's errors advise a programmer. By the advice's code, this is what to do here instead.
+_ADVICE: dict[AdviceCode, str] = {
+    "code": "no flag changes that",
+    "api_key": "pass --api-key-env NAME",
+    "base_url": "give the right address as --base-url, with --model openai-chat:NAME if need be",
+    "compactor": "it is too long for the model: send less, or pass --context-window N",
+    "rewind": "check --model and the other flags; in the chat, /rewind drops the last turn",
+    "summarizer": "try again, or use another --model",
+    "try_again": "try again",
 }
 
 
@@ -96,21 +82,16 @@ def describe(error: BaseException) -> str:
     return one_line(hide_credentials(text), 4000)
 
 
-def _name_flags(text: str, names: dict[str, str] = _NAMES) -> str:
-    pattern = "|".join(map(re.escape, names))
-    return re.sub(rf"(?<![^\s(])(?:{pattern})(?![\w/=])", lambda match: names[match[0]], text)
-
-
 def advise(error: BaseException) -> str:
     """Describe an error in one line, with the flag or command that is the way out."""
-    text = describe(error)
-    if isinstance(error, LoopError):
-        text = _NO_FLAG.sub("", _name_flags(text))
-    if isinstance(error, ConfigError):
-        text = _name_flags(text, _ARGUMENTS)
-    if isinstance(error, ApiError) and error.kind in _WAYS_OUT:
-        flag, effect = _WAYS_OUT[error.kind]
-        text += "" if flag in text else f"; {flag} {effect}"
+    text, advice = describe(error), error.advice if isinstance(error, LoopError) else None
+    if advice and isinstance(error, LimitExceeded):
+        limit = "--max-rounds" if error.limit is LimitKind.ROUNDS else f"its limit on {error.limit}"
+        return text.replace(advice.text, f"the turn has reached {limit}; another prompt goes on")
+    if advice and advice.code in _ADVICE:
+        return text.replace(advice.text, _ADVICE[advice.code])
+    if isinstance(error, ApiError) and error.kind is ApiErrorKind.AUTH:
+        return f"{text}; --api-key-env NAME sends the key in that environment variable"
     return text
 
 
@@ -154,8 +135,6 @@ class _OneLineHandler(logging.Handler):
                 self._show(line)
             return
         text = one_line(record.getMessage(), 4000)
-        if record.name.startswith("bareloop"):
-            text = _name_flags(text)
         if error := record.exc_info and record.exc_info[1]:
             text += f": {describe(error)}"
             for frame in traceback.extract_tb(error.__traceback__)[-1:]:

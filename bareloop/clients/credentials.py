@@ -14,7 +14,7 @@ import httpx
 
 from bareloop.clients.environment import is_loopback, is_reachable
 from bareloop.clients.presets import PRESETS
-from bareloop.errors import ApiError, ConfigError
+from bareloop.errors import ApiError, ConfigError, advised
 
 ApiKey = str | Callable[[], str | Awaitable[str]]
 
@@ -75,11 +75,11 @@ class Credentials:
         has_own_address = base_url is not None or _gateway_of(provider)
         if preset.key_required and not (has_own_address or self._key or has_auth):
             variables = " or ".join(preset.key_variables)
-            raise ConfigError(
-                f"{provider} needs a key: set {variables}, or pass api_key"
-                if variables
-                else f"{provider} needs an OAuth token: pass api_key, a function that returns one"
-            )
+            if variables:
+                error = ConfigError(f"{provider} needs a key: set {variables}")
+                raise advised(error, "api_key", "pass api_key", "{}, or {}")
+            error = ConfigError(f"{provider} needs an OAuth token")
+            raise advised(error, "api_key", "pass api_key, a function that returns one", "{}: {}")
 
     async def key(self) -> str:
         if isinstance(self._key, str):
@@ -125,7 +125,8 @@ def _address_of(provider: str, base_url: str | None) -> httpx.URL:
     if preset.base_url:
         return httpx.URL(preset.base_url)
     if not preset.url_template:
-        raise ConfigError(f"{provider} has an address for each account: give it as base_url")
+        error = ConfigError(f"{provider} has an address for each account")
+        raise advised(error, "base_url", "give it as base_url", "{}: {}")
     parts = {name: _part(provider, name) for name in _PARTS if f"{{{name}}}" in preset.url_template}
     url = preset.url_template.format(**parts, vertex_host=_vertex_host(parts.get("location")))
     return _parse_url(f"the address of {provider}", url)
@@ -151,7 +152,8 @@ def _part(provider: str, name: str) -> str:
             return value
     if name == "location":
         return "global"
-    raise ConfigError(f"{provider} needs a {name}: set {variables[0]}, or pass base_url")
+    error = ConfigError(f"{provider} needs a {name}: set {variables[0]}")
+    raise advised(error, "base_url", "pass base_url", "{}, or {}")
 
 
 def _vertex_host(location: str | None) -> str:

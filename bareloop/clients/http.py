@@ -23,7 +23,7 @@ from bareloop.clients.routes import needs_chat, sibling_model
 from bareloop.clients.wires import ClientSettings, make_wire
 from bareloop.clients.wires.errors import request_id_of, tidy
 from bareloop.conversation.messages import Message
-from bareloop.errors import ApiError, ApiErrorKind, ConfigError
+from bareloop.errors import ApiError, ApiErrorKind, ConfigError, advised
 from bareloop.protocols import Emit, Progress, Reply, Request
 from bareloop.support import open_plain_nursery, require_trio
 
@@ -168,12 +168,12 @@ class HttpClient:
                 break
             url = target
         where = f"{_origin(target)}{target.raw_path.decode().split('?')[0]}" if target else "?"
-        raise ApiError(
-            f"the server answered {status}, a redirect to {where[:300]}, which was not "
-            "followed; if you trust that address, correct base_url to match",
+        error = ApiError(
+            f"the server answered {status}, a redirect to {where[:300]}, which was not followed",
             kind=ApiErrorKind.BAD_REQUEST,
             status=status,
         )
+        raise advised(error, "base_url", "if you trust that address, correct base_url to match")
 
     def _url(self, path: str) -> httpx.URL:
         if path not in self._urls:

@@ -6,7 +6,7 @@ from typing import Any
 from attrs import asdict, frozen
 
 from bareloop.conversation.text import MAX_JSON_DEPTH, MAX_JSON_VALUES
-from bareloop.errors import ApiError, ApiErrorKind
+from bareloop.errors import ApiError, ApiErrorKind, advised
 from bareloop.support import require_number
 
 _MIB = 1 << 20
@@ -61,10 +61,11 @@ class Kept:
 
 
 def too_large(what: str, name: str, limit: int, unit: str = "bytes") -> ApiError:
-    return ApiError(
-        f"{what} is larger than {limit:,} {unit}; if that is expected, "
-        f"give open_client a higher limits=ReplyLimits({name}=...)",
+    error = ApiError(
+        f"{what} is larger than {limit:,} {unit}",
         kind=ApiErrorKind.MALFORMED,
         retryable=False,
         code="too_large",
     )
+    advice = f"if that is expected, give open_client a higher limits=ReplyLimits({name}=...)"
+    return advised(error, "code", advice)

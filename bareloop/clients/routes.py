@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from bareloop.clients.presets import PRESETS
-from bareloop.errors import ConfigError
+from bareloop.errors import ConfigError, advised
 
 if TYPE_CHECKING:
     from bareloop.clients.wires import ClientSettings
@@ -45,10 +45,11 @@ def split_model(model: str) -> tuple[str, str]:
     known = sorted([*PRESETS, "local"])
     problem = f"unknown provider {provider!r}" if colon else f"{model!r} is not 'provider:model'"
     near = " or ".join(map(repr, difflib.get_close_matches(provider.lower(), known, n=2)))
-    raise ConfigError(
+    error = ConfigError(
         f"{problem}{f' (did you mean {near}?)' if near else ''}; the providers are "
-        f"{', '.join(known)}; for any other, use openai-chat with a base_url"
+        f"{', '.join(known)}"
     )
+    raise advised(error, "base_url", "for any other, use openai-chat with a base_url")
 
 
 def sibling_model(provider: str, model: str) -> str:

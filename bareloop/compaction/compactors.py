@@ -26,7 +26,7 @@ from bareloop.conversation.messages import (
 )
 from bareloop.conversation.text import shorten, valid_unicode
 from bareloop.conversation.thinking import without_reasoning
-from bareloop.errors import ApiError, ApiErrorKind, ConfigError
+from bareloop.errors import ApiError, ApiErrorKind, ConfigError, advised
 from bareloop.protocols import ApiClient, Ask, Request
 from bareloop.support import require_attribute, require_number
 from bareloop.tools.state import check_state_class, dump_state
@@ -145,11 +145,12 @@ class Summarizer:
         text = without_reasoning(valid_unicode(reply.message.text)).strip()
         if not text or reply.stop_reason not in (StopReason.END_TURN, StopReason.STOP_SEQUENCE):
             cut_off = reply.stop_reason is StopReason.MAX_TOKENS
-            raise ApiError(
+            error = ApiError(
                 f"the summary {f'ended in {reply.stop_reason}' if text else 'came back empty'}, "
-                "so the history is unchanged; try again, or give the Summarizer another client",
+                "so the history is unchanged",
                 kind=ApiErrorKind.TRUNCATED if cut_off else ApiErrorKind.MALFORMED,
             )
+            raise advised(error, "summarizer", "try again, or give the Summarizer another client")
         return shorten(text, 2 * allowance * BYTES_PER_TOKEN)
 
 

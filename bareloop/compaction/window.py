@@ -89,7 +89,7 @@ class Window:
             self._warned = True
             logger.warning(
                 "about %d tokens were sent and the server counted %d: it seems to be cutting the "
-                "prompt; raise its context size, or use a compactor with the real window",
+                "prompt; raise its context size, or name the real context window",
                 sent,
                 counted,
             )

@@ -2,7 +2,7 @@
 
 from attrs import fields, frozen
 
-from bareloop.errors import LimitExceeded, LimitKind
+from bareloop.errors import LimitExceeded, LimitKind, advised
 from bareloop.support import require_number
 
 
@@ -41,7 +41,5 @@ class Limits:
         """Raise `LimitExceeded`, with `what` as its cause, if the limit is under `needed`."""
         allowed = getattr(self, kind)
         if allowed is not None and needed > allowed:
-            raise LimitExceeded(
-                f"{what}, and Limits.{kind} is {allowed}; raise it, or start another turn",
-                limit=kind,
-            )
+            advice = f"Limits.{kind} is {allowed}; raise it, or start another turn"
+            raise advised(LimitExceeded(what, limit=kind), "limit", advice, "{}, and {}")

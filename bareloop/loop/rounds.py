@@ -272,7 +272,7 @@ class Rounds:
                 overflows, size = overflows + 1, window.tokens
                 if overflows > _MAX_OVERFLOWS or not await self._compact(size):
                     error.args = (
-                        f"the history cannot be compacted any further ({error}); rewind() and "
+                        f"the history cannot be compacted any further ({error}); rewind and "
                         "send a shorter prompt, or use a model with a larger window",
                     )
                     raise

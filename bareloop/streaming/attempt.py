@@ -8,7 +8,7 @@ import trio
 from attrs import evolve
 
 from bareloop.conversation.messages import Usage
-from bareloop.errors import ApiError, ApiErrorKind, Phase
+from bareloop.errors import ApiError, ApiErrorKind, Phase, advised
 from bareloop.events import (
     Cited,
     ReasoningDelta,
@@ -158,7 +158,7 @@ class Attempt:
         else:
             what = f"no output came within {self._first_event_timeout:g} s"
         advice = "try again, or give the StreamHandler a longer timeout"
-        return ApiError(f"{what}; {advice}", kind=ApiErrorKind.TIMEOUT)
+        return advised(ApiError(what, kind=ApiErrorKind.TIMEOUT), "try_again", advice)
 
     def _complete(self, error: ApiError) -> None:
         """Add what the attempt knows and the client may not."""

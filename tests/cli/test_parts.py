@@ -12,7 +12,8 @@ from bareloop.cli.chat import parse_command
 from bareloop.cli.config import data_file
 from bareloop.cli.questions import details, read_answer, spell_out
 from bareloop.cli.setup import load_tools
-from bareloop.cli.text import Pieces, visible
+from bareloop.cli.text import Pieces, advise, visible
+from bareloop.clients.wires.errors import error_from_response
 from bareloop.integrations.workspace import Change, Question
 
 TOOL = 'from bareloop import tool\n@tool\ndef greet(name: str):\n    "Say olá."\n'
@@ -157,3 +158,12 @@ def test_forgetting_a_session_erases_its_prompts_and_no_others():
     prompts.forget("a", {"old\none", "same"})
     assert prompts.earlier_prompts() == ["other", "same", "# x\n"]
     assert data_file("history").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("status", [400, 401, 413])
+def test_advice_names_flags_and_leaves_the_providers_own_words_alone(status):
+    said = "base_url, max_tokens and rewind() are not fields"
+    text = advise(error_from_response(status, {}, said))
+    assert said in text
+    assert "--" in text.replace(said, "")
+    assert "()" not in text.replace(said, "")

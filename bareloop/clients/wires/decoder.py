@@ -10,7 +10,7 @@ from bareloop.clients.wires.accumulator import Accumulator
 from bareloop.clients.wires.data import Json
 from bareloop.clients.wires.errors import error_in_reply, is_error, tidy
 from bareloop.conversation.text import JsonTooDeep, parse_json
-from bareloop.errors import ApiError, ApiErrorKind
+from bareloop.errors import ApiError, ApiErrorKind, advised
 from bareloop.protocols import Delta, Progress, Reply
 
 # Decoders read a payload as if it had the right shape. These are what any other shape leads to.
@@ -155,24 +155,18 @@ def _stops_short(error: Exception) -> bool:
 
 
 def _truncated(what: str) -> ApiError:
-    return ApiError(
-        f"the {what} ended before the reply did; try again, "
-        "or use a StreamHandler to do so automatically",
-        kind=ApiErrorKind.TRUNCATED,
-    )
+    error = ApiError(f"the {what} ended before the reply did", kind=ApiErrorKind.TRUNCATED)
+    return advised(error, "try_again", "try again, or use a StreamHandler to do so automatically")
 
 
 def _malformed(cause: Exception, text: str | None = None) -> ApiError:
     problem = f"{cause} is missing" if isinstance(cause, KeyError) else str(cause)
     if isinstance(cause, JsonTooDeep):
-        return ApiError(
-            f"the reply's {problem}; if that is expected, raise ReplyLimits(json_depth=...)",
-            kind=ApiErrorKind.MALFORMED,
-            retryable=False,
-        )
+        error = ApiError(f"the reply's {problem}", kind=ApiErrorKind.MALFORMED, retryable=False)
+        return advised(error, "code", "if that is expected, raise ReplyLimits(json_depth=...)")
     sample = "" if text is None else f", in {tidy(text, 120)!r}"
     return ApiError(
         f"the server's reply is malformed ({problem[:200]}{sample}); try again, "
-        "and check that base_url leads to a server that speaks this wire",
+        "and check that the base URL leads to a server that speaks this wire",
         kind=ApiErrorKind.MALFORMED,
     )

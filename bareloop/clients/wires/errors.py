@@ -15,7 +15,7 @@ from datetime import UTC
 from typing import Any
 
 from bareloop.conversation.text import parse_json, valid_unicode
-from bareloop.errors import ApiError
+from bareloop.errors import AdviceCode, ApiError, advised
 from bareloop.errors import ApiErrorKind as Kind
 
 _MAX_MESSAGE = 2000
@@ -92,6 +92,10 @@ _BAD_GENERATION = (
 _TOO_LARGE = r"request too large.{0,200} tokens per min"
 _BAD_KEY = r"(incorrect|invalid) api key|api key (not valid|expired)"
 
+_ADVICE_CODES: dict[Kind, AdviceCode] = {
+    Kind.BAD_REQUEST: "rewind",
+    Kind.CONTEXT_OVERFLOW: "compactor",
+}
 _REQUEST_IDS = (
     "x-request-id",
     "request-id",
@@ -140,7 +144,11 @@ def is_error(body: object) -> bool:
 
 def failure(kind: Kind, code: str, message: str) -> ApiError:
     """An error that the server gave as the reason for ending a reply."""
-    return ApiError(f"{tidy(message)} ({_ADVICE[kind]})", kind=kind, code=code)
+    return _with_advice(ApiError(tidy(message), kind=kind, code=code), _ADVICE[kind])
+
+
+def _with_advice(error: ApiError, advice: str) -> ApiError:
+    return advised(error, _ADVICE_CODES.get(error.kind, "any"), advice, "{} ({})")
 
 
 def _error(body: object, status: int | None) -> ApiError:
@@ -168,13 +176,14 @@ def _error(body: object, status: int | None) -> ApiError:
     code = next(filter(None, [*codes, *map(str, numbers)]), None)
     delays = (_number(str(each.get("retryDelay")).removesuffix("s")) for each in details)
     request_ids = (layer.get("request_id") for layer in layers)
-    return ApiError(
-        f"{said}: {message or code or 'no reason given'} ({advice})",
+    error = ApiError(
+        f"{said}: {message or code or 'no reason given'}",
         kind=kind,
         code=code,
         request_id=next((tidy(each) for each in request_ids if isinstance(each, str)), None),
         retry_after=next((delay for delay in delays if delay is not None), None),
     )
+    return _with_advice(error, advice)
 
 
 def _kind(status: int | None, codes: list[str], message: str) -> Kind:

@@ -116,7 +116,7 @@ class EngineWorker:
     def _overflow(self) -> ApiError:
         return ApiError(
             f"the conversation does not fit the local model's window of {self._window:,} tokens; "
-            "send less, or give the loop a compactor",
+            "send less, or have it compacted",
             kind=ApiErrorKind.CONTEXT_OVERFLOW,
         )
 
