@@ -1,5 +1,6 @@
 """Wall time, for deadlines and for the times of records."""
 
+import math
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 
@@ -21,6 +22,18 @@ def now() -> datetime:
     if (epoch := _mock_epoch.get()) is None:
         _mock_epoch.set(epoch := datetime.now(UTC) - passed)
     return epoch + passed
+
+
+def seconds_until(deadline: datetime | None) -> float:
+    """Never below zero, and infinite if there is no deadline."""
+    return math.inf if deadline is None else max((deadline - now()).total_seconds(), 0)
+
+
+async def sleep_until(deadline: datetime | None) -> None:
+    """trio's clock stands still while the computer sleeps, so this keeps looking at the time."""
+    await trio.lowlevel.checkpoint()
+    while left := seconds_until(deadline):  # noqa: ASYNC110
+        await trio.sleep(min(left, 60))
 
 
 def instant(when: datetime | timedelta) -> datetime:

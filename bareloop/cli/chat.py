@@ -392,7 +392,7 @@ class Chat(Plugin):
             loop.cancel()
         return loop is not None
 
-    # The `Listener`, called from the editor's thread
+    # The `EditorListener`, called from the editor's thread
 
     def activity(self) -> str | None:
         if not self._busy:

@@ -60,7 +60,7 @@ class Asking:
         self.details = details
 
 
-class Listener(Protocol):
+class EditorListener(Protocol):
     """The chat, as the editor's thread sees it."""
 
     def activity(self) -> str | None:
@@ -84,7 +84,9 @@ class Listener(Protocol):
 class Editor:
     """A prompt below the transcript in `screen`. Its public methods are for other threads."""
 
-    def __init__(self, listener: Listener, commands: dict[str, str], earlier: list[str]) -> None:
+    def __init__(
+        self, listener: EditorListener, commands: dict[str, str], earlier: list[str]
+    ) -> None:
         """Tab offers the `commands`, with what each does. Up recalls the `earlier` prompts."""
         self._listener = listener
         self._jobs: deque[Callable[[], object]] = deque()

@@ -17,7 +17,7 @@ from pathlib import Path
 from bareloop import ConfigError, File, Image
 from bareloop.cli.config import data_file, data_folder
 from bareloop.cli.text import warn, warn_if_slow
-from bareloop.conversation.media import decode_text
+from bareloop.conversation.media import attachment_of, decode_text
 
 #: A noncharacter, which Unicode reserves for a program's own use.
 TYPED_AT = "\ufdd0"
@@ -66,10 +66,7 @@ def read_files(paths: Iterable[Path]) -> list[Image | File]:
         if (room := room - len(data)) < 0:
             limit = MAX_ATTACHED_BYTES >> 20
             raise ConfigError(f"cannot attach {path}: a prompt's files may hold {limit} MiB in all")
-        part = Image(data) if Image(data).media_type else File(data, str(path))
-        if part.media_type == "text/plain" and (text := decode_text(data)):
-            part = File(text.encode(), str(path))
-        parts.append(part)
+        parts.append(attachment_of(data, str(path)))
     return parts
 
 

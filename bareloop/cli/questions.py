@@ -5,7 +5,6 @@ suspended the turn. Both are put in the same way, in the chat and in one turn.
 """
 
 import json
-import math
 import os
 import re
 import unicodedata
@@ -86,21 +85,16 @@ class Questions:
             names = ", ".join(dict.fromkeys(call.name for call in loop.pending))
             self._narrator.screen.say("warning", f"{names} waits for an answer from elsewhere")
             return False
-
-        def seconds_left() -> float:
-            return max((deadline - clock.now()).total_seconds(), 0) if deadline else math.inf
-
         self._narrator.activity = f"waiting{until(deadline)}"
-        with trio.move_on_after(seconds_left()):
+        with trio.move_on_after(clock.seconds_until(deadline)):
             for call in asking:
                 answer = await self._answer(loop, call)
                 if not await loop.resolve(call.id, answer, by=os.environ.get("USER", "terminal")):
                     self._narrator.screen.say("warning", "the answer came too late")
-            # trio's clock stands still while the computer sleeps, so look at the time again.
-            while not asking and seconds_left():  # noqa: ASYNC110
-                await trio.sleep(1)
+            if not asking:
+                await clock.sleep_until(deadline)
         self._narrator.activity = "waiting"
-        if not seconds_left():
+        if not clock.seconds_until(deadline):
             self._narrator.screen.say("note", "[the time is up, so the turn goes on]")
         return True
 

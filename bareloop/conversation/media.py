@@ -57,6 +57,14 @@ def decode_text(data: bytes, legacy: str = "cp1252") -> str | None:
         return None if found is None else str(found)
 
 
+def attachment_of(data: bytes, name: str | None) -> Image | File:
+    """A user's file, judged by its bytes. A text that `decode_text` can read becomes UTF-8."""
+    if (image := Image(data)).media_type:
+        return image
+    text = decode_text(data) if is_text(File(data)) else None
+    return File(data if text is None else text.encode(), name)
+
+
 def file_problem(file: File) -> str | None:
     if file.name is not None and (problem := _name_problem(file.name)):
         return problem

@@ -22,22 +22,28 @@ from bareloop.integrations.acp.rpc import Code, Peer, RpcError, RpcRequest
 
 CANCELLED = {"outcome": {"outcome": "cancelled"}}
 EOF_GRACE = 2.0
-_MOMENT = 1.0  # For the exit that a closed pipe is mostly the first sign of.
+_EXIT_DELAY = 1.0  # A closed pipe mostly means that the process is exiting, so wait for that.
 _SHOWN_CHARS = 2000
 _SHORTEST_SECRET = 6
 
 
-class Listener(Protocol):
-    async def hear(self, request: RpcRequest, size: int) -> None:
+class RequestReceiver(Protocol):
+    async def receive(self, request: RpcRequest, size: int) -> None:
         """An update or a permission request. No further line is read until this returns."""
 
 
-class Agent:
+class AgentProcess:
+    """Runs the agent's command, and passes its requests to the turn that is running.
+
+    However the process ends, `gone` is set, and `error()` then says why.
+    """
+
     def __init__(self, command: Sequence[str], cwd: Path, env: Mapping[str, str]) -> None:
         self.peer = Peer()
         #: The running turn. Without one, updates are dropped and permission is refused.
-        self.listener: Listener | None = None
-        self.lines_heard = 0
+        self.receiver: RequestReceiver | None = None
+        #: Lets a turn see whether the agent is still writing.
+        self.lines_read = 0
         self.gone = trio.Event()
         self._command, self._cwd, self._env = command, cwd, env
         self._secrets = [value for name, value in env.items() if is_secret_name(name)]
@@ -45,7 +51,7 @@ class Agent:
         # More than is shown, so that a secret is hidden before a cut can split it.
         self._log = Capture(tail=4 * _SHOWN_CHARS)
         # Shielded, since a turn that an outer scope cancels still has to tell the agent.
-        self._life = trio.CancelScope(shield=True)
+        self._scope = trio.CancelScope(shield=True)
         self._child: Child | None = None
         self._problem = ""
 
@@ -54,7 +60,7 @@ class Agent:
         """Run the process until it ends or `stop` is called."""
         env = environment_without_secrets() | dict(self._env)
         try:
-            with self._life:
+            with self._scope:
                 async with (
                     open_child(
                         self._command, env=env, cwd=self._cwd, log=self._log, talk=True
@@ -70,11 +76,11 @@ class Agent:
 
     def stop(self, problem: str, *, grace: float = 0) -> None:
         """`problem` completes "the agent ...". It gets `grace` seconds to exit by itself."""
-        if not (self._life.cancel_called or self.gone.is_set()):
+        if not (self._scope.cancel_called or self.gone.is_set()):
             self._problem = problem
             if self._child is not None:
                 self._child.eof_grace = grace
-            self._life.cancel()
+            self._scope.cancel()
 
     async def unless_gone(self, work: Callable[[], Awaitable[None]]) -> None:
         """Do the work, but cancel it if the process ends first."""
@@ -109,7 +115,7 @@ class Agent:
         try:
             await self.peer.write(child.send)
         except trio.BrokenResourceError:
-            await trio.sleep(_MOMENT)
+            await trio.sleep(_EXIT_DELAY)
             if child.exit_code is None:  # Or else the reader ends it, after the last line.
                 self.stop("closed its stdin")
 
@@ -122,10 +128,11 @@ class Agent:
                 return
             if not line:
                 break
-            self.lines_heard += 1
+            self.lines_read += 1
             await self._take(line)
-            await self.peer.drain(down_to=2 * rpc.MAX_LINE_BYTES)  # Answers cannot pile up.
-        with trio.move_on_after(_MOMENT):
+            # Our answers must not pile up for an agent that does not read them.
+            await self.peer.drain(down_to=2 * rpc.MAX_LINE_BYTES)
+        with trio.move_on_after(_EXIT_DELAY):
             await child.wait()
         self.stop("closed its stdout" if child.exit_code is None else "")
 
@@ -139,7 +146,7 @@ class Agent:
             return
         if request.method not in ("session/update", "session/request_permission"):
             request.answer(RpcError(Code.METHOD_NOT_FOUND, "this client does not support that"))
-        elif self.listener is None:
+        elif self.receiver is None:
             request.answer(CANCELLED)
         else:
-            await self.listener.hear(request, len(line))
+            await self.receiver.receive(request, len(line))

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
 from bareloop import ConfigError, File, Image, Text, from_dict, to_dict
+from bareloop.conversation.media import attachment_of, is_text, media_problem, text_of
 from bareloop.integrations.acp.rpc import Json, as_object, as_text
 
 PROTOCOL_VERSION = 1
@@ -79,15 +80,11 @@ def _decode(data: str) -> bytes:
 
 
 def _blob(uri: str, data: bytes) -> Content:
-    if Image(data).media_type:
-        return Image(data)
-    if File(data).media_type == "application/pdf":
-        return File(data, _name(uri))
-    try:
-        if b"\0" not in data:
-            return Text(f"\n[Resource {uri}]\n{fence(data.decode())}\n")
-    except UnicodeError:
-        pass
+    part = attachment_of(data, _name(uri))
+    if isinstance(part, Image) or not is_text(part):
+        return part
+    if media_problem(part) is None:
+        return Text(f"\n[Resource {uri}]\n{fence(text_of(part))}\n")
     return Text(f"[Resource {uri}: {len(data):,} bytes of binary content were left out.]")
 
 

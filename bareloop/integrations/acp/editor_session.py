@@ -1,6 +1,5 @@
 """One session of the server: its loop, its prompts and its permission requests."""
 
-import math
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -215,18 +214,14 @@ class EditorSession(Plugin):
         if approval is None and deadline is None:
             self._updates.note("The turn waits for an answer that an editor cannot give.")
             return False
-        answer = None
-        with trio.move_on_after(
-            max((deadline - clock.now()).total_seconds(), 0) if deadline else math.inf
-        ):
-            if approval is None:
-                await trio.sleep_forever()
-            else:
-                answer = await self._ask_about(
-                    approval.path, Question(approval, warning=approval.question)
-                )
-        if approval is not None and answer is not None:
-            await self.loop.resolve(approval.id, answer)
+        if approval is None:
+            await clock.sleep_until(deadline)
+            return True
+        with trio.move_on_after(clock.seconds_until(deadline)) as asking:
+            question = Question(approval, warning=approval.question)
+            answer = await self._ask_about(approval.path, question)
+        if not asking.cancelled_caught:
+            await self.loop.resolve(approval.id, answer, by="editor")
         return True
 
     def _questions(self) -> Iterator[PendingCall]:

@@ -1,4 +1,12 @@
-"""One turn of an outside agent: a `session/prompt`, and all that comes until its answer."""
+"""One turn of an outside agent: a `session/prompt`, and all that comes until its answer.
+
+Three tasks take part. The turn's task sends the prompt and waits for the answer. The process's
+reading task hands over each update, in order. A third puts permission requests to `approve`, one at
+a time, so that a slow approver does not hold up the updates.
+
+An update does not name its turn, and some agents go on writing after they have answered. So unless
+the agent is another bareloop, which never does, a prompt is sent only once the agent is quiet.
+"""
 
 import inspect
 import math
@@ -24,12 +32,12 @@ from bareloop import (
     Usage,
 )
 from bareloop.adapters import open_plain_nursery, shorten
-from bareloop.integrations.acp.agent import CANCELLED, Agent
+from bareloop.integrations.acp.agent import CANCELLED, AgentProcess
 from bareloop.integrations.acp.content import from_meta
 from bareloop.integrations.acp.rpc import (
-    Answer,
     Code,
     Json,
+    RpcAnswer,
     RpcError,
     RpcRequest,
     as_list,
@@ -42,8 +50,8 @@ from bareloop.secrets import get_logger
 logger = get_logger()
 
 MAX_TURN_BYTES = 256 * 1024 * 1024
-QUIET = 0.1
-_NAPS = 10
+QUIET = 0.1  # Seconds without a line, after which the agent is taken to have finished writing.
+_QUIET_CHECKS = 10
 
 _ERROR_KINDS: dict[int, ApiErrorKind] = {
     Code.AUTH_REQUIRED: ApiErrorKind.AUTH,
@@ -54,26 +62,28 @@ _ERROR_KINDS: dict[int, ApiErrorKind] = {
 
 
 class Exchange:
+    """`play` and `settle` are the two halves that `Turn.run` takes."""
+
     def __init__(
         self,
         turn: Turn,
-        agent: Agent,
+        agent: AgentProcess,
         prompt: Message,
         params: Json,
         *,
         approve: Approve | None,
         cancel_timeout: float,
-        past: SeenIds,
-        may_write_on: bool,
+        seen: SeenIds,
+        may_be_late: bool,
     ) -> None:
         self.turn = turn
-        #: Whether more may come of the last turn that the agent had, this one in the end.
-        self.may_write_on = may_write_on
+        #: Whether the agent may still send updates for the last prompt that it got.
+        self.may_be_late = may_be_late
         self._agent = agent
         self._prompt, self._params = prompt, params
         self._approve = approve
         self._cancel_timeout = cancel_timeout
-        self._translator = Translator(turn, past)
+        self._translator = Translator(turn, seen)
         self._sent = self._settling = False
         self._received = 0
         self._answered = trio.Event()
@@ -84,13 +94,13 @@ class Exchange:
         turn.usage = Usage(complete=False)
 
     async def play(self) -> StopReason:
-        if self.may_write_on:
+        if self.may_be_late:
             await self._wait_for_quiet()
         await self.turn.proceed()
         if self._agent.gone.is_set():
             raise self._agent.error()
-        self._sent = self.may_write_on = True
-        self._agent.listener = self
+        self._sent = self.may_be_late = True
+        self._agent.receiver = self
         self._agent.peer.request("session/prompt", self._params, self._on_answer)
         async with open_plain_nursery() as nursery:
             nursery.start_soon(self._decide)
@@ -119,24 +129,21 @@ class Exchange:
         if not self._answered.is_set():
             agent.stop(f"was stopped for ignoring a cancel for {self._cancel_timeout:g} s")
             await agent.gone.wait()
-        agent.listener = None
+        agent.receiver = None
         self.turn.messages += [self._prompt, *self._translator.close(reason, cut_short=cut_short)]
 
     async def _wait_for_quiet(self) -> None:
-        """Some agents write on after they answer, and updates do not name their turn.
-
-        Silence is counted in naps, since time in which trio was blocked leaves lines unread.
-        """
+        """Check many times, since one long sleep could pass while a blocked trio reads nothing."""
         with trio.move_on_after(self._cancel_timeout):
             silent = 0
-            while silent < _NAPS:
-                heard = self._agent.lines_heard
-                await trio.sleep(QUIET / _NAPS)
-                silent = silent + 1 if heard == self._agent.lines_heard else 0
+            while silent < _QUIET_CHECKS:
+                read = self._agent.lines_read
+                await trio.sleep(QUIET / _QUIET_CHECKS)
+                silent = silent + 1 if read == self._agent.lines_read else 0
 
     # In the reading task
 
-    async def hear(self, request: RpcRequest, size: int) -> None:
+    async def receive(self, request: RpcRequest, size: int) -> None:
         self._received += size
         if self._received > MAX_TURN_BYTES:
             message = f"the agent sent over {MAX_TURN_BYTES:,} bytes in one turn; ask for less"
@@ -157,17 +164,17 @@ class Exchange:
             with trio.CancelScope() as self._pause:
                 await self.turn.wait_for_reader()
 
-    def _on_answer(self, answer: Answer) -> None:
-        if self._agent.listener is not self:
+    def _on_answer(self, answer: RpcAnswer) -> None:
+        if self._agent.receiver is not self:
             return
-        self._agent.listener = None
+        self._agent.receiver = None
         self._answered.set()
         if isinstance(answer, RpcError):
             self._ending = self._error(answer)
             return
-        exact = from_meta(answer.get("_meta"), TurnEnded)
+        exact = from_meta(answer.get("_meta"), TurnEnded)  # Only another bareloop sends this.
         self.turn.usage = exact.usage if exact else _usage(as_object(answer.get("usage")))
-        self.may_write_on = not exact
+        self.may_be_late = not exact
         match answer.get("stopReason"):
             case "cancelled":
                 self._ending = TurnCancelled("by the agent")
@@ -202,9 +209,9 @@ class Exchange:
                 await trio.lowlevel.checkpoint_if_cancelled()
                 allowed = await self._allows(call.value)
                 await self.turn.proceed()
-                # Never `allow_always`: the calls after this one would go unasked.
+                # With `allow_always`, the agent would not ask about later calls.
                 option = _option(request, "allow_once") if allowed else None
-                call.held_as = None if option is not None else Outcome.DENIED
+                call.if_unrun = None if option is not None else Outcome.DENIED
                 if option is None:
                     if allowed:
                         logger.warning("a call is denied: the agent has no way to allow it once")
@@ -241,7 +248,7 @@ def _option(request: RpcRequest, *kinds: str) -> str | None:
     return next((each for each in found if isinstance(each, str)), None)
 
 
-def explain(error: RpcError, agent: Agent) -> str:
+def explain(error: RpcError, agent: AgentProcess) -> str:
     """The SDKs say only "Internal error", and keep the cause in `data`."""
     data = None if from_meta(error.data, LoopError) else error.data
     return shorten(agent.scrub(as_text(f"{error}: {data}" if data else str(error))), 2000)

@@ -42,7 +42,7 @@ class RpcError(Exception):
         self.data = data
 
 
-Answer = Json | RpcError
+RpcAnswer = Json | RpcError
 
 
 class RpcRequest:
@@ -57,11 +57,11 @@ class RpcRequest:
         self.id = message.get("id")
         self._peer = peer
 
-    def answer(self, answer: Answer) -> None:
+    def answer(self, answer: RpcAnswer) -> None:
         """Only the first answer counts."""
         if self.unanswered:
             self.unanswered = False
-            self._peer.pay(self.id, answer)
+            self._peer.respond(self.id, answer)
 
     @contextmanager
     def handling(self) -> Iterator[None]:
@@ -76,21 +76,23 @@ class RpcRequest:
 
 
 class Peer:
+    """One end of a connection, without its I/O: `take` gets each line, and `write` sends ours."""
+
     def __init__(self) -> None:
         self._unsent = bytearray()
         self._writing = 0
         self._filled = trio.lowlevel.ParkingLot()
         self._drained = trio.lowlevel.ParkingLot()
         self._ids = itertools.count(1)
-        self._awaited: dict[object, Callable[[Answer], object]] = {}
-        self._owed: dict[object, RpcRequest] = {}
+        self._awaited: dict[object, Callable[[RpcAnswer], object]] = {}
+        self._open_requests: dict[object, RpcRequest] = {}
 
     # Sending
 
     def notify(self, method: str, params: Json) -> None:
         self._queue({"method": method, "params": params})
 
-    def request(self, method: str, params: Json, on_answer: Callable[[Answer], object]) -> int:
+    def request(self, method: str, params: Json, on_answer: Callable[[RpcAnswer], object]) -> int:
         number = next(self._ids)
         self._queue({"id": number, "method": method, "params": params})
         self._awaited[number] = on_answer
@@ -98,7 +100,7 @@ class Peer:
 
     async def call(self, method: str, params: Json) -> Json:
         """The result, or an `RpcError`. The caller must cancel this if the other side is gone."""
-        send, receive = trio.open_memory_channel[Answer](1)
+        send, receive = trio.open_memory_channel[RpcAnswer](1)
         number = self.request(method, params, send.send_nowait)
         try:
             answer = await receive.receive()
@@ -116,12 +118,12 @@ class Peer:
             head = {}
         self._answer(head["id"] if type(head.get("id")) in (int, str) else None, error)
 
-    def pay(self, number: object, answer: Answer) -> None:
-        """Answer a request that is owed an answer."""
-        self._owed.pop(number, None)
+    def respond(self, number: object, answer: RpcAnswer) -> None:
+        """Answer one of the other side's open requests."""
+        self._open_requests.pop(number, None)
         self._answer(number, answer)
 
-    def _answer(self, number: object, answer: Answer) -> None:
+    def _answer(self, number: object, answer: RpcAnswer) -> None:
         if isinstance(answer, RpcError):
             data = {} if answer.data is None else {"data": answer.data}
             error = {"code": answer.code, "message": str(answer), **data}
@@ -172,11 +174,11 @@ class Peer:
 
     def _take_request(self, request: RpcRequest) -> RpcRequest | None:
         if request.unanswered:
-            self._owed[request.id] = request
+            self._open_requests[request.id] = request
         elif request.method == "$/cancel_request":
             number = request.params.get("requestId")
-            if isinstance(number, int | str) and number in self._owed:
-                self._owed[number].scope.cancel()
+            if isinstance(number, int | str) and number in self._open_requests:
+                self._open_requests[number].scope.cancel()
             return None
         return request
 
@@ -184,7 +186,7 @@ class Peer:
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
-def _answer_in(message: Json) -> Answer:
+def _answer_in(message: Json) -> RpcAnswer:
     if (error := message.get("error")) is None:
         return as_object(message.get("result"))
     fields = error if isinstance(error, dict) else {"message": error}

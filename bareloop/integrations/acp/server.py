@@ -16,7 +16,7 @@ from bareloop.integrations.acp.editor_session import AcpContext, EditorSession
 from bareloop.integrations.acp.rpc import Code, Json, Peer, RpcError, RpcRequest, as_list, as_object
 from bareloop.integrations.acp.stdio import Lines, Stdio
 from bareloop.integrations.mcp import McpTools, open_mcp
-from bareloop.secrets import get_logger
+from bareloop.secrets import get_logger, hide_credentials
 
 logger = get_logger()
 
@@ -94,7 +94,8 @@ class EditorServer:
         try:
             while line := await lines.receive():
                 self._take(line, tasks)
-                # Far more than turns queue, so a cancel is heard; but answers cannot pile up.
+                # Stop reading if the editor takes none of our answers. Turns pause at a far smaller
+                # backlog, so they never keep us from reading a cancel.
                 await self._peer.drain(down_to=rpc.MAX_LINE_BYTES)
         except trio.BrokenResourceError:
             pass
@@ -245,7 +246,7 @@ async def _handle(request: RpcRequest, work: Callable[[], Awaitable[None]]) -> N
             logger.error("%s failed: %s", request.method, error, exc_info=not expected)
             code = Code.INVALID_PARAMS if isinstance(error, ConfigError) else Code.INTERNAL_ERROR
             message = str(error) if expected else f"{type(error).__name__}: {error}"
-            raise RpcError(code, message, to_meta(error)) from error
+            raise RpcError(code, hide_credentials(message), to_meta(error)) from error
 
 
 async def _answer_when(event: trio.Event, request: RpcRequest) -> None:

@@ -32,7 +32,7 @@ from bareloop.adapters import (
     seconds,
     user_message,
 )
-from bareloop.integrations.acp.agent import EOF_GRACE, Agent
+from bareloop.integrations.acp.agent import EOF_GRACE, AgentProcess
 from bareloop.integrations.acp.content import PROTOCOL_VERSION, fence, implementation, to_block
 from bareloop.integrations.acp.exchange import Exchange, explain
 from bareloop.integrations.acp.rpc import Code, Json, RpcError, as_object
@@ -65,7 +65,7 @@ def open_acp_agent(
     if not (on_event is None or callable(on_event)) or iscoroutinefunction(on_event):
         raise ConfigError("on_event must be a sync function; to await, read turn_stream()")
     folder = _folder(cwd)
-    agent = Agent(_words(command), folder, _variables(env))
+    agent = AgentProcess(_words(command), folder, _variables(env))
     session = AcpSession(agent, approve, on_event, cancel_timeout)
     return Protected(lambda: session.running(folder, session_id, seconds(start_timeout)))
 
@@ -75,7 +75,7 @@ class AcpSession:
 
     def __init__(
         self,
-        agent: Agent,
+        agent: AgentProcess,
         approve: Approve | None,
         on_event: Callable[[Event], object] | None,
         cancel_timeout: float,
@@ -85,10 +85,10 @@ class AcpSession:
         self._on_event = on_event
         self._cancel_timeout = cancel_timeout
         self._session_id = ""
-        self._closed = self._may_write_on = False
-        self._takes: Json = {}
+        self._closed = self._may_be_late = False
+        self._prompt_capabilities: Json = {}
         self._running: Exchange | None = None
-        self._past = SeenIds()
+        self._seen = SeenIds()
 
     @property
     def session_id(self) -> str:
@@ -143,16 +143,19 @@ class AcpSession:
             {"sessionId": self._session_id, "prompt": blocks},
             approve=self._approve,
             cancel_timeout=self._cancel_timeout,
-            past=self._past,
-            may_write_on=self._may_write_on,
+            seen=self._seen,
+            may_be_late=self._may_be_late,
         )
         return self._running
 
     def _block(self, part: Text | Image | File) -> Json:
         block = to_block(part)
-        if block["type"] == "image" and self._takes.get("image") is not True:
+        if block["type"] == "image" and self._prompt_capabilities.get("image") is not True:
             raise ConfigError("this agent takes no images; leave them out of the prompt")
-        if block["type"] == "resource" and self._takes.get("embeddedContext") is not True:
+        if (
+            block["type"] == "resource"
+            and self._prompt_capabilities.get("embeddedContext") is not True
+        ):
             if "text" not in block["resource"]:
                 raise ConfigError("this agent takes no PDF files; give it the text or a path")
             name = getattr(part, "name", None) or "document"
@@ -164,7 +167,7 @@ class AcpSession:
         try:
             await self._running.settle(reason)
         finally:
-            self._may_write_on, self._running = self._running.may_write_on, None
+            self._may_be_late, self._running = self._running.may_be_late, None
 
     @asynccontextmanager
     async def running(
@@ -209,7 +212,7 @@ class AcpSession:
             problem = f"it speaks ACP version {version!r}, and bareloop version {PROTOCOL_VERSION}"
             raise RpcError(Code.INVALID_REQUEST, problem)
         can = as_object(result.get("agentCapabilities"))
-        self._takes = as_object(can.get("promptCapabilities"))
+        self._prompt_capabilities = as_object(can.get("promptCapabilities"))
         params = {"cwd": str(cwd), "mcpServers": []}
         if session_id is None:
             session_id = (await call("session/new", params)).get("sessionId")

@@ -42,6 +42,8 @@ class Stdio:
 
 
 class Lines:
+    """Splits a stream into lines, and holds no more of one than `max_bytes` and a little."""
+
     def __init__(self, stream: trio.abc.ReceiveStream, max_bytes: int) -> None:
         self._stream = stream
         self._max_bytes = max_bytes

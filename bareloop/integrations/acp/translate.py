@@ -35,10 +35,12 @@ from bareloop.adapters import unfinished, valid_unicode
 from bareloop.integrations.acp.content import Content, from_block, from_meta, unfence
 from bareloop.integrations.acp.rpc import Json, as_list, as_object, as_text
 
+_UNFINISHED = (None, "pending", "in_progress")
+
 
 @define
 class SeenIds:
-    """What tells a late update from one of the running turn, since none names its turn."""
+    """The ids from earlier turns. An update does not name its turn, so these show a late one."""
 
     #: The calls that the last turn left open and, if it was cancelled, all its calls and messages.
     cut_off: set[str] = field(factory=set)
@@ -48,12 +50,14 @@ class SeenIds:
 
 @define(eq=False)
 class AgentCall:
+    """One of the agent's tool calls, as far as its updates have told of it."""
+
     id: str
-    #: All that the agent has said of it. Arguments often come later than the call itself.
+    #: The fields of all its updates. Arguments often come later than the call itself.
     fields: Json = field(factory=dict)
     started: bool = False
-    #: Set while it has asked for permission and has not got it.
-    held_as: Outcome | None = None
+    #: Its outcome if it never runs. It is None unless it has asked for permission and lacks it.
+    if_unrun: Outcome | None = None
     result: ToolResult | None = None
     progress: str = ""
 
@@ -66,6 +70,8 @@ class AgentCall:
 
 @define
 class _Reply:
+    """The pieces of one assistant message."""
+
     thoughts: list[str] = field(factory=list)
     texts: list[str] = field(factory=list)
     media: list[Image | File] = field(factory=list)
@@ -83,12 +89,15 @@ class _Reply:
 
 
 class Translator:
-    def __init__(self, turn: Turn, past: SeenIds) -> None:
+    """Publishes one turn's events as its updates come, and gives its messages at the end."""
+
+    def __init__(self, turn: Turn, seen: SeenIds) -> None:
         self._turn = turn
-        self._past = past
+        self._seen = seen
         self._messages: set[str] = set()
         self._call_ids: set[str] = set()
-        self._doubtful: list[Json] = []
+        # Chunks with the id of an earlier turn's message: they are late, or the id is used again.
+        self._with_old_ids: list[Json] = []
         self._calls: dict[str, AgentCall] = {}
         self._replies: list[_Reply] = []
         self._open: _Reply | None = None
@@ -107,7 +116,7 @@ class Translator:
     def asking(self, update: Json) -> AgentCall | None:
         """The call that a permission request is about, unless it belongs to the last turn."""
         if call := self._merge(update):
-            call.held_as = Outcome.NOT_STARTED
+            call.if_unrun = Outcome.NOT_STARTED
             self._complete_reply_of(call)
         return call
 
@@ -123,18 +132,19 @@ class Translator:
         self._turn.publish(MessageCompleted(message, Usage(complete=False), reply.stop_reason))
 
     def answered(self, reason: StopReason) -> None:
-        """If the turn's only text had an old id, it was not late: this agent uses ids again."""
-        if self._doubtful and not any(reply.texts for reply in self._replies):
-            self._past.messages.clear()
-            for update in self._doubtful:
+        """The agent has answered the prompt."""
+        # If all of the turn's text had old ids, it was not late: this agent uses ids again.
+        if self._with_old_ids and not any(reply.texts for reply in self._replies):
+            self._seen.messages.clear()
+            for update in self._with_old_ids:
                 self.update(update)
         self.complete(reason)
 
     def close(self, reason: StopReason, *, cut_short: bool) -> list[Message]:
         """Answer the open calls, and give the turn's messages."""
         left_open = {call_id for call_id, call in self._calls.items() if call.result is None}
-        self._past.cut_off = {*self._messages, *self._calls} if cut_short else left_open
-        self._past.messages |= self._messages
+        self._seen.cut_off = {*self._messages, *self._calls} if cut_short else left_open
+        self._seen.messages |= self._messages
         if self._open and self._open.calls:
             self.complete(reason)
         messages = []
@@ -159,10 +169,10 @@ class Translator:
 
     def _chunk(self, update: Json, *, thought: bool) -> None:
         if message_id := as_text(update.get("messageId")):
-            if message_id in self._past.cut_off:
+            if message_id in self._seen.cut_off:
                 return
-            if message_id in self._past.messages:
-                self._doubtful.append(update)
+            if message_id in self._seen.messages:
+                self._with_old_ids.append(update)
                 return
             self._messages.add(message_id)
         if self._open and self._open.calls:
@@ -193,7 +203,7 @@ class Translator:
         call_id = as_text(update.get("toolCallId"))
         announced = update.get("sessionUpdate") == "tool_call"
         call = self._calls.get(call_id)
-        if not call_id or (call is None and call_id in self._past.cut_off and not announced):
+        if not call_id or (call is None and call_id in self._seen.cut_off and not announced):
             return None
         given = {k: v for k, v in update.items() if v is not None and k != "sessionUpdate"}
         if call is None or (call.result and announced and update.get("status") in _UNFINISHED):
@@ -212,17 +222,18 @@ class Translator:
             self.complete(StopReason.TOOL_CALL)
 
     def _advance(self, call: AgentCall, update: Json) -> None:
+        """Start or finish the call, if the update's status says so."""
         status = update.get("status")
         if call.result or status not in ("in_progress", "completed", "failed"):
             return
         self._complete_reply_of(call)
         exact = from_meta(update.get("_meta"), ToolResult)  # Another bareloop says how it went.
-        ran = status != "failed" or not (exact or call.held_as)
+        ran = status != "failed" or not (exact or call.if_unrun)
         if ran and not call.started:
             call.started = True
             self._turn.publish(ToolStarted(call.value))
         if status == "in_progress":
-            call.held_as = None  # It runs, with permission or without.
+            call.if_unrun = None  # It runs, with permission or without.
             return
         parts = _output(call.fields, ours=bool(exact))
         if exact:
@@ -231,13 +242,13 @@ class Translator:
         elif status == "completed":
             outcome = Outcome.OK
         else:
-            outcome = call.held_as or (
+            outcome = call.if_unrun or (
                 Outcome.INTERRUPTED if self._turn.stopping else Outcome.ERROR
             )
         self._finish(call, ToolResult(call.id, parts or "(no output)", outcome))
 
     def _report(self, call: AgentCall, update: Json) -> None:
-        """Each update has all the content that is on show, of which only the end may be new."""
+        """Publish progress. An update repeats all of a call's content, so only its end is new."""
         if not call.started or call.result or not update.get("content"):
             return
         if exact := from_meta(update.get("_meta"), ToolProgress):
@@ -249,10 +260,10 @@ class Translator:
             self._turn.publish(ToolProgress(call.id, news))
 
     def _abandon(self, call: AgentCall) -> ToolResult:
-        if call.held_as is Outcome.DENIED:
+        if call.if_unrun is Outcome.DENIED:
             return self._finish(call, ToolResult(call.id, "Denied.", Outcome.DENIED))
         # Agents need not report `in_progress`, so a pending call may well have begun.
-        return self._finish(call, unfinished(call.id, began=call.held_as is None))
+        return self._finish(call, unfinished(call.id, began=call.if_unrun is None))
 
     def _finish(self, call: AgentCall, result: ToolResult) -> ToolResult:
         call.result = result
@@ -260,11 +271,8 @@ class Translator:
         return result
 
 
-_UNFINISHED = (None, "pending", "in_progress")
-
-
 def _output(fields: Json, *, ours: bool = False) -> list[Content]:
-    """Another bareloop, `ours`, adds things for the user that are no part of the result."""
+    """A call's result. If the agent is a bareloop (`ours`), its diffs and progress are left out."""
     parts: list[Content] = []
     for item in as_list(fields.get("content")):
         match item:

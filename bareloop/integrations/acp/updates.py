@@ -121,7 +121,7 @@ class UpdateSender:
             # An editor's own view may hide control characters, and a change of line endings.
             texts = [] if diff and _visible(change.diff) == change.diff else [change.diff]
         shown_call.diff = diff
-        shown = filter(None, [question.warning, *(fence(_visible(text)) for text in texts)])
+        shown = [fence(_visible(text)) for text in [question.warning, *texts] if text]
         return {**fields, "content": _content(map(Text, shown)) + diff}
 
     def replay(self, turn: PastTurn) -> Iterator[None]:

@@ -31,7 +31,7 @@ from bareloop import (
     ToolCall,
     ToolSpec,
 )
-from bareloop.conversation.media import decode_text, is_text, media_problem
+from bareloop.conversation.media import attachment_of, media_problem
 from bareloop.conversation.rules import user_message
 from bareloop.conversation.text import parse_json
 from bareloop.secrets import get_logger
@@ -108,7 +108,7 @@ def attachment(url: str, media_type: object, name: object) -> Image | File:
             data = base64.b64decode(data, validate=True) if head.endswith(";base64") else data
         except ValueError:
             raise HTTPException(400, "An attachment's data is not valid base64.") from None
-        part = Image(data) if Image(data).media_type else _in_utf8(File(data, name))
+        part = attachment_of(data, name)
     else:
         part = Image(url=url) if str(media_type).startswith("image") else File(name=name, url=url)
     if problem := media_problem(part):
@@ -116,11 +116,6 @@ def attachment(url: str, media_type: object, name: object) -> Image | File:
             400, f"{repr(name[:255]) if name else 'A file'} cannot be sent: {problem}."
         )
     return part
-
-
-def _in_utf8(file: File) -> File:
-    text = decode_text(file.data) if is_text(file) and media_problem(file) else None
-    return file if text is None else File(text.encode(), file.name)
 
 
 def checked_prompt(parts: Iterable[str | Image | File]) -> Message:
