@@ -3,7 +3,6 @@
 import argparse
 import functools
 import inspect
-import logging
 import os
 import re
 import secrets
@@ -30,7 +29,7 @@ from bareloop.cli import config
 from bareloop.cli.interrupts import Interrupts
 from bareloop.cli.options import Parser, add_arguments, add_store_argument, count
 from bareloop.cli.setup import Setup
-from bareloop.cli.text import visible, warn
+from bareloop.cli.text import log_to_stderr, warn
 from bareloop.cli.worker import load_factory
 
 _DESCRIPTION = """\
@@ -66,9 +65,7 @@ def main(argv: list[str]) -> int:
         )
     location, agent = _location(args), _agent(args)
     token = None if args.no_token else given or _kept_token()
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(handlers=[handler])  # Unless the factory's module has done so.
+    log_to_stderr()
 
     async def work(runner: Runner) -> None:
         options = {"token": token, "origins": args.origin, "ai_sdk": args.ai_sdk}
@@ -204,8 +201,3 @@ async def _with_compactor(make_loop: Callable[[Journal], Any], journal: Journal)
         is_known = getattr(loop.client, "context_window", None)
         loop.compactor = Summarizer(context_window=None if is_known else _UNKNOWN_WINDOW)
     return loop
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return visible(super().format(record))

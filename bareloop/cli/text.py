@@ -142,6 +142,18 @@ class _OneLineHandler(logging.Handler):
         self._show(text)
 
 
+def log_to_stderr() -> None:
+    """For a server: whole records with their times, unless its factory has set up logging."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_EscapingFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler])
+
+
+class _EscapingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return visible(super().format(record))
+
+
 class Pieces:
     """`visible` for text that comes in pieces, where a CR and its LF may arrive apart."""
 

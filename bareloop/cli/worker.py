@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from bareloop import ConfigError
 from bareloop.cli.options import Parser, count
-from bareloop.cli.text import describe, visible
+from bareloop.cli.text import describe, log_to_stderr
 
 if TYPE_CHECKING:
     from bareloop.integrations.temporal.worker import WorkerSettings
@@ -41,9 +41,7 @@ def main(argv: list[str]) -> int:
     from bareloop.integrations.temporal.worker import WorkerSettings
 
     agent = load_factory(name)
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(handlers=[handler])  # Unless the factory's module has done so.
+    log_to_stderr()
     logging.getLogger("bareloop.temporal").setLevel(logging.INFO)
     asyncio.run(_serve(agent, WorkerSettings(**options)))
     return 0
@@ -117,8 +115,3 @@ async def _serve(agent: AbstractAsyncContextManager[Any], settings: "WorkerSetti
         else:
             loop.add_signal_handler(number, on_signal, number)
     await serve(agent, settings, stop)
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return visible(super().format(record))

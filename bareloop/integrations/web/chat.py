@@ -377,6 +377,10 @@ class WebChat:
             prompt = prompt if is_edit else evolve(prompt, parts=stored.prompt.parts)
             asked = await self._submit(turn_id, prompt, replaces=stored, rewind_to=stored.turn_id)
             await self._cancel(ahead, "an earlier message was asked again")
+            title = state.head and state.head.metadata.get("title")
+            if stored.number == 0 and title == _default_title(stored.prompt):
+                title = _default_title(checked_prompt(prompt.parts))
+                await self.runner.store.annotate(self.id, {"title": title})
             return asked
 
     async def _versions(
@@ -523,11 +527,15 @@ async def title_of(store: Store, session_id: str, metadata: Mapping[str, Any]) -
     if isinstance(title := metadata.get("title"), str):
         return title
     for first in (await store.reader.page(session_id, before=1, limit=1)).turns:
-        names = (each.name or "" for each in first.prompt.parts if isinstance(each, File))
-        words = (visible_text(first.prompt) or " ".join(names))[:1000].split()
-        await store.annotate(session_id, {"title": (title := " ".join(words)[:_TITLE_CHARS])})
+        await store.annotate(session_id, {"title": (title := _default_title(first.prompt))})
         return title
     return ""
+
+
+def _default_title(prompt: Message) -> str:
+    names = (each.name or "" for each in prompt.parts if isinstance(each, File))
+    words = (visible_text(prompt) or " ".join(names))[:1000].split()
+    return " ".join(words)[:_TITLE_CHARS]
 
 
 def _was_refused(turn: PastTurn) -> bool:

@@ -268,7 +268,11 @@ class _Steps:
             result = ToolResult(call.id, "It may have had its effect.", Outcome.INTERRUPTED)
         if result is not None:
             failure = self._chat.failure_of(result, is_the_pages=call.is_the_pages)
-            outcome = {"failure": failure} if failure else {"output": result.text}
+            outcome = (
+                {"failure": failure.removeprefix("Denied: ")}
+                if failure
+                else {"output": result.text}
+            )
             return shown | {"status": result.outcome} | outcome
         if call.pending is None:
             return shown

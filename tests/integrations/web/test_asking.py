@@ -126,3 +126,14 @@ async def test_a_message_that_an_earlier_release_had_edited_can_be_edited_again(
             async with run_of(site.browser, "r", **texts) as frames:
                 await frames.until("RUN_FINISHED")
             assert words(await site.browser.messages())[::2] == list(texts.values())
+
+
+async def test_a_title_follows_an_edit_of_the_first_message_until_it_is_chosen():
+    async def edit(text):
+        await site.browser.say(user(text, id="m"), messageId="m")
+        return (await site.browser.get("api/chat")).json()["chats"][0]["title"]
+
+    async with open_site(model=ScriptedClient(default="Fine")) as site:
+        assert [await edit("A secret"), await edit("Harmless")] == ["A secret", "Harmless"]
+        await site.browser.patch("api/chat/c", json={"title": "Mine"})
+        assert await edit("Other") == "Mine"

@@ -8,6 +8,7 @@ import * as api from "./api.js";
 import * as tabs from "./tabs.js";
 
 const GLIMPSE_MS = 400; // How long a tab that may not hold a stream reads one.
+const STARTING_POLL_MS = 30;
 const BUSY_POLL_MS = 1000;
 const IDLE_POLL_MS = 2000;
 const REATTACH_MS = 100;
@@ -30,6 +31,7 @@ export class Chat {
   #loading = Promise.resolve();
   #nextLoad = null;
   #timer;
+  #startPause = 0;
   #followed; // The id of the turn that runs, if the page is in view.
   #stream = null;
   #closed = false;
@@ -139,7 +141,14 @@ export class Chat {
     }
     this.#on.change();
     if (document.hidden) return; // The page asks again when it is shown.
-    this.#timer = setTimeout(() => this.refresh(), this.stoppable ? BUSY_POLL_MS : IDLE_POLL_MS);
+    this.#timer = setTimeout(() => this.refresh(), this.#pause());
+  }
+
+  /** A turn that is about to begin has no stream yet, so the page looks again soon at first. */
+  #pause() {
+    const isStarting = this.queued.some(({ id }) => id === this.stoppable);
+    this.#startPause = isStarting ? 2 * this.#startPause || STARTING_POLL_MS : 0;
+    return this.stoppable ? Math.min(this.#startPause || Infinity, BUSY_POLL_MS) : IDLE_POLL_MS;
   }
 
   #take(view, stepsKept) {
