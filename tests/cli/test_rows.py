@@ -175,11 +175,11 @@ def test_the_work_is_linear(start, line):
         try:
             for index in range(lines):
                 rows.stream("answer", line)
-                if index % 250 == 0:
+                if index % 100 == 0:
                     rows.tail()
             rows.end()
         finally:
             sys.setprofile(None)
         return count
 
-    assert calls(2000) < 4.4 * calls(500)
+    assert calls(1200) < 4.4 * calls(300)

@@ -359,7 +359,7 @@ class AguiEncoder(StreamEncoder):
         interrupts = []
         for call in calls:
             question, until = map(call.question_and_deadline.get, ("question", "until"))
-            if call.asks_for in ("approval", "question"):
+            if call.asks_user:
                 reason = "tool_call" if call.asks_for == "approval" else "input_required"
                 fields = present(toolCallId=call.id, message=question, expiresAt=until)
                 interrupts.append({"id": call.approval_id, "reason": reason, **fields})

@@ -216,7 +216,7 @@ def _tool_part(chat: WebChat, each: ChatCall) -> Json:
     call, result = each.past.call, each.past.result
     part = {"type": f"tool-{call.name}", "toolCallId": each.id, "input": input_of(call)}
     part["providerExecuted"] = not each.is_the_pages
-    if each.asks_for in ("approval", "question"):
+    if each.asks_user:
         return part | {"state": "approval-requested", "approval": {"id": each.approval_id}}
     if result is None:
         return part | {"state": "input-available"}

@@ -147,6 +147,10 @@ class ChatCall:
         """What it wants from a browser now."""
         return self._wanted_in(self.pending) if self.pending else None
 
+    @property
+    def asks_user(self) -> bool:
+        return self.asks_for in ("approval", "question")
+
     def _wanted_in(self, wait: PendingCall) -> Literal["approval", "question", "result"] | None:
         if wait.kind == "external":
             return "result" if self.is_the_pages else None
@@ -431,7 +435,7 @@ class WebChat:
         Only `true` is a yes. The stored arguments run, unless an edit is given as such. An answer
         to an earlier wait of the call gives None.
         """
-        if approval_id != call.approval_id or call.asks_for not in ("approval", "question"):
+        if approval_id != call.approval_id or not call.asks_user:
             return None
         reason, edited = given.get("reason"), given.get("editedInput")
         reason = reason.strip() if isinstance(reason, str) else ""

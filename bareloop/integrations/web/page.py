@@ -139,10 +139,12 @@ async def view(chat: WebChat, query: QueryParams) -> Json | None:
     turns = await run_in_thread_if_large(_turns, chat, state, known, large=bool(state.turns))
 
     stoppable = state.active
-    for turn, shown in zip(state.turns[-1:], turns[-1:], strict=True):
-        if shown["status"] == "waiting":
-            can_answer = any(it.asks_for in ("approval", "question") for it in chat.calls_of(turn))
-            stoppable = stoppable or (None if can_answer else id_of(turn))
+    for turn in state.turns[-1:]:
+        # Stop is the only way out of such a wait. It is not meant for a prompt in line behind it.
+        if state.status_of(turn) == "waiting" and not any(
+            it.asks_user for it in chat.calls_of(turn)
+        ):
+            stoppable = id_of(turn)
     in_line = {each.turn_id for each in state.line}
     ended = {
         id: await _refusal(chat, id, is_answer=name == "answered")
@@ -280,8 +282,7 @@ class _Steps:
         shown["wait"] = wait | call.question_and_deadline
         if call.pending.id in self._answers_in_line:
             return shown | {"status": _status_after(call, self._answers_in_line[call.pending.id])}
-        can_answer = call.asks_for in ("approval", "question")
-        return shown | {"status": call.asks_for if can_answer else "waiting"}
+        return shown | {"status": call.asks_for if call.asks_user else "waiting"}
 
 
 def _status_after(call: ChatCall, answer: object) -> str:
