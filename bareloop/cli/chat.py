@@ -34,7 +34,7 @@ from bareloop import (
     estimate_tokens,
 )
 from bareloop.cli import prompts
-from bareloop.cli.editor import Asking, Editor
+from bareloop.cli.editor import Editor, EditorQuestion
 from bareloop.cli.interrupts import HUNG_UP, Interrupts
 from bareloop.cli.narrator import Narrator, capture_strays, tokens
 from bareloop.cli.questions import Details, Questions
@@ -111,7 +111,7 @@ class Chat(Plugin):
         self._work = trio.CancelScope()  # Around what one line sets off.
         self._changed = trio.lowlevel.ParkingLot()
         self._queued: list[str] = []
-        self._answers: dict[Asking, str | None] = {}  # None for a command.
+        self._answers: dict[EditorQuestion, str | None] = {}  # None for a command.
         self._busy = self._stopping = False
         self._doing: str | None = None  # Other than a turn.
         self._turning: BareLoop | None = None  # The loop, while it runs a turn.
@@ -343,7 +343,7 @@ class Chat(Plugin):
 
     async def _read_answer(self, details: Details, question: str) -> str | None:
         """None if the line was a command."""
-        asked = Asking(question, details)
+        asked = EditorQuestion(question, details)
         self._editor.ask(asked)
         try:
             await self._until(lambda: asked in self._answers)
@@ -356,7 +356,7 @@ class Chat(Plugin):
         while not condition():
             await self._changed.park()
 
-    def _receive(self, line: str, asked: Asking | None) -> None:
+    def _receive(self, line: str, asked: EditorQuestion | None) -> None:
         try:
             command: str | None = parse_command(line)[0]
         except ConfigError as error:
@@ -410,7 +410,7 @@ class Chat(Plugin):
     def pending(self) -> list[str]:
         return self._queued.copy()
 
-    def on_line(self, text: str, question: Asking | None) -> None:
+    def on_line(self, text: str, question: EditorQuestion | None) -> None:
         self._soon(self._receive, text, question)
 
     def on_stop(self) -> None:

@@ -52,7 +52,7 @@ _STYLE = {
 _TYPING_PAUSE = 0.6  # Seconds without a key, before a question may take over the prompt.
 
 
-class Asking:
+class EditorQuestion:
     """One object per question, so that an answer can never be taken for another's."""
 
     def __init__(self, text: str, details: list[tuple[Kind, str]]) -> None:
@@ -72,7 +72,7 @@ class EditorListener(Protocol):
     def pending(self) -> list[str]:
         """What has been sent and is not yet in the transcript."""
 
-    def on_line(self, text: str, question: Asking | None) -> None: ...
+    def on_line(self, text: str, question: EditorQuestion | None) -> None: ...
 
     def on_stop(self) -> None: ...
 
@@ -91,8 +91,8 @@ class Editor:
         self._listener = listener
         self._jobs: deque[Callable[[], object]] = deque()
         self.screen = Rows(lambda _: self._app.invalidate())
-        self._due: Asking | None = None  # Not shown yet.
-        self._question: Asking | None = None
+        self._due: EditorQuestion | None = None  # Not shown yet.
+        self._question: EditorQuestion | None = None
         self._draft = Document()  # What the prompt held when the question appeared.
         self._typed_at = 0.0
         self._leaving = False  # Ctrl-C was the last key.
@@ -140,7 +140,7 @@ class Editor:
         self._closed = True
         self._thread.join(2)
 
-    def ask(self, question: Asking | None) -> None:
+    def ask(self, question: EditorQuestion | None) -> None:
         """Have the next line answer this. None withdraws it."""
 
         def replace() -> None:

@@ -16,6 +16,7 @@ import trio
 from bareloop import BareLoop, Deny, PendingCall, ToolCall, clock
 from bareloop.cli.narrator import Kind, Narrator, until
 from bareloop.cli.text import literal, terminal_size
+from bareloop.conversation.waits import by_urgency
 
 if TYPE_CHECKING:
     from bareloop.integrations.workspace import Question
@@ -79,8 +80,9 @@ class Questions:
 
         False if neither can happen here, as when a tool waits for a webhook alone.
         """
-        deadline = min((call.until for call in loop.pending if call.until), default=None)
-        asking = [call for call in loop.pending if call.kind == "approval" or call.question]
+        pending = by_urgency(loop.pending)
+        deadline = pending[0].until
+        asking = [call for call in pending if call.kind == "approval" or call.question]
         if not (asking or deadline):
             names = ", ".join(dict.fromkeys(call.name for call in loop.pending))
             self._narrator.screen.say("warning", f"{names} waits for an answer from elsewhere")

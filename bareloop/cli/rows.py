@@ -43,7 +43,7 @@ _PROGRESS_ROWS = 6
 _RECENT_CHARS = 4000
 
 
-class _Row(NamedTuple):
+class _AttemptRow(NamedTuple):
     """A row that was written during an attempt."""
 
     text: str
@@ -69,7 +69,7 @@ class Rows:
         self._kind: Kind = "note"  # Of the last row.
         self._after_blank = True
         self._progress = ""
-        self._attempt: deque[_Row] | None = None
+        self._attempt: deque[_AttemptRow] | None = None
         self._before: tuple[Kind, bool] = ("note", True)  # The last row ahead of the attempt.
         self._tallest_tail = 0  # During the attempt. It has pushed as many rows off the screen.
         self._open("answer")
@@ -187,7 +187,7 @@ class Rows:
             self._kind, self._after_blank = kind, not row
             if self._attempt is not None:
                 cells = cell_len(row.plain.expandtabs())
-                self._attempt.append(_Row(self._out[-1], cells, self.columns, is_kept))
+                self._attempt.append(_AttemptRow(self._out[-1], cells, self.columns, is_kept))
 
     def _paint(self, kind: Kind, row: Text) -> str:
         base = self._console.get_style(_STYLES.get(kind, "none"))

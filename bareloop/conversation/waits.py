@@ -1,6 +1,7 @@
 """How a call is refused or made to wait, and what callers and tools see of a wait."""
 
 import json
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
@@ -106,3 +107,8 @@ class PendingCall(ToolCall):
         return (self.id, self.name, self.arguments) == (other.id, other.name, other.arguments)
 
     __hash__ = ToolCall.__hash__
+
+
+def by_urgency(pending: Iterable[PendingCall]) -> list[PendingCall]:
+    """The earliest deadline first, so that no question runs out while another is being asked."""
+    return sorted(pending, key=lambda call: (call.until is None, call.until or 0))

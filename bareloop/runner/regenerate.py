@@ -8,7 +8,7 @@ from typing import Any
 
 from attrs import evolve
 
-from bareloop.conversation.messages import Usage
+from bareloop.conversation.messages import Message, Usage
 from bareloop.conversation.past import Rewind
 from bareloop.conversation.records import (
     AgentRecord,
@@ -57,8 +57,8 @@ def _unpaid(record: Record) -> Record:
     match record:
         case AgentRecord():
             return evolve(record, record=_unpaid(record.record))
-        case MessageAdded(message) | AnswerRefused(message) if message.usage:
-            return evolve(record, message=evolve(message, usage=Usage()))
+        case MessageAdded(Message() as message) | AnswerRefused(Message() as message):
+            return evolve(record, message=evolve(message, usage=message.usage and Usage()))
         case UsageSpent() | AttemptFailed():
             return evolve(record, usage=Usage())
         case TurnClosed():

@@ -30,6 +30,7 @@ from bareloop import (
     TurnOutput,
     clock,
 )
+from bareloop.conversation.waits import by_urgency
 from bareloop.integrations.acp.content import Content, from_block, to_meta
 from bareloop.integrations.acp.rpc import Code, Json, Peer, RpcError, RpcRequest, as_list, as_object
 from bareloop.integrations.acp.updates import CallPath, UpdateSender
@@ -179,6 +180,8 @@ class EditorSession(Plugin):
         is_answer = question is not None and bool(text) and await self.loop.resolve(question, text)
         if not is_answer:
             self._updates.withdraw_open_calls()
+        elif not all(isinstance(part, Text) for part in prompt):
+            self._updates.note("An answer can only be text. Send its attachments again afterwards.")
         try:
             output = await self._run(None if is_answer else prompt)
             while output.pending and await self._attend_to(output.pending):
@@ -203,7 +206,8 @@ class EditorSession(Plugin):
 
     async def _attend_to(self, pending: Sequence[PendingCall]) -> bool:
         """Get an answer to one wait, or sleep until one runs out. False if the prompt must end."""
-        deadline = min([each.until for each in pending if each.until], default=None)
+        pending = by_urgency(pending)
+        deadline = pending[0].until
         approval = next((each for each in pending if each.kind == "approval"), None)
         if approval is None and (asking := next(self._questions(), None)):
             self._open_question = asking.id
@@ -217,15 +221,16 @@ class EditorSession(Plugin):
         if approval is None:
             await clock.sleep_until(deadline)
             return True
-        with trio.move_on_after(clock.seconds_until(deadline)) as asking:
+        with trio.move_on_after(clock.seconds_until(deadline)) as scope:
             question = Question(approval, warning=approval.question)
             answer = await self._ask_about(approval.path, question)
-        if not asking.cancelled_caught:
+        if not scope.cancelled_caught:
             await self.loop.resolve(approval.id, answer, by="editor")
         return True
 
     def _questions(self) -> Iterator[PendingCall]:
-        return (each for each in self.loop.pending if each.kind == "tool" and each.question)
+        pending = by_urgency(self.loop.pending)
+        return (each for each in pending if each.kind == "tool" and each.question)
 
     def _answer(self, reason: str) -> Json:
         return {"stopReason": reason} | ({"_meta": to_meta(self._ending)} if self._ending else {})

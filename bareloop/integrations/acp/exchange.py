@@ -61,7 +61,7 @@ _ERROR_KINDS: dict[int, ApiErrorKind] = {
 }
 
 
-class Exchange:
+class AgentTurn:
     """`play` and `settle` are the two halves that `Turn.run` takes."""
 
     def __init__(

@@ -34,7 +34,7 @@ from bareloop.adapters import (
 )
 from bareloop.integrations.acp.agent import EOF_GRACE, AgentProcess
 from bareloop.integrations.acp.content import PROTOCOL_VERSION, fence, implementation, to_block
-from bareloop.integrations.acp.exchange import Exchange, explain
+from bareloop.integrations.acp.exchange import AgentTurn, explain
 from bareloop.integrations.acp.rpc import Code, Json, RpcError, as_object
 from bareloop.integrations.acp.translate import SeenIds
 
@@ -87,7 +87,7 @@ class AcpSession:
         self._session_id = ""
         self._closed = self._may_be_late = False
         self._prompt_capabilities: Json = {}
-        self._running: Exchange | None = None
+        self._running: AgentTurn | None = None
         self._seen = SeenIds()
 
     @property
@@ -125,7 +125,7 @@ class AcpSession:
         else:
             await trio.lowlevel.checkpoint()
 
-    def _begin(self, prompt: Prompt | None, timeout: float | None) -> Exchange:
+    def _begin(self, prompt: Prompt | None, timeout: float | None) -> AgentTurn:
         if self._closed:
             raise ConfigError("the agent was closed when its `async with` block ended")
         if prompt is None:
@@ -136,7 +136,7 @@ class AcpSession:
         if self._running is not None:
             problem = "a turn is already running; wait for it or interrupt() it"
             raise SessionError(problem, kind=SessionErrorKind.BUSY)
-        self._running = Exchange(
+        self._running = AgentTurn(
             turn,
             self._agent,
             message,

@@ -69,7 +69,7 @@ class AgentCall:
 
 
 @define
-class _Reply:
+class _AgentReply:
     """The pieces of one assistant message."""
 
     thoughts: list[str] = field(factory=list)
@@ -99,8 +99,8 @@ class Translator:
         # Chunks with the id of an earlier turn's message: they are late, or the id is used again.
         self._with_old_ids: list[Json] = []
         self._calls: dict[str, AgentCall] = {}
-        self._replies: list[_Reply] = []
-        self._open: _Reply | None = None
+        self._replies: list[_AgentReply] = []
+        self._open: _AgentReply | None = None
 
     def update(self, update: Json) -> None:
         match update.get("sessionUpdate"):
@@ -160,9 +160,9 @@ class Translator:
                 messages.append(Message(Role.TOOL, results, turn_id=self._turn.id))
         return messages
 
-    def _reply(self) -> _Reply:
+    def _reply(self) -> _AgentReply:
         if self._open is None:
-            self._open = _Reply()
+            self._open = _AgentReply()
             self._replies.append(self._open)
             self._turn.round = len(self._replies)
         return self._open
@@ -179,7 +179,7 @@ class Translator:
             self.complete(StopReason.TOOL_CALL)
         if discarded := from_meta(update.get("_meta"), AttemptDiscarded):
             self._reply()
-            self._open = self._replies[-1] = _Reply()
+            self._open = self._replies[-1] = _AgentReply()
             self._turn.publish(discarded)
             return
         block = as_object(update.get("content"))

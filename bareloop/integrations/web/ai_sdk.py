@@ -151,6 +151,7 @@ async def _answer(chat: WebChat, message: Json) -> Writer:
     encoder = AiSdkEncoder(chat, id_of(turn))
     encoder.resume(turn, latest.step, done)
     encoder.open |= {it.id: it.past.asked for it in shown if it.is_inner and it.id not in done}
+    encoder.unbegun |= {id for id, it in parts.items() if "approval-" in str(it.get("state"))}
     for call, answer in answers:
         await chat.answer(call, answer)
     return encoder.write
@@ -291,7 +292,8 @@ class AiSdkEncoder(StreamEncoder):
         self._kind: str | None = None  # Of the text that is open.
         self._texts = 0
         self._writing: set[str] = set()
-        self._announced: set[str] = set()
+        #: The calls that the page has, but has not been told to run.
+        self.unbegun: set[str] = set()
 
     async def begin(self) -> Iterable[Json]:
         id, metadata = answer_id(self.turn_id), {"status": "running"}
@@ -379,11 +381,11 @@ class AiSdkEncoder(StreamEncoder):
             yield self._announce(call.id, call.past.call)
         if call.asks_for != "result":
             yield _of_call("approval-request", call.id, approvalId=call.approval_id)
-        elif call.id in self._announced:  # Or else the page is already at work on it.
+        elif call.id in self.unbegun:  # Or else the page is already at work on it.
             yield self._announce(call.id, call.past.call) | {"providerExecuted": False}
 
     def _announce(self, id: str, call: ToolCall) -> Json:
-        self._announced.add(id)
+        self.unbegun.add(id)
         fields = {"toolName": call.name, "input": input_of(call), "providerExecuted": True}
         return _of_call("input-available", id, **fields)
 

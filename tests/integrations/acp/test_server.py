@@ -435,3 +435,34 @@ async def test_a_tool_sleeps_and_asks_and_the_next_message_answers_it(tmp_path, 
         assert ("Where to?" in editor.text(), trio.current_time()) == (True, 3600)
         await editor.prompt(session, "Lima")
         assert editor.text() == "Going to Lima."
+
+
+async def test_the_most_urgent_question_comes_first_and_each_gets_its_answer(tmp_path):
+    async def ask(hours: int, context: ToolContext):
+        if context.wake is None:
+            return Suspend(f"Within {hours}?", until=timedelta(hours=hours))
+        return context.wake.answer
+
+    client = ScriptedClient(Say(Call("ask", {"hours": 9}), Call("ask", {"hours": 1})), "Done")
+    async with open_editor(client, tmp_path, tools=[ask]) as editor:
+        await editor.prompt(session := await editor.new(), "Go")
+        assert "Within 1?" in editor.text()
+        await editor.prompt(session, "Soon", {"type": "image", "data": ENCODED, "mimeType": ""})
+        assert "attachments" in editor.text()
+        assert "Within 9?" in editor.text()
+        await editor.prompt(session, "Later")
+    results = client.requests[-1].messages[-1].tool_results
+    assert [each.text for each in results] == ["Later", "Soon"]
+
+
+async def test_a_file_in_utf_16_is_read_and_an_error_hides_credentials(tmp_path):
+    def fail(request):
+        raise OSError("postgresql://app:hunter22@db")
+
+    blob = base64.b64encode("Größe".encode("utf-16")).decode()
+    async with open_editor(client := ScriptedClient(fail), tmp_path) as editor:
+        block = {"type": "resource", "resource": {"uri": "file:///a.txt", "blob": blob}}
+        failure = await editor.prompt(await editor.new(), block)
+    assert "Größe" in client.requests[0].messages[0].text
+    assert "postgresql://" in failure["message"]
+    assert "hunter22" not in str(failure)

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from bareloop import File, Image, Text, ToolResult
+from bareloop import File, Image, Suspend, Text, ToolResult
 from bareloop.testing import Call, Cut, Say, Stall, Status
 from tests.integrations.web.node import node_with
 from tests.integrations.web.site import DEADLINE, PNG, open_site
@@ -222,3 +222,27 @@ async def test_an_inner_agent_is_shown_and_its_waits_are_answered(js):
             said = ["On it.", "Refunded order 7", "", "They said blue", "Did it."]
             assert [text for _, text in gist(inner)] == said
             assert messages[-1]["content"] == "Over."
+
+
+async def test_a_clients_result_counts_only_after_the_approval(js):
+    async def approve(call):
+        return Suspend()
+
+    async with open_site(loop={"approve": approve}) as site:
+        site.model.add(Call("locate", id="p"), "Oslo it is.")
+        asked, _ = await run(js, site, user("1", "hi"))
+        result = {"id": "r", "role": "tool", "toolCallId": "p", "content": "Too early"}
+        last, messages = await run(js, site, result, resume=resume(asked, approved=True))
+        assert ("outcome" in last, messages[-1]["role"]) == (False, "assistant")
+        _, messages = await run(js, site, result | {"content": "Oslo"})
+        assert gist(messages)[2:] == [("tool", "Oslo"), ("assistant", "Oslo it is.")]
+
+
+async def test_a_regenerate_that_fails_gives_the_earlier_answer_back(js):
+    async with open_site() as site:
+        site.model.add("Good", Status(403), "Next")
+        await run(js, site, user("1", "a"))
+        last, _ = await run(js, site, before="a.setMessages(a.messages.slice(0, 1))")
+        assert last["type"] == "RUN_ERROR"
+        _, messages = await run(js, site, user("2", "b"))
+        assert [text for _, text in gist(messages)] == ["a", "Good", "b", "Next"]

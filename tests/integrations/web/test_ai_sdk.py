@@ -4,7 +4,19 @@ import base64
 
 import pytest
 
-from bareloop import Citation, File, Image, Message, Reply, Text, TextDelta, ToolResult, Usage, tool
+from bareloop import (
+    Citation,
+    File,
+    Image,
+    Message,
+    Reply,
+    Suspend,
+    Text,
+    TextDelta,
+    ToolResult,
+    Usage,
+    tool,
+)
 from bareloop.testing import Call, Cut, Say, ScriptedClient, Stall, Status
 from tests.integrations.web.node import node_with
 from tests.integrations.web.site import DEADLINE, PNG, open_site
@@ -330,3 +342,32 @@ async def test_an_inner_agent_is_shown_and_its_waits_are_answered(js):
             assert outputs == {"d": "Did it.", "d/r": "Refunded order 7", "d/q": "They said blue"}
             assert [each["type"] for each in message["parts"]].count("data-agent") == 5
         assert site.ran == [("refund", 7)]
+
+
+async def test_a_page_runs_its_tool_only_after_the_approval(js):
+    async def approve(call):
+        return Suspend()
+
+    async with open_site(ai_sdk=js.version, loop={"approve": approve}) as site:
+        site.model.add(Call("locate"), "Done")
+        early, ran = await js(
+            site,
+            """let ran = 0;
+            const c = chat({
+              sendAutomaticallyWhen: (state) =>
+                lib.lastAssistantMessageIsCompleteWithToolCalls(state) ||
+                lib.lastAssistantMessageIsCompleteWithApprovalResponses(state),
+              onToolCall({toolCall: {toolCallId}}) {
+                ran++;
+                c.addToolOutput({toolCallId, output: "Oslo"});
+              },
+            });
+            await c.sendMessage({text: "hi"});
+            const early = ran;
+            const {id} = c.lastMessage.parts.find((part) => part.approval).approval;
+            await c.addToolApprovalResponse({id, approved: true});
+            await until(() => c.lastMessage.metadata.status == "done" && c.status == "ready");
+            return [early, ran]""",
+        )
+        assert (early, ran) == (0, 1)
+        assert site.model.requests[-1].messages[-1].tool_results[0].text == "Oslo"
