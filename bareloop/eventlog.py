@@ -52,7 +52,7 @@ def unwrap(event: Event) -> tuple[AgentPath, Event]:
     return path, event
 
 
-class _Run:
+class _Deltas:
     """Deltas of one text, not yet joined. `first` may be wrapped, and `delta` is what it holds."""
 
     __slots__ = ("delta", "first", "texts")
@@ -78,13 +78,13 @@ def _with_text(event: Event, text: str) -> Event:
     return evolve(event, text=text)
 
 
-class _Agent:
+class _AgentEntries:
     """Where one agent's entries are in the log."""
 
     __slots__ = ("reports", "rounds", "run", "streamed")
 
     def __init__(self) -> None:
-        self.run: _Run | None = None
+        self.run: _Deltas | None = None
         self.streamed: list[int] = []
         self.reports: dict[str, list[int]] = {}
         #: The round and the key of each entry but the reports. Only an inner agent has them.
@@ -97,9 +97,9 @@ class EventLog:
     def __init__(self) -> None:
         #: No more will come, whether or not the turn has ended.
         self.closed = False
-        self._entries: dict[int, Event | _Run] = {}
+        self._entries: dict[int, Event | _Deltas] = {}
         self._keys = itertools.count()
-        self._agents = defaultdict[AgentPath, _Agent](_Agent)
+        self._agents = defaultdict[AgentPath, _AgentEntries](_AgentEntries)
         self._sinks: list[Callable[[Event], None]] = []
         self._cursors: list[EventLog] = []
         # Every turn has a log and few have readers, so these are made by the first who waits.
@@ -116,9 +116,9 @@ class EventLog:
         for sink in self._sinks:
             sink(event)
 
-    def _add(self, agent: _Agent, event: Event, inner: Event) -> None:
+    def _add(self, agent: _AgentEntries, event: Event, inner: Event) -> None:
         key = next(self._keys)
-        agent.run = _Run(event, inner) if isinstance(inner, Delta) else None
+        agent.run = _Deltas(event, inner) if isinstance(inner, Delta) else None
         self._entries[key] = agent.run or event
         if isinstance(inner, Streamed):
             agent.streamed.append(key)
@@ -140,7 +140,7 @@ class EventLog:
     @property
     def events(self) -> list[Event]:
         entries = self._entries.values()
-        return [each.joined() if isinstance(each, _Run) else each for each in entries]
+        return [each.joined() if isinstance(each, _Deltas) else each for each in entries]
 
     def forget(self, round: int) -> None:
         """Drop the events up to this round. Call it between rounds."""

@@ -139,8 +139,6 @@ class Totals(NamedTuple):
     start: int = 0
     #: The position of the last prompt, snapshot or rewind. The records from there give the status.
     tail: int = 0
-    #: The records before this position were copied from the source of a fork.
-    forked_at: int = 0
     #: The `turn_key` of the run that is going on, or "" if the next message begins one.
     key: str = ""
     #: All that was spent, also on turns that were rewound.
@@ -240,8 +238,10 @@ class TurnIndex:
             named, kept = rewind.rest.before, rewind.kept
         else:
             named, kept = rewind.before, len(rewind.messages)
-        if named is not None and ((run := find_run(self.runs, named)) or self.known_from):
-            return run.said if run else None
+        if named is not None:
+            said = self._said_before(named)
+            if said is not None or self.known_from:  # An earlier run may still have that id.
+                return said
         if isinstance(rewind, Snapshot) and not self.live.begin_with(rewind.messages):
             return None
         # The live messages may be a compactor's, so only their prompts lead back to the past.
@@ -252,10 +252,12 @@ class TurnIndex:
             is_known = not dropped or not self.known_from or self.known_from < self.totals.turns
             return max(said, 0) if is_known else None
         if prompts[0].turn_id is not None:
-            run = find_run(self.runs, prompts[0].turn_id)
-        else:
-            number = self.totals.turns - len(prompts) if kept else 0
-            run = next((run for run in self.runs if run.number == number and run.is_first), None)
+            return self._said_before(prompts[0].turn_id)
+        number = self.totals.turns - len(prompts) if kept else 0
+        return next((run.said for run in self.runs if run.number == number and run.is_first), None)
+
+    def _said_before(self, turn_id: str) -> int | None:
+        run = find_run(self.runs, self.totals.said, turn_id)
         return run.said if run else None
 
 
@@ -273,14 +275,19 @@ def _replaces_turns(record: Record | Rewind) -> bool:
     return _is_rewind(record) or (isinstance(record, Snapshot) and record.reason == "seeded")
 
 
-def find_run(runs: Sequence[Run], turn_id: str) -> Run | None:
-    """The first run with this id in the latest turn that has one."""
+def find_run(runs: Sequence[Run], said: float, turn_id: str) -> Run | None:
+    """The run with the first message of this id, in the latest turn that has such a message.
+
+    `said` counts the messages at the end of `runs`. A run may have none: it may only have run
+    calls, or have let in steering that carries an earlier id.
+    """
     key, found = turn_key(turn_id), None
     for run in reversed(runs):
         if found and run.number != found.number:
             break
-        if run.key == key:
+        if run.key == key and run.said < said:
             found = run
+        said = run.said
     return found
 
 

@@ -29,7 +29,7 @@ from bareloop.output import OutputType, T
 from bareloop.protocols import ToolSpec
 from bareloop.runner.engine import Engine, InLine
 from bareloop.runner.requests import (
-    Refused,
+    RequestRefused,
     Resolution,
     TurnRequest,
     answer_id,
@@ -46,6 +46,8 @@ from bareloop.support import require_number
 from bareloop.tools.answers import answer_schema
 from bareloop.tools.definition import Tool
 from bareloop.tools.toolset import ToolSet
+
+_LATEST = datetime(9999, 1, 1, tzinfo=UTC).timestamp()  # A later time might not be read back.
 
 
 @frozen(kw_only=True)
@@ -117,7 +119,8 @@ class Runner:
         If calls are pending when its time comes, `behind=True` waits until their turn has ended,
         and `behind=False` withdraws them. By default it waits if it has `at`, if a call began to
         wait after it was submitted, or if a tool sleeps without a question. An edit withdraws them.
-        So does a prompt with `answers`, which are first given to the waits with those ids.
+        So does a prompt with `answers`, from the ids of pending calls to results or denials, which
+        are stored first. No tool runs for them.
         """
         turn_id = os.urandom(12).hex() if turn_id is None else turn_id
         turn = self.find(session_id, turn_id, output_type=output_type)
@@ -130,6 +133,8 @@ class Runner:
         }
         if prompt is None and rewind_to is None:
             await self._require_unfinished(session_id, turn_id)
+        if not isinstance(answers, Mapping | None):
+            raise ConfigError("answers is a dict from the ids of pending calls to their answers")
         if answers and (history := await self._last_turn(session_id)).calls:
             waits = ((history.find_wait(key), key, each) for key, each in answers.items())
             options["answers"] = [_resolution(history, *each) for each in waits if each[0]]
@@ -140,7 +145,7 @@ class Runner:
             problem = (
                 f"{session_id!r} has a turn {turn_id!r} with another prompt; use a new turn_id"
             )
-            raise Refused(problem, "id_taken")
+            raise RequestRefused(problem, "id_taken")
         return turn
 
     def find(
@@ -243,14 +248,14 @@ async def _require_accepted(turn: SubmittedTurn[Any]) -> None:
         while isinstance(event := await anext(events), TurnStarted):
             pass
     if isinstance(event, TurnEnded) and isinstance(event.error, ConfigError):
-        raise Refused(str(event.error), "unfit")
+        raise RequestRefused(str(event.error), "unfit")
 
 
-def _no_such_wait(history: History, call_id: str) -> Refused:
+def _no_such_wait(history: History, call_id: str) -> RequestRefused:
     if not (pending := [call.id for call in history.pending if call.id != call_id]):
         return no_longer_waits(call_id)
     message = f"the call {call_id!r} does not wait for an answer; the pending ones are {pending}"
-    return Refused(message, "no_such_wait")
+    return RequestRefused(message, "no_such_wait")
 
 
 def _resolution(
@@ -267,7 +272,7 @@ def _resolution(
             parse_arguments(answer.arguments)
         except ValueError as exc:
             message = f"the edited arguments do not fit {answer.name}: {exc}"
-            raise Refused(message, "unfit") from None
+            raise RequestRefused(message, "unfit") from None
     asked_in = history.turn.turn_id or history.messages[-1].turn_id
     given = {
         "call_id": wait_id,
@@ -298,7 +303,7 @@ def _encode_scalars(
         "timeout": None if timeout == math.inf else timeout,  # JSON has no infinity.
         "tool_choice": None if choice == "auto" else choice,
         "rewind_to": rewind_to,
-        "at": at and max(at.timestamp(), 1),
+        "at": at and min(max(at.timestamp(), 1), _LATEST),
         "behind": behind,
     }
 

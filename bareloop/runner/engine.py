@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from bareloop.errors import SessionError
 from bareloop.eventlog import EventLog
-from bareloop.runner.requests import Cancel, Ending, Refused, TurnRequest
+from bareloop.runner.requests import Cancel, Ending, RequestRefused, TurnRequest
 from bareloop.stores.store import Store
 
 #: Gives the live events of a turn from its start, or its ending, or else None, which means that
@@ -85,8 +85,8 @@ def line_is_full(session_id: str, limit: int) -> SessionError:
     )
 
 
-def unknown_turn(session_id: str, turn_id: str) -> Refused:
-    return Refused(
+def unknown_turn(session_id: str, turn_id: str) -> RequestRefused:
+    return RequestRefused(
         f"{session_id!r} has no turn {turn_id!r}: it was never submitted, or it was deleted",
         "unknown_turn",
     )

@@ -73,7 +73,7 @@ async def open_runner(
     if retry_for is not None and (not isinstance(retry_for, timedelta) or retry_for < timedelta()):
         raise ConfigError(f"retry_for is a timedelta that is not negative, not {retry_for!r}")
 
-    engine = LocalEngine(store, max_waiting)
+    engine = StoreEngine(store, max_waiting)
     plugins = caller_plugins.get()
     if make_loop is not None and inspect.iscoroutinefunction(make_loop):
         for plugin in plugins:
@@ -103,7 +103,7 @@ async def open_runner(
             nursery.cancel_scope.cancel()
 
 
-class LocalEngine:
+class StoreEngine:
     """An `Engine` on a store alone. Without a `scheduler`, it only gives orders."""
 
     def __init__(self, store: Store, max_waiting: int) -> None:
@@ -126,14 +126,13 @@ class LocalEngine:
         self._check_open()
         ids = session_id, turn_id = request["session_id"], request["turn_id"]
         request = request | {"position": await self._table.position(session_id)}
-        is_timer = request.get("at", 0) > clock.now().timestamp()
-        most = 2**31 if is_timer or continues(request) else self._max_waiting
+        most = 2**31 if "at" in request or continues(request) else self._max_waiting
         if output_type is not None:
             self.output_types[ids] = output_type
             if len(self.output_types) > _REMEMBERED_TYPES:
                 del self.output_types[next(iter(self.output_types))]
         if await add_request(self.store, request, most=most):
-            if not is_timer:
+            if request.get("at", 0) <= clock.now().timestamp():
                 self._wake(session_id)
             return request_digest(request), True
         if (earlier := await self._table.get(session_id, turn_id, whole=False)) is None:

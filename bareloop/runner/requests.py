@@ -85,7 +85,7 @@ class Ending(TypedDict):
     position: NotRequired[int]
 
 
-class Refused(ConfigError):
+class RequestRefused(ConfigError):
     """A mistake in a call to a runner, with a `code` by which a server can choose its response."""
 
     def __init__(
@@ -97,9 +97,9 @@ class Refused(ConfigError):
         self.code = code
 
 
-def no_longer_waits(call_id: str) -> Refused:
+def no_longer_waits(call_id: str) -> RequestRefused:
     message = f"the call {call_id!r} does not wait for an answer; see `pending`"
-    return Refused(message, "no_such_wait")
+    return RequestRefused(message, "no_such_wait")
 
 
 def encode_answer(answer: object) -> dict[str, Any]:

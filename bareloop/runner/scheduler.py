@@ -215,7 +215,7 @@ class Scheduler:
 
 
 async def add_request(store: Store, request: TurnRequest, *, most: int = 2**31) -> bool:
-    """False if its id is taken, or if the line has `most` turns that are due."""
+    """False if its id is taken, or if the line has `most` turns beside its timers."""
     # A runner of the last release would run a timer early. It leaves alone a request that has no
     # digest, so only the outline has one.
     return await store.submissions.add(
@@ -224,7 +224,7 @@ async def add_request(store: Store, request: TurnRequest, *, most: int = 2**31) 
         request,
         outline={**outline_of(request), "digest": request_digest(request)},
         due=request.get("at", 0),
-        most=(most, _now()),
+        most=most,
     )
 
 

@@ -29,7 +29,7 @@ from bareloop.loop.decisions import answer_record
 from bareloop.output import TurnOutput
 from bareloop.protocols import Journal
 from bareloop.replay import events_of
-from bareloop.runner.engine import Engine
+from bareloop.runner.engine import Engine, InLine
 from bareloop.runner.requests import Ending, Resolution, decode_answer, encode_ending
 from bareloop.stores.rows import Damaged
 from bareloop.stores.store import Store
@@ -37,6 +37,7 @@ from bareloop.stores.store import Store
 T = TypeVar("T")
 
 WITHDRAWN = "a later prompt withdrew its calls"
+ABANDONED = "the turn is unfinished, and nobody is running it; submit None to go on"
 _LONGEST_PAUSE = 1
 
 
@@ -88,17 +89,44 @@ class StoredTurn:
         return self.ending is not None and self.ending.stop_reason is not StopReason.SUSPENDED
 
     @property
+    def has_api_error(self) -> bool:
+        """Whether it ends in one. If its request is still in line, it has been put aside."""
+        return self.ending is not None and isinstance(self.ending.error, ApiError)
+
+    @property
     def text(self) -> str:
         replies = (each for each in reversed(self.messages) if each.role is Role.ASSISTANT)
         return next((each.text for each in replies), "")
 
     def as_ending(self, error: BaseException | None = None) -> Ending:
-        """Its `ending`, or else one that has this error."""
+        """Its `ending`, or else one that has this error, by default that it was abandoned."""
+        error = error or SessionError(ABANDONED, kind="process")
         ending = self.ending or TurnClosed(None, StopReason.ERROR, error)
         error = ending.error or (TurnCancelled() if ending.stop_reason == "cancelled" else None)
         usage = self.history.turn.usage
         output = TurnOutput[Any](text=self.text, stop_reason=ending.stop_reason, usage=usage)
         return encode_ending(output, error)
+
+    def next_part(self, line: Sequence[InLine]) -> str | None:
+        """The id of the request that begins this turn or goes on with it, if there is one."""
+        if not self.began:
+            return self._turn_id
+        for each in line:
+            has_prompt = each.outline.get("prompt") or "rewind_to" in each.outline
+            may_go_on = not (has_prompt or self.left_behind or each.state == "scheduled")
+            if each.turn_id == self.part_id or may_go_on:
+                return each.turn_id
+        return None
+
+    async def is_abandoned(self, engine: Engine) -> bool:
+        """Whether nobody will add to what was read, as in a fork or after a plain loop died."""
+
+        async def look() -> bool:
+            if self.next_part(await engine.line(self._session_id)):
+                return False
+            return await self._store.submissions.is_left_at(self._session_id, self.position)
+
+        return await outlast_outage(self._store, look)
 
     async def catch_up(self) -> list[Event]:
         """Read what is new, and give its events, with one delta for each text."""

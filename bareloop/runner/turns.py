@@ -10,8 +10,9 @@ import trio
 from attrs import evolve
 from typing_extensions import TypeVar
 
+from bareloop.conversation.history import Status
 from bareloop.conversation.messages import Message, StopReason
-from bareloop.errors import ApiError, ConfigError, LoopError, SessionError, TurnCancelled
+from bareloop.errors import ConfigError, LoopError, SessionError, TurnCancelled
 from bareloop.events import Event
 from bareloop.output import TurnOutput
 from bareloop.runner.engine import Engine, InLine, pass_on, unknown_turn
@@ -23,7 +24,7 @@ from bareloop.runner.requests import (
     require_label,
     wake_request,
 )
-from bareloop.runner.stored import StoredTurn, close_turn, find_stored, outlast_outage
+from bareloop.runner.stored import ABANDONED, StoredTurn, close_turn, find_stored, outlast_outage
 from bareloop.runner.watcher import Watcher
 from bareloop.support import open_plain_nursery, require_number, require_trio
 from bareloop.tools.answers import parse_answer
@@ -41,7 +42,7 @@ class SubmittedTurn(Generic[T_co]):
     `is_new` says that the call which gave this handle was the one whose prompt or answer counted.
 
     A turn whose calls wait runs in parts, and each answer's part has a handle of its own. `output`,
-    `watch` and `messages` tell of one part, while `final_output` and `cancel` reach all of them.
+    `watch` and `messages` tell of one part, while `final_output`, `steer` and `cancel` reach all.
     """
 
     def __init__(
@@ -120,7 +121,8 @@ class SubmittedTurn(Generic[T_co]):
     async def final_output(self) -> TurnOutput[T_co]:
         """Like `output`, but wait on through answers and deadlines, however long they take.
 
-        If the calls that it waits for are withdrawn, it raises `TurnCancelled`.
+        If the calls that it waits for are withdrawn, it raises `TurnCancelled`. If it is left
+        unfinished and nobody will go on with it, as a fork can be, it raises a `SessionError`.
         """
         require_trio()
         engine, session_id, store = self._engine, self.session_id, self._store
@@ -137,9 +139,15 @@ class SubmittedTurn(Generic[T_co]):
                 await outlast_outage(store, stored.catch_up)
                 if stored.part_id is None:
                     raise unknown_turn(session_id, self.turn_id)
-                if (part_id := stored.part_id) == awaited:
-                    if stored.is_over:
-                        return self._conclude(stored.as_ending(), stored)
+                if (part_id := stored.part_id) != awaited:
+                    continue
+                if stored.is_over:
+                    return self._conclude(stored.as_ending(), stored)
+                is_unfinished = stored.history.status is Status.UNFINISHED
+                if is_unfinished and await stored.is_abandoned(engine):
+                    raise SessionError(ABANDONED, kind="process")
+                # A plain loop that dies changes nothing, so an unfinished turn is looked at again.
+                with trio.move_on_after(1 if is_unfinished else math.inf):
                     await changed()
 
     async def has_ended(self) -> bool:
@@ -158,14 +166,16 @@ class SubmittedTurn(Generic[T_co]):
         run, this waits for it to begin, so a turn can be steered as soon as it is submitted.
         """
         require_trio()
-        pause = 0.001
-        while not await self._store.steer(self.session_id, text, turn_id=self.turn_id):
+        part_id, stored, pause = self.turn_id, None, 0.001
+        while not await self._store.steer(self.session_id, text, turn_id=part_id):
             line = await self._engine.line(self.session_id)
-            if (
-                not line
-                or line[0].turn_id != self.turn_id
-                or line[0].state in ("held", "scheduled")
-            ):
+            if not line or line[0].state in ("held", "scheduled"):
+                return False
+            stored = stored or await self._find_stored(whole=True)
+            await stored.catch_up()
+            part_id = line[0].turn_id
+            is_put_aside = stored.has_api_error and part_id == stored.part_id
+            if is_put_aside or part_id != stored.next_part(line):
                 return False
             await trio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
         return True
@@ -188,6 +198,7 @@ class SubmittedTurn(Generic[T_co]):
             with suppress(SessionError):
                 position = await self._store.submissions.position(self.session_id)
 
+        # The position is read alongside, so that no slow read can delay the cancel itself.
         async with open_plain_nursery() as nursery:
             nursery.start_soon(note_position)
             with suppress(ConfigError):  # A fork or a plain loop has turns that no engine knows.
@@ -210,7 +221,7 @@ class SubmittedTurn(Generic[T_co]):
         line = await self._engine.line(self.session_id)
         await stored.catch_up()
         parts = [each for each in line if continues(each.outline) or each[0] == stored.part_id]
-        is_put_aside = parts and stored.ending and isinstance(stored.ending.error, ApiError)
+        is_put_aside = parts and stored.has_api_error
         is_open = stored.began and not stored.left_behind and (is_put_aside or not stored.is_over)
         return parts if is_open else None
 

@@ -16,9 +16,8 @@ from typing import Self
 import trio
 from attrs import evolve
 
-from bareloop.conversation.history import Status
 from bareloop.conversation.messages import StopReason
-from bareloop.errors import LoopError, SessionError
+from bareloop.errors import LoopError
 from bareloop.eventlog import AgentPath, EventLog, Streamed, unwrap
 from bareloop.events import (
     AgentEvent,
@@ -31,12 +30,10 @@ from bareloop.events import (
     TurnEnded,
     TurnStarted,
 )
-from bareloop.runner.engine import Engine, InLine, Tune
+from bareloop.runner.engine import Engine, Tune
 from bareloop.runner.requests import last_event
 from bareloop.runner.stored import StoredTurn, find_stored, outlast_outage
 from bareloop.support import require_trio
-
-_ABANDONED = "the turn is unfinished, and nobody is running it; submit None to go on"
 
 
 class Watcher:
@@ -119,7 +116,7 @@ class Watcher:
                 # The line is read first, or a part that ends in between would be missed.
                 line = await outlast_outage(store, lambda: engine.line(session_id))
                 self._take_stored(await outlast_outage(store, stored.catch_up))
-                if part_id := _next_part(line, stored) if stored.began else self._turn_id:
+                if part_id := stored.next_part(line):
                     async with engine.listen(session_id, part_id) as tune:
                         ended = await self._follow_part(part_id, tune)
                     events = await outlast_outage(store, stored.catch_up)
@@ -128,18 +125,11 @@ class Watcher:
                         return ended
                     self._change_source(has_told_some=True)
                     self._take_stored(events)
-                elif stored.ending or await self._is_abandoned(stored):
-                    error = SessionError(_ABANDONED, kind="process")
-                    return last_event(stored.as_ending(error), stored.part_id or "")
+                elif stored.ending or await stored.is_abandoned(engine):
+                    return last_event(stored.as_ending(), stored.part_id or "")
                 else:
                     with trio.move_on_after(1):  # A plain loop that dies changes nothing.
                         await changed()
-
-    async def _is_abandoned(self, stored: StoredTurn) -> bool:
-        store = self._engine.store
-        head = await outlast_outage(store, lambda: store.reader.head(self._session_id))
-        is_still = head.status is not Status.RUNNING and head.position == stored.position
-        return is_still and not _next_part(await self._engine.line(self._session_id), stored)
 
     # Splicing them
 
@@ -212,13 +202,3 @@ def _outdates(stored: Event, earlier: Event) -> bool:
         under = (*path, stored.result.call_id)
         return earlier_path == path or earlier_path[: len(under)] == under
     return earlier_path == path
-
-
-def _next_part(line: list[InLine], stored: StoredTurn) -> str | None:
-    """The request in line that goes on with this turn, if there is one."""
-    for each in line:
-        has_prompt = each.outline.get("prompt") or "rewind_to" in each.outline
-        may_go_on = not (has_prompt or stored.left_behind or each.state == "scheduled")
-        if each.turn_id == stored.part_id or may_go_on:
-            return each.turn_id
-    return None

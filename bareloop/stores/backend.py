@@ -15,7 +15,7 @@ import trio
 from bareloop.conversation.past import TurnIndex
 from bareloop.errors import SessionError, SessionErrorKind
 from bareloop.protocols import RunningTurn
-from bareloop.stores.encoding import Piece, Row, encode_totals
+from bareloop.stores.encoding import Piece, RecordRow, encode_totals
 from bareloop.stores.mail import Mail
 from bareloop.stores.rows import key_of, store_error
 
@@ -82,7 +82,6 @@ class Claim:
     def __init__(self, session_id: str) -> None:
         self.session_id = session_id
         self.key = key_of(session_id)
-        self.trio_token = trio.lowlevel.current_trio_token()
         #: Until then, the conversation may well have another owner.
         self.acquired = False
         #: The conversation's row, the position of its last whole snapshot, and its record count.
@@ -168,7 +167,7 @@ class Write(NamedTuple):
     """
 
     claim: Claim
-    rows: Sequence[Row]
+    rows: Sequence[RecordRow]
     start: int
     pieces: Sequence[Piece] = ()
     update: IndexUpdate | None = None

@@ -33,7 +33,13 @@ MAX_METADATA_BYTES = 1_000_000
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _TICK = timedelta(microseconds=1)
 _FEW = 1000
-_IDS_PER_QUERY = 500
+#: Only the index knows what waits. An earlier release wrote none, and of its conversations only
+#: those for which this is true are worth indexing for a list.
+_MAY_WAIT = """
+CASE WHEN indexed_to = length THEN false ELSE EXISTS (
+    SELECT 1 FROM bareloop_records WHERE conversation = id AND position >= start AND data LIKE ?
+) END
+"""
 _UNINDEXED = "SELECT name FROM bareloop_conversations WHERE indexed_to <> length"
 
 
@@ -70,7 +76,7 @@ async def list_page(
     if after is not None and not (isinstance(after, Conversation) and after.updated.tzinfo):
         raise ConfigError(f"after is the last Conversation of the page before, not {after!r}")
     where, moment = KNOWN, "moment"
-    values: list[object] = []
+    values: list[object] = ["%call_suspended%"]
     if waiting:
         await _index(reader, await backend.read(_UNINDEXED))
         where += " AND waiting = 1"
@@ -93,12 +99,12 @@ async def list_page(
         where += f" AND ({moment}, key) < (?, ?)"
         values += (after.updated - _EPOCH) // _TICK, key_of(after.session_id)
     query = (
-        "SELECT name, created, moment, length, metadata, indexed_to, totals, waiting, id "
+        f"SELECT name, created, moment, length, metadata, indexed_to, totals, waiting, {_MAY_WAIT} "
         f"FROM bareloop_conversations WHERE {where} ORDER BY {moment} DESC, key DESC LIMIT ?"
     )
     values.append(2**62 if limit is None else min(limit, 2**62))
     rows = await backend.read(query, *values)
-    if unsure := await _may_be_waiting(backend, [row[-1] for row in rows if row[3] != row[5]]):
+    if unsure := [row for row in rows if row[-1]]:
         await _index(reader, unsure)
         rows = await backend.read(query, *values)
     page: list[Conversation] = []
@@ -109,19 +115,6 @@ async def list_page(
     except (AttributeError, TypeError, ValueError, OverflowError, OSError, Damaged) as exc:
         raise damaged(backend.where, "its list of conversations is unreadable") from exc
     return page
-
-
-async def _may_be_waiting(backend: Backend, unindexed: Sequence[int]) -> list[Any]:
-    """Only the index knows what waits, but these rows alone are worth indexing for a list."""
-    found = []
-    for at in range(0, len(unindexed), _IDS_PER_QUERY):
-        rows = unindexed[at : at + _IDS_PER_QUERY]
-        query = (
-            f"{_UNINDEXED} AND id IN ({', '.join('?' * len(rows))}) AND EXISTS (SELECT 1 "
-            "FROM bareloop_records WHERE conversation = id AND position >= start AND data LIKE ?)"
-        )
-        found += await backend.read(query, *rows, "%call_suspended%")
-    return found
 
 
 async def _index(reader: Reader, rows: Sequence[Any]) -> None:

@@ -37,7 +37,7 @@ _EMPTY_REWIND = {"type": "snapshot", "reason": "rewound", "messages": []}
 Path = tuple[str | int, ...]
 
 
-class Row(NamedTuple):
+class RecordRow(NamedTuple):
     """A record, at its position in its conversation."""
 
     position: int
@@ -86,7 +86,9 @@ def is_large(records: Iterable[object]) -> bool:
     return size >= SMALL_BYTES
 
 
-def encode(records: Sequence[Record | Rewind], first: int) -> tuple[list[Row], dict[str, Piece]]:
+def encode(
+    records: Sequence[Record | Rewind], first: int
+) -> tuple[list[RecordRow], dict[str, Piece]]:
     rows, pieces = [], dict[str, Piece]()
     for position, record in enumerate(records, first):
         try:
@@ -94,7 +96,7 @@ def encode(records: Sequence[Record | Rewind], first: int) -> tuple[list[Row], d
         except (TypeError, ValueError, RecursionError) as exc:
             message = f"a record cannot be stored, since it is not JSON data: {exc}"
             raise store_error(message) from exc
-        rows.append(Row(position, zlib.crc32(text.encode()), text))
+        rows.append(RecordRow(position, zlib.crc32(text.encode()), text))
     size = sum(len(row.data) for row in rows) + sum(len(each.data) for each in pieces.values())
     if size > MAX_WRITE_BYTES:
         raise store_error(f"one write may hold {MAX_WRITE_BYTES:,} bytes; use a smaller history")
@@ -193,8 +195,9 @@ def encode_totals(totals: Totals) -> str:
 
 
 def decode_totals(text: str, what: str) -> Totals:
+    """It passes over any further positions that come after `tail`."""
     try:
-        turns, said, start, tail, forked_at, key, usage = json.loads(text)
-        return Totals(int(turns), int(said), int(start), int(tail), forked_at, key, Usage(*usage))
+        turns, said, start, tail, *_, key, usage = json.loads(text)
+        return Totals(int(turns), int(said), int(start), int(tail), key, Usage(*usage))
     except (TypeError, ValueError) as exc:
         raise damaged(what, "its index is unreadable") from exc

@@ -9,7 +9,6 @@ all the records and stores it, which any number of processes may do at once.
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
 import trio
@@ -116,16 +115,14 @@ class Transcript:
 class Head:
     """Where a conversation stands, without its past. Most fields are as in a `Transcript`.
 
-    `position` counts its records, and `turns` its turns. The records before `forked_at` came from
-    the source of a fork. `history` is sure to hold only the open calls and the last turn's ending.
+    `position` counts its records, and `turns` its turns. Of `history`, rely only on the open calls
+    and on the last turn's options and ending.
     """
 
     position: int
     turns: int
-    forked_at: int
     status: Status
     pending: tuple[PendingCall, ...]
-    deadline: datetime | None
     ending: TurnClosed | None
     usage: Usage
     metadata: dict[str, Any]
@@ -289,10 +286,8 @@ class Reader:
         return Head(
             position=entry.length,
             turns=totals.turns,
-            forked_at=totals.forked_at,
             status=Status.RUNNING if is_running else history.status,
             pending=history.pending,
-            deadline=history.deadline,
             ending=None if is_running else history.ending,
             usage=totals.usage,
             metadata=decode_json(entry.metadata, what),
@@ -390,12 +385,13 @@ class Reader:
         await self._fold(entry, run.position, stop, lambda _, each: following.append(each))
         if isinstance(seed := following[0], Snapshot) or not run.position:
             messages = seed.messages[: run.said] if isinstance(seed, Snapshot) else ()
-            return entry._replace(start=0, length=0, totals=Totals()), [
-                Snapshot("seeded", messages)
-            ]
+            nothing = entry._replace(start=0, length=0, totals=Totals())
+            return nothing, [Snapshot("seeded", messages)]
         # A turn that only resumed another begins with its first message, after the calls it ran.
         more: list[Record] = []
         for record in following:
+            if isinstance(record, Snapshot) and record.reason == "checkpoint":
+                continue  # It may fall between two of those calls, and it changes nothing.
             if isinstance(record, MessageAdded | Snapshot | Rewind):
                 break
             more.append(record)
@@ -410,11 +406,8 @@ class Reader:
             row[0] for row in await self._backend.read(_RUNS_WITH_ID, *values)
         ):
             runs = await self.runs(entry, number, number + 1)
-            # A turn id that has no message to its name marks no place to cut.
-            if run := find_run(runs.runs, turn_id):
-                later = runs.runs[runs.runs.index(run) + 1 :]
-                if run.said < (later[0].said if later else runs.said):
-                    return run, runs.stops[run.position]
+            if run := find_run(runs.runs, runs.said, turn_id):
+                return run, runs.stops[run.position]
         raise ConfigError(
             f"{self.describe(entry.session_id)} has no turn {turn_id!r}, or it was rewound; "
             "use the turn_id of one of the messages that store.read gives"
@@ -438,8 +431,7 @@ class Reader:
             more.append(history.rewound(len(history.messages)))
         elif history.status is not Status.IDLE:
             more.append(TurnClosed(None, StopReason.STOPPED))  # Idle, as after a rewind.
-        totals = _totals(entry)._replace(forked_at=entry.length + len(more))
-        return entry._replace(totals=totals), live, more
+        return entry, live, more
 
     # Rows
 

@@ -46,7 +46,7 @@ _NEVER = float(2**62)
 
 
 @frozen
-class Submission:
+class SubmissionRow:
     """A turn that was asked for. `ending` is None until it has one."""
 
     turn_id: str
@@ -87,15 +87,15 @@ class Submissions:
         outline: Json | None = None,
         due: float = 0,
         ending: Json | None = None,
-        most: tuple[int, float] = (2**31, 0),
+        most: int = 2**31,
     ) -> bool:
         """Put a turn in line. One that comes with an `ending` is only kept.
 
-        False, with nothing changed, if the conversation has that id, or if `most` is (N, a time)
-        and it has N turns in line that are due by then.
+        False, with nothing changed, if the conversation has that id, or if it has `most` turns in
+        line. A timer counts only once it has begun.
         """
         key, turn_key = _keys(session_id, turn_id)
-        now, (limit, by) = self._backend.now, most
+        now = self._backend.now
         conversation = (
             "INSERT INTO bareloop_conversations (key, name, created, updated) "
             f"SELECT ?, ?, {now}, {now} "
@@ -103,14 +103,14 @@ class Submissions:
             "ON CONFLICT DO NOTHING",
             (key, encode_id(session_id), key),
         )
-        has_room = f"(SELECT count(*) {_OPEN} AND (due <= ? OR tries > 0)) < ?"
+        has_room = f"(SELECT count(*) {_OPEN} AND (due = 0 OR tries > 0)) < ?"
         texts = _encode(data), _encode(outline), _encode(ending)
         submission = (
             "INSERT INTO bareloop_submissions "
             "(conversation, turn_key, turn_id, submission, outline, ending, due) "
             "SELECT id, ?, ?, ?, ?, ?, ? FROM bareloop_conversations AS c "
             f"WHERE key = ? AND {has_room} {self._backend.hold} ON CONFLICT DO NOTHING",
-            (turn_key, encode_id(turn_id), *texts, float(due), key, by, limit),
+            (turn_key, encode_id(turn_id), *texts, float(due), key, most),
         )
         is_refused = (
             f"SELECT 1 FROM bareloop_conversations AS c WHERE key = ? AND (NOT {has_room} OR "
@@ -118,18 +118,20 @@ class Submissions:
             "WHERE conversation = c.id AND turn_key = ?))"
         )
         while not await self._change(conversation, submission):
-            if await self._read(is_refused, key, by, limit, turn_key):
+            if await self._read(is_refused, key, most, turn_key):
                 return False  # Otherwise a delete or an ending came in between.
         return True
 
-    async def get(self, session_id: str, turn_id: str, *, whole: bool = True) -> Submission | None:
+    async def get(
+        self, session_id: str, turn_id: str, *, whole: bool = True
+    ) -> SubmissionRow | None:
         """The turn with that id. Unless it is wanted `whole`, its data may be only its outline."""
         data = "submission" if whole else "coalesce(outline, submission)"
         query = f"SELECT {data}, ending, cancel, notes FROM bareloop_submissions WHERE {_ONE}"
         if not (rows := await self._read(query, *_keys(session_id, turn_id))):
             return None
         data, ending, cancel, notes = (self._decode(text) for text in rows[0])
-        return Submission(turn_id, data, ending, cancel, notes or {})
+        return SubmissionRow(turn_id, data, ending, cancel, notes or {})
 
     async def status(
         self, session_id: str, turn_id: str
@@ -192,6 +194,14 @@ class Submissions:
         query = "SELECT length FROM bareloop_conversations WHERE key = ?"
         rows = await self._read(query, key_of(session_id))
         return int(rows[0][0]) if rows else 0
+
+    async def is_left_at(self, session_id: str, position: int) -> bool:
+        """Whether its journal holds this many records, and nobody has it open."""
+        query = (
+            "SELECT 1 FROM bareloop_conversations AS c WHERE key = ? "
+            f"AND CASE WHEN length = ? THEN NOT {self._backend.is_owned('c')} ELSE false END"
+        )
+        return bool(await self._read(query, key_of(session_id), position))
 
     async def line(self, session_id: str, now: float, *, scheduled: bool = True) -> list[Waiting]:
         """The turns without an ending, in the order in which they would run."""

@@ -171,7 +171,7 @@ def check_effects(entries, driver):
             assert tuple(entry[:2]) not in cancelled
         elif kind == "refused":
             assert (
-                entry[1] in ("Refused", "ConfigError")
+                entry[1] in ("RequestRefused", "ConfigError")
                 or "its owner" in entry[2]
                 or "open" in entry[2]
             ), entry

@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import trio
@@ -108,6 +108,28 @@ async def test_an_answer_given_in_time_counts_however_late_it_is_run(store, cloc
     assert [each.outcome for each in results] == ["ok", "ok", "denied"]
 
 
+async def test_timers_leave_room_in_the_line_whatever_their_time(store):
+    async with open_runner(store, None, max_waiting=1) as runner:
+        for at in datetime.min, datetime(2020, 1, 1), datetime.max:
+            await runner.submit("chat", "Timer", at=at.replace(tzinfo=UTC))
+        await runner.submit("chat", "Hello")
+        with pytest.raises(SessionError, match="max_waiting"):
+            await runner.submit("chat", "One too many")
+        years = [each.at and each.at.year for each in await runner.queued("chat")]
+        assert years == [1970, 2020, None, 9999]
+
+
+async def test_final_output_does_not_wait_for_a_turn_that_nobody_will_run(store):
+    client = ScriptedClient(Call("rest"), "Done.")
+    async with open_runner(store, maker(client, tools=[rest])) as runner:
+        await (await runner.submit("chat", "Rest", turn_id="1")).output()
+        await store.fork("chat", "fork")
+        with pytest.raises(SessionError, match="submit None"):
+            await runner.find("fork", "1").final_output()
+        await runner.submit("fork", None)
+        assert (await runner.find("fork", "1").final_output()).text == "Done."
+
+
 async def test_a_turn_is_put_aside_during_an_outage(store, clock):
     busy = Status(429, headers={"retry-after": "600"})
     client = ScriptedClient(busy, Status(503), Status(503), "At last.", "Next.")
@@ -116,6 +138,7 @@ async def test_a_turn_is_put_aside_during_an_outage(store, clock):
         await runner.submit("chat", "One", turn_id="1")
         await runner.submit("chat", "Two", turn_id="2")
         assert 500 < await until_put_aside(store, "chat") <= 600
+        assert not await runner.find("chat", "1").steer("It is not running")
     async with open_runner(store, maker(client), **options) as runner:
         async with (turn := runner.find("chat", "1")).watch() as events:
             assert len(client.requests) == 1 and not await turn.has_ended()

@@ -57,7 +57,8 @@ async def test_a_timer_runs_at_its_time_and_holds_nothing_up(chats, runner):
     with pytest.raises(TurnCancelled):
         await distant.output()
     assert await chat.history() == ["Now", "Re: Now", "Soon", "Re: Soon"]
-    for options in {"at": datetime(2040, 1, 1)}, {"at": 5}, {"behind": "yes"}, {"metadata": [1]}:
+    wrong_times = {"at": datetime(2040, 1, 1)}, {"at": 5}
+    for options in *wrong_times, {"behind": "yes"}, {"metadata": [1]}, {"answers": [1]}:
         with pytest.raises(ConfigError, match=next(iter(options))):
             await chat.submit("Hello", **options)
 
@@ -175,15 +176,18 @@ async def test_a_watcher_resumes_after_a_position(chats):
     assert milestones(live)[:3] == ["TurnStarted", "ToolStarted", "ToolFinished"]
 
 
-async def test_a_cancel_of_the_prompt_stops_the_part_that_runs(chats):
+async def test_the_prompts_handle_steers_and_stops_the_part_that_runs(chats):
     chat = chats(refund(1, "a"), STALL)
     first = await chat.submit("Refund")
     await first.output()
     async with (await chat.resolve("a", True)).watch() as events:
         await read_until(events, "Let me")
+    assert await first.steer("Be brief")
     assert await first.cancel("enough")
     with pytest.raises(TurnCancelled, match="enough"):
         await first.final_output()
+    assert not await first.steer("Too late")
+    assert (await chat.history())[-1] == "Be brief"
 
 
 async def test_a_cancel_waits_for_whoever_has_the_conversation(chats, runner):

@@ -17,6 +17,7 @@ import trio.testing
 from bareloop import BareLoop, ConfigError, SessionError, open_store
 from bareloop.stores.files import is_store_file
 from bareloop.testing import ScriptedClient
+from tests.outside import ROOT
 from tests.stores import children, sample_2
 from tests.stores.helpers import (
     STALLING,
@@ -267,3 +268,37 @@ async def test_a_turn_on_another_thread_can_be_reached(path):
             assert await trio.to_thread.run_sync(trio.run, reach) == (True, True)
             assert (await running.ending()).reason == "stop"
     assert texts(await history_of(path)) == ["go", "half a", "left"]
+
+
+WITHOUT_FCNTL = """
+import os, sys, types, trio
+sys.modules["fcntl"] = None
+from bareloop import BareLoop, open_runner, open_store
+from bareloop.testing import ScriptedClient
+import bareloop.stores.backend
+
+held = set()
+def locking(descriptor, mode, count):
+    (held.add if mode else held.discard)(os.lseek(descriptor, 0, os.SEEK_CUR))
+sys.modules["msvcrt"] = types.SimpleNamespace(LK_NBLCK=2, LK_UNLCK=0, locking=locking)
+platform, sys.platform = sys.platform, "win32"
+import bareloop.stores.sqlite.lockfile
+sys.platform = platform
+del os.sysconf
+
+async def main():
+    make_loop = lambda journal: BareLoop(ScriptedClient("Hello."), journal=journal)
+    async with open_store(sys.argv[1]) as store, open_runner(store, make_loop) as runner:
+        print((await (await runner.submit("chat", "Hi")).output()).text)
+        async with store.open("chat"):
+            print(len(held))
+    print(len(held))
+
+trio.run(main)
+"""
+
+
+async def test_a_store_works_with_the_locks_of_windows_in_place_of_fcntl(path):
+    command = [sys.executable, "-c", WITHOUT_FCNTL, path]
+    child = await trio.run_process(command, capture_stdout=True, cwd=ROOT)
+    assert child.stdout.split() == [b"Hello.", b"1", b"0"]

@@ -16,7 +16,7 @@ async def test_a_turn_waits_in_line_until_it_has_an_ending(location):
         for session_id, turn_id in [("b", "2"), (odd, odd), ("b", "1"), ("c", "1")]:
             assert await turns.add(session_id, turn_id, {"prompt": turn_id})
         assert not await turns.add("b", "2", {"prompt": "other"})
-        assert not await turns.add("b", "3", {}, most=(2, 0))
+        assert not await turns.add("b", "3", {}, most=2)
         assert [each.outline["prompt"] for each in await turns.line("b", 0)] == ["2", "1"]
         assert await turns.ready(0) == [odd, "c"]
 

@@ -28,6 +28,7 @@ from bareloop import (
     to_dict,
     tool,
 )
+from bareloop.conversation.history import History
 from bareloop.conversation.past import turns_of
 from bareloop.stores.reader import events_in
 from bareloop.testing import Call, Say, ScriptedClient
@@ -154,7 +155,7 @@ async def test_a_turn_shows_its_agents_waits_and_usage(location):
         await store.fork("chat", "copy")
         inner = [("finished",), ("waiting",), ("finished",)]
         assert states(await last_turn("copy")) == [("waiting", inner)]
-        assert (await store.reader.head("copy")).deadline is None
+        assert (await store.reader.head("copy")).history.deadline is None
 
         await loop.resolve(loop.pending[0].id, "wake up")
         output = await loop.turn(None)
@@ -204,6 +205,33 @@ async def test_a_turn_is_found_by_any_of_its_ids_even_when_rewound(location):
         turn = await store.reader.turn("chat", "asked")
         assert (turn.prompt.text, turn.rewound) == ("pay:", True)
         assert await store.reader.turn("chat", "none") is None
+
+
+@pytest.mark.parametrize("harder", ["steering", "checkpoint"])
+async def test_a_cut_before_a_resumed_turn_keeps_its_calls_and_steering(path, harder):
+    calls = Say(Call("pay", id="a"), Call("pay", id="b"))
+    async with open_store(path) as store:
+        async with store.open("source") as journal:
+            client = ScriptedClient(calls, "done")
+            loop = BareLoop(client, tools=[pay], approve=approve, journal=journal)
+            await loop.turn("Pay", turn_id="first")
+            for call in loop.pending:
+                await loop.resolve(call.id, True)
+            await loop.turn(None, turn_id="resumed")
+        *records, answer = await store.export("source")
+        kept = list(loop.history[:-1])
+        if harder == "steering":  # It was queued under the first id.
+            kept.append(Message("user", "Quickly", turn_id="first", source="steer"))
+            records.append(MessageAdded(kept[-1]))
+        else:
+            records.insert(-1, History(records[:-1]).snapshot())
+        async with store.open("chat") as journal:
+            await journal.append([*records, answer])
+            await store.fork("chat", "fork", before="resumed")
+            await (loop := make_loop(journal)).rewind("resumed")
+        assert list(loop.history) == kept
+        for name in "chat", "fork":
+            assert list((await store.read(name)).messages) == kept
 
 
 async def test_the_list_of_conversations_that_wait(location):

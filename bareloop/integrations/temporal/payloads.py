@@ -8,7 +8,7 @@ import json
 import re
 from typing import NotRequired, TypedDict
 
-from bareloop.runner.requests import Cancel, Refused, TurnRequest, digest
+from bareloop.runner.requests import Cancel, RequestRefused, TurnRequest, digest
 
 CONVERSATION = "bareloop.conversation.v1"
 # Its signals. Each begins with a turn's workflow id, and is a method of `Line`.
@@ -80,7 +80,7 @@ def receipt_id(turn_id: str) -> str:
 def require_small(request: TurnRequest) -> None:
     size, prompt = len(json.dumps(request)), len(json.dumps(request["prompt"]))
     if prompt > MAX_PROMPT_BYTES or size > MAX_PROMPT_BYTES + _SPARE_BYTES:
-        raise Refused(
+        raise RequestRefused(
             f"the prompt or answer takes {size:,} bytes as JSON, and Temporal can carry "
             f"{MAX_PROMPT_BYTES:,}; give files by URL, and let a tool fetch a long text",
             "too_large",

@@ -52,7 +52,7 @@ from bareloop.integrations.web.content import (
     visible_text,
 )
 from bareloop.runner.core import QueuedTurn
-from bareloop.runner.requests import Refused
+from bareloop.runner.requests import RequestRefused
 from bareloop.stores.reader import Head
 
 PAGE_TURNS = 20
@@ -415,7 +415,7 @@ class WebChat:
             await self.runner.submit(
                 self.id, parts, turn_id=turn_id, tools=prompt.tools, metadata=metadata, **options
             )
-        except Refused as error:
+        except RequestRefused as error:
             if error.code == "too_large":
                 raise HTTPException(413, "This message is too large. Attach less.") from None
             logger.warning("a prompt for %r was refused: %s", self.id, error)
@@ -462,7 +462,7 @@ class WebChat:
                 self.id, call.pending.id, answer, by=self.visitor.name, check=check
             )
         except ConfigError as error:
-            if isinstance(error, Refused) and error.code == "no_such_wait":
+            if isinstance(error, RequestRefused) and error.code == "no_such_wait":
                 return None
             raise HTTPException(400, sentence(error)) from None
         return turn if turn.is_new else None

@@ -72,7 +72,7 @@ class Address:
         self._has_sessions = True
 
 
-class Connection:
+class PostgresConnection:
     """Each statement is a transaction, so that a frozen client holds no locks on rows.
 
     It connects again when it finds itself closed.

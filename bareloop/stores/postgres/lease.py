@@ -17,7 +17,7 @@ import trio
 from bareloop.errors import SessionError
 from bareloop.stores.backend import BUSY_TIMEOUT, Claim, random_id, retry_while_busy
 from bareloop.stores.postgres import schema
-from bareloop.stores.postgres.connection import Address, Connection, Database, catch_up
+from bareloop.stores.postgres.connection import Address, Database, PostgresConnection, catch_up
 from bareloop.stores.rows import UNSETTLED, encode_id, store_error
 
 _BEATS_PER_LEASE = 4
@@ -41,10 +41,14 @@ class Lease:
         common = f"SET tcp_user_timeout = {milliseconds};"
         impatient = f"{common} SET lock_timeout = '100ms';"
         #: For short statements, in order. Reads, which may be long, go apart.
-        self.quick = Connection(address, f"{impatient} SET statement_timeout = '{BUSY_TIMEOUT}s'")
-        self.bulk = Connection(address, impatient)
+        self.quick = PostgresConnection(
+            address, f"{impatient} SET statement_timeout = '{BUSY_TIMEOUT}s'"
+        )
+        self.bulk = PostgresConnection(address, impatient)
         # It carries only tiny messages: the server's timer stops while one is half received.
-        self._holder = Connection(address, f"{common} SET idle_session_timeout = {milliseconds}")
+        self._holder = PostgresConnection(
+            address, f"{common} SET idle_session_timeout = {milliseconds}"
+        )
         self._where = address.name
         self._duration = duration
         self._on_notice = on_notice

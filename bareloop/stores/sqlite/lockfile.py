@@ -49,7 +49,8 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-    # F_OFD_GETLK and F_OFD_SETLK, which not every build of Python names.
+    # F_OFD_GETLK and F_OFD_SETLK, which not every build of Python names. The numbers and the
+    # layouts of `struct flock` are those of each system's fcntl.h.
     _GET, _SET = {"linux": (36, 37), "darwin": (92, 90)}.get(
         sys.platform, (fcntl.F_GETLK, fcntl.F_SETLK)
     )
