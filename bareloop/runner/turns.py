@@ -191,7 +191,7 @@ class SubmittedTurn(Generic[T_co]):
         if reason not in (None, ""):
             require_label("reason", reason)
         cancel = Cancel(reason=reason)
-        position = math.inf
+        position, is_recorded = math.inf, False
 
         async def note_position() -> None:
             nonlocal position
@@ -205,13 +205,15 @@ class SubmittedTurn(Generic[T_co]):
                 if await self._engine.cancel(self.session_id, self.turn_id, cancel):
                     nursery.cancel_scope.cancel()
                     return True
+                is_recorded = True
         stored = await self._find_stored(whole=True)
         pause = 0.001
         while (parts := await self._open_parts(stored)) is not None:
             if await self._stop_parts(parts, stored, cancel) or await self._close(stored, cancel):
                 return True
             await trio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
-        await self._require_known(stored)
+        if not (is_recorded or stored.began or await self.has_ended()):
+            raise unknown_turn(self.session_id, self.turn_id)  # If it has come since, it will run.
         # A job may have found the cancel that was recorded, and closed the turn just now.
         ending = stored.history.ending
         return stored.position > position and bool(ending and ending.stop_reason == "cancelled")

@@ -119,6 +119,21 @@ async def test_timers_leave_room_in_the_line_whatever_their_time(store):
         assert years == [1970, 2020, None, 9999]
 
 
+async def test_a_cancel_that_comes_just_before_its_submit_says_that_it_missed(store, monkeypatch):
+    get = store.submissions.get
+
+    async def get_and_be_overtaken(*args, **options):
+        monkeypatch.undo()
+        found = await get(*args, **options)
+        await runner.submit("chat", "Pay", turn_id="1")
+        return found
+
+    async with open_runner(store, None) as runner:
+        monkeypatch.setattr(store.submissions, "get", get_and_be_overtaken)
+        with pytest.raises(ConfigError, match="never submitted"):
+            await runner.find("chat", "1").cancel()
+
+
 async def test_final_output_does_not_wait_for_a_turn_that_nobody_will_run(store):
     client = ScriptedClient(Call("rest"), "Done.")
     async with open_runner(store, maker(client, tools=[rest])) as runner:
