@@ -65,7 +65,7 @@ from bareloop.secrets import get_logger
 from bareloop.serial import from_dict
 from bareloop.stores.rows import Damaged
 from bareloop.stores.store import Store
-from bareloop.tools.answers import answer_schema
+from bareloop.tools.answers import answer_schema, schema_to_store
 
 logger = get_logger("bareloop.runner")
 
@@ -360,7 +360,7 @@ class Job(Plugin):
             options.pop("tool_choice", None)
         else:
             await self._store_answers(loop)
-            prompt = await self._prompt(loop)
+            prompt = await self._prompt(loop, options)
         if output_type := self._known_type(options.get("output_type"), is_new=prompt is not None):
             options["output_type"] = output_type
         if "at" in request:
@@ -382,7 +382,7 @@ class Job(Plugin):
             turn_ids.append(turn.turn_id)
             schema = schema or turn.options.output_schema
         known = (each for each in map(self._output_types, turn_ids) if each is not None)
-        return next((each for each in known if answer_schema(each) == schema), None)
+        return next((t for t in known if schema in (answer_schema(t), schema_to_store(t))), None)
 
     async def _store_answers(self, loop: BareLoop) -> None:
         async def store(given: Resolution) -> bool:
@@ -406,8 +406,11 @@ class Job(Plugin):
         ):
             raise no_longer_waits(own["call_id"])
 
-    async def _prompt(self, loop: BareLoop) -> Message | None:
-        """For an edit, this also rewinds the loop. Nothing is stored until the prompt is."""
+    async def _prompt(self, loop: BareLoop, options: dict[str, Any]) -> Message | None:
+        """For an edit, this also rewinds the loop. Nothing is stored until the prompt is.
+
+        A prompt that is asked again keeps its metadata, which this adds to the `options`.
+        """
         request = self._request
         prompt: Message | None = from_dict(request["prompt"]) if request["prompt"] else None
         if (to := request.get("rewind_to")) is None:
@@ -416,6 +419,7 @@ class Job(Plugin):
             past = await self._store.reader.turn(loop.session_id, to)
             if past is None or past.turn_id != to or not is_prompt(prompt := past.prompt):
                 raise ConfigError(f"there is no turn {to!r} with a prompt to ask again")
+            options["metadata"] = past.options.metadata | (options["metadata"] or {})
         match self._journal.load():
             case [Snapshot("rewound", before=before)] if before == to and "position" not in request:
                 pass  # An earlier release stored the rewind apart, and was cut off after it.

@@ -454,3 +454,16 @@ def test_from_asyncio_the_users_code_runs_there(tmp_path):
             return await bridge.run(turn.messages)
 
     assert asyncio.run(main())[2].tool_results[0].text == "rested"
+
+
+async def test_a_prompt_that_is_asked_again_keeps_its_metadata(store):
+    def tenant(context: ToolContext) -> str:
+        return context.metadata["tenant"]
+
+    def make_loop(journal):
+        return BareLoop(ScriptedClient(Call("tenant"), "Done."), tools=[tenant], journal=journal)
+
+    async with open_runner(store, make_loop) as runner:
+        await runner.submit("chat", "Who?", turn_id="first", metadata={"tenant": "ann"})
+        await (again := await runner.submit("chat", None, rewind_to="first")).output()
+        assert (await again.messages())[2].tool_results[0].text == "ann"
