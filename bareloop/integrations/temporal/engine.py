@@ -5,7 +5,8 @@ A line and its turns are read from their workflows' histories, since a query wou
 Each request also has a receipt: a row in `store.submissions` that is never in that table's line.
 It holds the request's position and its job's notes, and outlasts Temporal's retention. Since
 `store.delete` erases it, a workflow whose receipt is gone belongs to a deleted conversation. Such a
-workflow runs nothing, is not listed, and gives up its id to a new submission.
+workflow runs nothing, is not listed, and gives up its id to a new submission. If the store is down
+at the submission, a worker adds the receipt when it is back.
 """
 
 import asyncio
@@ -27,8 +28,8 @@ from bareloop import clock
 from bareloop.errors import ConfigError, SessionError, TurnCancelled
 from bareloop.integrations.temporal import payloads
 from bareloop.integrations.temporal.connection import connect, open_sdk_thread, refusal
-from bareloop.integrations.temporal.payloads import Submission, receipt_id
-from bareloop.integrations.temporal.relay import Listener
+from bareloop.integrations.temporal.payloads import TurnInput, receipt_id
+from bareloop.integrations.temporal.relay import EventReceiver
 from bareloop.integrations.temporal.workflows import Line, join_args
 from bareloop.runner.core import Runner
 from bareloop.runner.engine import InLine, Tune, line_is_full, pass_on, unknown_turn
@@ -53,6 +54,7 @@ Handle = WorkflowHandle[Any, Any]
 RETRY_FOR = timedelta(minutes=1)
 _STORE_PATIENCE = 3  # Seconds, after which a call that can do without the store goes on.
 _REMEMBERED_TURNS = 2000
+_LINE_METHODS = payloads.SCHEDULE, payloads.STEP_ASIDE, payloads.LEAVE, payloads.FORGET
 
 
 @contextlib.asynccontextmanager
@@ -92,7 +94,7 @@ async def open_temporal(
 class _OpenTurn(NamedTuple):
     """What the history of a turn's workflow says."""
 
-    outline: Submission
+    outline: TurnInput
     #: It is a prompt that was cancelled, so it does not begin if it has not yet.
     is_dropped: bool
     was_tried: bool
@@ -121,7 +123,9 @@ class TemporalEngine:
         #: By run and length of history, so that listing a line does not fetch its prompts again.
         self._seen: dict[tuple[str, int], _OpenTurn] = {}
 
-    async def enqueue(self, request: TurnRequest, output_type: object = None) -> tuple[str, bool]:
+    async def enqueue(
+        self, request: TurnRequest, output_type: object = None, *, task_queue: str | None = None
+    ) -> tuple[str, bool]:
         require_trio()
         payloads.require_small(request)
         session_id, turn_id = request["session_id"], request["turn_id"]
@@ -133,17 +137,14 @@ class TemporalEngine:
                 if count >= most and await self.status(session_id, turn_id) == "unknown":
                     raise line_is_full(session_id, most)
 
-        submission, digest = cast(Submission, self._options | request), request_digest(request)
+        submission, digest = {**self._options, **request, "receipt": None}, request_digest(request)
         with trio.move_on_after(_STORE_PATIENCE), contextlib.suppress(SessionError):
-            table, row = self.store.submissions, (session_id, receipt_id(turn_id))
-            kept = remains_of({**request, "position": await table.position(session_id)})
-            kept |= {"digest": digest, "receipt": os.urandom(8).hex()}
-            if not await table.add(*row, kept, ending={}) and (earlier := await table.get(*row)):
-                kept = earlier.data
-                if earlier.notes or kept.get("digest", digest) != digest:
-                    return kept.get("digest", digest), False
-            submission.update({k: kept[k] for k in ("position", "receipt") if k in kept})  # type: ignore[typeddict-item]
-        return await self._call(self._start, submission, is_timer)
+            position = await self.store.submissions.position(session_id)
+            kept, has_begun = await add_receipt(self.store, {**request, "position": position})
+            if has_begun or kept.get("digest", digest) != digest:
+                return kept.get("digest", digest), False
+            submission |= {key: kept[key] for key in ("position", "receipt") if key in kept}
+        return await self._call(self._start, submission, is_timer, task_queue or self._task_queue)
 
     async def status(self, session_id: str, turn_id: str) -> Literal["unknown", "open", "ended"]:
         if description := await self._call(self._turn(session_id, turn_id).describe):
@@ -209,12 +210,12 @@ class TemporalEngine:
         status = await outlast_outage(self.store, partial(self.status, session_id, turn_id))
         if status == "unknown":
             raise unknown_turn(session_id, turn_id)
-        listener = Listener(self.store, session_id, turn_id)
+        receiver = EventReceiver(self.store, session_id, turn_id)
         async with open_plain_nursery() as nursery:
-            nursery.start_soon(listener.await_ending, partial(self.ending, session_id, turn_id))
+            nursery.start_soon(receiver.await_ending, partial(self.ending, session_id, turn_id))
             if status == "open":
-                nursery.start_soon(listener.keep_asking)
-            yield listener.tune
+                nursery.start_soon(receiver.keep_asking)
+            yield receiver.tune
             nursery.cancel_scope.cancel()
 
     async def names_in_line(self, session_id: str) -> Line:
@@ -231,7 +232,7 @@ class TemporalEngine:
                 line.admit_timers(event.event_time.ToDatetime(UTC).timestamp())
             if got.signal_name == payloads.JOIN:
                 line.join(_arguments(got)[0])
-            elif got.signal_name in (payloads.SCHEDULE, payloads.STEP_ASIDE, payloads.LEAVE):
+            elif got.signal_name in _LINE_METHODS:
                 getattr(line, got.signal_name)(*_arguments(got))
             elif sent.workflow_execution.workflow_id in line.held:  # It was called unasked.
                 line.release()
@@ -270,10 +271,11 @@ class TemporalEngine:
         if (key := (description.run_id, description.history_length)) not in self._seen:
             events = (await turn.fetch_history()).events
             [submission] = _arguments(events[0].workflow_execution_started_event_attributes)
+            submission["receipt"] = await description.memo_value(payloads.RECEIPT, None)
             signals = (each.workflow_execution_signaled_event_attributes for each in events)
             is_cancelled = any(each.signal_name == payloads.CANCEL for each in signals)
             self._seen[key] = _OpenTurn(
-                cast(Submission, outline_of(submission)),
+                cast(TurnInput, outline_of(submission)),
                 is_cancelled and not continues(submission),
                 any(each.HasField("activity_task_scheduled_event_attributes") for each in events),
             )
@@ -282,17 +284,20 @@ class TemporalEngine:
             del self._seen[next(iter(self._seen))]
         return found
 
-    async def _start(self, submission: Submission, is_timer: bool) -> tuple[str, bool]:
+    async def _start(
+        self, submission: TurnInput, is_timer: bool, task_queue: str
+    ) -> tuple[str, bool]:
         """Start the turn's workflow, and tell its conversation's."""
         session_id, receipt = submission["session_id"], submission.get("receipt")
         turn, digest = self._turn(session_id, submission["turn_id"]), request_digest(submission)
         start = partial(
             self._sdk.start_workflow,
-            task_queue=self._task_queue,
+            task_queue=task_queue,
             # A frozen worker may hold a step of either workflow for this long.
             task_timeout=timedelta(seconds=min(submission["takeover_after"], 10)),
         )
-        memo = {payloads.DIGEST: digest, "receipt": receipt}
+        line_id = payloads.conversation_workflow(session_id)
+        memo = {payloads.DIGEST: digest, payloads.RECEIPT: receipt}
         reuse = WorkflowIDReusePolicy.REJECT_DUPLICATE
         is_new = True
         while True:
@@ -301,7 +306,7 @@ class TemporalEngine:
                 break
             earlier = await turn.describe()
             kept = await earlier.memo()
-            if not receipt or kept.get("receipt") in (None, receipt):
+            if not receipt or kept.get(payloads.RECEIPT) in (None, receipt):
                 # A repeat keeps its place only if the line has heard of it by the time it returns.
                 is_new, first = False, await self._look(turn.id)
                 if kept[payloads.DIGEST] != digest or first is None or "at" in first.outline:
@@ -310,9 +315,11 @@ class TemporalEngine:
                 break
             stale = self._sdk.get_workflow_handle(turn.id, run_id=earlier.run_id)
             await _unless_missing(stale.terminate(reason="its conversation was deleted"))
+            line = self._sdk.get_workflow_handle(line_id)
+            await _unless_missing(line.signal(payloads.FORGET, turn.id))
             reuse = WorkflowIDReusePolicy.ALLOW_DUPLICATE
 
-        tell = partial(start, payloads.CONVERSATION, id=payloads.conversation_workflow(session_id))
+        tell = partial(start, payloads.CONVERSATION, id=line_id)
         if is_timer:
             if "wake" not in submission:  # That joins by itself, so that no stale one is listed.
                 timer = [turn.id, submission["at"]]
@@ -327,6 +334,15 @@ class TemporalEngine:
             with contextlib.suppress(RPCError):  # It is first, so it need not wait to be called.
                 await turn.signal(payloads.GO)
         return digest, is_new
+
+
+async def add_receipt(store: Store, request: Any) -> tuple[dict[str, Any], bool]:
+    """Gives the receipt that is kept, which may be an earlier one, and whether its turn began."""
+    table, row = store.submissions, (request["session_id"], receipt_id(request["turn_id"]))
+    new = remains_of(request) | {"digest": request_digest(request), "receipt": os.urandom(8).hex()}
+    if not await table.add(*row, new, ending={}) and (earlier := await table.get(*row)):
+        return earlier.data, bool(earlier.notes)
+    return new, False
 
 
 async def is_deleted(store: Store, request: Any) -> bool:

@@ -12,29 +12,34 @@ from bareloop.runner.requests import Cancel, RequestRefused, TurnRequest, digest
 
 CONVERSATION = "bareloop.conversation.v1"
 # Its signals. Each begins with a turn's workflow id, and is a method of `Line`.
-JOIN, SCHEDULE, STEP_ASIDE, LEAVE = "join", "schedule", "step_aside", "leave"
+JOIN, SCHEDULE, STEP_ASIDE, LEAVE, FORGET = "join", "schedule", "step_aside", "leave", "forget"
 
 TURN = "bareloop.turn.v1"
 GO = "go"  # Signal: how often the turn has stepped aside, if it ever has.
 CANCEL = "cancel"  # Signal: a `Cancel`.
 ORDERS = "orders"  # Query: `Orders`, or None once the turn has ended.
-DIGEST = "prompt_sha256"  # Memo.
+DIGEST, RECEIPT = "prompt_sha256", "receipt"  # Its memo.
 
 RUN = "bareloop.run.v1"
+ADD_RECEIPT = "bareloop.receipt.v1"  # For a turn that was submitted while the store was down.
+
+#: The row in `store.submissions` that names the task queue on which a conversation last ran.
+HOME = "bareloop-home"
 
 MAX_PROMPT_BYTES = 2_000_000  # Temporal refuses a payload over 2 MiB.
 _SPARE_BYTES = 50_000  # For the rest of a request.
 
 
-class Submission(TurnRequest):
+class TurnInput(TurnRequest):
     """The turn workflow's input. Its result is an `Ending`."""
 
     takeover_after: float
     retry_for: NotRequired[float]
-    #: A random name, which the turn's receipt has too. There is none if the store was down.
-    receipt: NotRequired[str]
-    #: The cancel and the count for `GO`, from before the workflow continued as new.
+    #: A random name, which the turn's receipt has too. None means that the store was down.
+    receipt: NotRequired[str | None]
+    #: From before the workflow continued as new: its cancel and its count for `GO`, and its start.
     carried: NotRequired[tuple[Cancel | None, int]]
+    submitted_at: NotRequired[float]
 
 
 class RunInput(TypedDict):
@@ -42,7 +47,7 @@ class RunInput(TypedDict):
 
     session_id: str
     turn_id: str
-    receipt: NotRequired[str]
+    receipt: NotRequired[str | None]
     retry_for: NotRequired[float]
 
 
@@ -54,7 +59,9 @@ class Later(TypedDict):
 
 
 class Orders(TypedDict):
-    submission: Submission
+    """What a worker asks of a turn's workflow before it runs the turn."""
+
+    submission: TurnInput
     cancel: Cancel | None
     submitted_at: NotRequired[float]
 

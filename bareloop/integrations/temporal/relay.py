@@ -35,7 +35,7 @@ def _box(session_id: str, turn_id: str) -> str:
     return digest([session_id, turn_id])
 
 
-class Relay:
+class EventSender:
     """The worker's end, which streams one job's log to each watcher that asks."""
 
     def __init__(self, store: Store, session_id: str, turn_id: str, log: EventLog) -> None:
@@ -84,7 +84,7 @@ class Relay:
         del self._watchers[sender, request]
 
 
-class Listener:
+class EventReceiver:
     """The watcher's end. `tune` gives what the tasks `keep_asking` and `await_ending` find."""
 
     def __init__(self, store: Store, session_id: str, turn_id: str) -> None:

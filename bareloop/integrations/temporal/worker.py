@@ -26,18 +26,18 @@ from bareloop.errors import ConfigError, SessionError
 from bareloop.integrations.bridge import on_asyncio, open_bridge
 from bareloop.integrations.temporal import payloads
 from bareloop.integrations.temporal.connection import connect
-from bareloop.integrations.temporal.engine import RETRY_FOR, TemporalEngine, is_deleted
+from bareloop.integrations.temporal.engine import RETRY_FOR, TemporalEngine, add_receipt, is_deleted
 from bareloop.integrations.temporal.payloads import Later, Orders, RunInput
-from bareloop.integrations.temporal.relay import Relay
+from bareloop.integrations.temporal.relay import EventSender
 from bareloop.integrations.temporal.workflows import ConversationWorkflow, TurnWorkflow
 from bareloop.protocols import Journal
 from bareloop.runner.engine import InLine
 from bareloop.runner.job import Briefing, Job, MakeLoop, Notes, Postponed
 from bareloop.runner.requests import Ending, TurnRequest, encode_ending, wake_request
-from bareloop.runner.scheduler import remains_of
 from bareloop.runner.stored import last_turn
 from bareloop.secrets import get_logger
 from bareloop.stores.rows import Damaged
+from bareloop.stores.store import Store
 from bareloop.support import open_plain_nursery
 
 logger = get_logger("bareloop.temporal")
@@ -50,6 +50,8 @@ _DELETED = "the turn's conversation was deleted, or its client uses another data
 
 @frozen(kw_only=True, repr=False)  # The store's URL may hold a password.
 class WorkerSettings:
+    """The flags of `bareloop worker`."""
+
     store: str
     address: str | None
     namespace: str | None
@@ -78,9 +80,16 @@ async def serve(
 
         @activity.defn(name=payloads.RUN)
         async def run(given: RunInput) -> Any:
+            return await on_trio(tries.run, given)
+
+        @activity.defn(name=payloads.ADD_RECEIPT)
+        async def add_late_receipt() -> Any:
+            return await on_trio(_add_late_receipt, store)
+
+        async def on_trio(function: Callable[[Any], Awaitable[Any]], argument: object) -> Any:
             name = activity.info().workflow_id
             try:
-                return await bridge.run(tries.run, given)
+                return await bridge.run(function, argument)
             except asyncio.CancelledError:
                 why, at_once = "Temporal took it back, or the grace ran out", True
             except SessionError as error:
@@ -99,7 +108,7 @@ async def serve(
             client,
             task_queue=settings.task_queue,
             workflows=[ConversationWorkflow, TurnWorkflow],
-            activities=[run],
+            activities=[run, add_late_receipt],
             max_concurrent_activities=settings.max_turns,
             max_cached_workflows=max(1000, 2 * settings.max_turns),
             graceful_shutdown_timeout=timedelta(seconds=settings.grace),
@@ -137,8 +146,10 @@ class _Tries:
             return await attempt.run()
         finally:
             self.running.remove(attempt)
-            if attempt.job.unsaved is not None and len(self.unsaved) < _REMEMBERED_JOBS:
+            if attempt.job.unsaved is not None:
                 self.unsaved[run_id] = attempt.job.unsaved
+            if len(self.unsaved) > _REMEMBERED_JOBS:  # Another worker has long since taken it.
+                del self.unsaved[next(iter(self.unsaved))]
 
     async def drain(self) -> None:
         self.is_draining = True
@@ -158,7 +169,8 @@ class _Tries:
                         # A turn in line will submit the wake itself, to its own task queue.
                         line = await self.engine.line(session_id)
                         if not line or line[0].state in ("held", "scheduled"):
-                            await _submit_wake(self.engine, session_id, position)
+                            home = await _home_of(self.engine.store, session_id)
+                            await _submit_wake(self.engine, session_id, position, task_queue=home)
 
         async with open_plain_nursery() as nursery:
             nursery.start_soon(look)
@@ -187,7 +199,7 @@ class _Try:
         self.job.hand_over(drop_tools=drop_tools)
 
     async def run(self) -> Ending | Later:
-        relay = Relay(self._store, self._session_id, self._given["turn_id"], self.job.log)
+        relay = EventSender(self._store, self._session_id, self._given["turn_id"], self.job.log)
         async with open_plain_nursery() as nursery:
             nursery.start_soon(self._beat)
             with trio.CancelScope(shield=True):
@@ -215,7 +227,9 @@ class _Try:
                         await self._store.submissions.postpone(*self._receipt, notes=outcome.notes)
                 elif "deadline" in outcome:
                     options = self._options | {"at": outcome["deadline"]}
-                    await _submit_wake(self._engine, self._session_id, outcome["position"], options)
+                    await _submit_wake(
+                        self._engine, self._session_id, outcome["position"], **options
+                    )
                 return outcome
         except (ConfigError, Damaged) as error:
             logger.warning("%s failed: %s", activity.info().workflow_id, error)
@@ -229,10 +243,11 @@ class _Try:
         orders, table = await _ask_for_orders(), self._store.submissions
         request = orders["submission"]
         self._options["takeover_after"] = request["takeover_after"]
-        if "receipt" in request:
+        if request.get("receipt"):
             await self._require_not_deleted()
-        else:
-            await table.add(*self._receipt, remains_of({**request}), ending={})
+        else:  # An earlier release submitted it.
+            await add_receipt(self._store, request)
+        await _set_home(self._store, self._session_id, activity.info().task_queue)
         notes = receipt.notes if (receipt := await table.get(*self._receipt)) else {}
         if notes.get("process") == self._survivor:
             notes.pop("process", None)
@@ -272,16 +287,37 @@ class _Try:
 
 
 class _ShuttingDown(SessionError):
-    pass
+    """Another worker is to take the turn at once."""
 
 
 async def _submit_wake(
-    engine: TemporalEngine, session_id: str, position: int, options: dict[str, Any] | None = None
+    engine: TemporalEngine,
+    session_id: str,
+    position: int,
+    task_queue: str | None = None,
+    **options: Any,
 ) -> None:
-    await engine.enqueue(
-        cast(TurnRequest, {**wake_request(session_id, position), **(options or {})})
-    )
+    request = cast(TurnRequest, {**wake_request(session_id, position), **options})
+    await engine.enqueue(request, task_queue=task_queue)
     await engine.store.submissions.clear_deadline(session_id, position)
+
+
+async def _home_of(store: Store, session_id: str) -> str | None:
+    """The task queue whose workers have this conversation's agent."""
+    row = await store.submissions.get(session_id, payloads.HOME)
+    return (row.data | row.notes).get("task_queue") if row else None
+
+
+async def _set_home(store: Store, session_id: str, task_queue: str) -> None:
+    if await _home_of(store, session_id) != task_queue:
+        row, home = (session_id, payloads.HOME), {"task_queue": task_queue}
+        if not await store.submissions.add(*row, home, ending={}):
+            await store.submissions.postpone(*row, notes=home)  # Only a row's notes can change.
+
+
+async def _add_late_receipt(store: Store) -> str | None:
+    kept, _ = await add_receipt(store, (await _ask_for_orders())["submission"])
+    return kept.get("receipt")
 
 
 async def _call(function: Callable[..., Awaitable[Any]], *args: object) -> Any:

@@ -26,7 +26,7 @@ from temporalio.exceptions import (
 
 from bareloop.errors import SessionError, TurnCancelled
 from bareloop.integrations.temporal import payloads
-from bareloop.integrations.temporal.payloads import Later, Orders, RunInput, Submission
+from bareloop.integrations.temporal.payloads import Later, Orders, RunInput, TurnInput
 from bareloop.runner.requests import Cancel, Ending, continues, encode_ending
 
 _MAX_TURNS = 1000
@@ -40,6 +40,7 @@ _TAKEOVERS = RetryPolicy(
     backoff_coefficient=1.5,
     maximum_interval=timedelta(seconds=30),
 )
+_EAGERLY = RetryPolicy(maximum_interval=timedelta(seconds=5))
 _API_WAITS, _MAX_RETRY_AFTER = (1, 5, 25), 600  # For a submission that has no `retry_for`.
 
 
@@ -90,6 +91,13 @@ class Line:
             self.patience = _FIRST_LOOK
             self.release()
 
+    def forget(self, turn: str) -> None:
+        """Its conversation was deleted, and a new turn is about to take its id."""
+        self.turns = [each for each in self.turns if each != turn]
+        self.held = [each for each in self.held if each != turn]
+        self.timers.pop(turn, None)
+        self.asides.pop(turn, None)
+
     def release(self) -> None:
         self.turns, self.held = self.held + self.turns, []
 
@@ -106,6 +114,7 @@ class ConversationWorkflow:
     @workflow.init
     def __init__(self, given: dict[str, Any]) -> None:
         self._line = Line.read(given)
+        self._called: str | None = None
 
     @workflow.run
     async def run(self, given: dict[str, Any]) -> None:
@@ -121,17 +130,19 @@ class ConversationWorkflow:
 
     async def _see_through(self, turn: str) -> None:
         line, patience = self._line, _FIRST_LOOK
-        count = line.asides.get(turn)
+        self._called, count = turn, line.asides.get(turn)
 
         def is_done() -> bool:
-            return turn not in line.turns or line.asides.get(turn) != count or _is_long()
+            is_gone = turn not in line.turns or turn != self._called
+            return is_gone or line.asides.get(turn) != count or _is_long()
 
         # The call is repeated to find a turn that was terminated, and so will never leave.
         while await _signal(turn, payloads.GO, *([count] if count else [])):
             if await _wait(is_done, patience):
                 return
             patience = min(2 * patience, _LAST_LOOK)
-        line.leave(turn)
+        if turn == self._called:
+            line.leave(turn)
 
     async def _rest(self) -> None:
         """Until a turn joins, a timer changes or is due, or the held turns are to be tried."""
@@ -166,23 +177,32 @@ class ConversationWorkflow:
     def leave(self, turn: str) -> None:
         self._line.leave(turn)
 
+    @workflow.signal(name=payloads.FORGET)
+    def forget(self, turn: str) -> None:
+        self._line.forget(turn)
+        if turn == self._called:  # The new turn may join before `_see_through` looks again.
+            self._called = None
+
 
 @workflow.defn(name=payloads.TURN, sandboxed=False)
 class TurnWorkflow:
     """Waits to be called, and then has workers try its request until one gives an ending."""
 
     @workflow.init
-    def __init__(self, submission: Submission) -> None:
+    def __init__(self, submission: TurnInput) -> None:
         self._submission = submission
         self._name = workflow.info().workflow_id
         self._conversation = payloads.conversation_workflow(submission["session_id"])
         self._cancel, self._asides = submission.get("carried", (None, 0))
         self._go = "carried" in submission
         self._ended = False
+        submission.setdefault("submitted_at", workflow.info().workflow_start_time.timestamp())
 
     @workflow.run
-    async def run(self, submission: Submission) -> Ending:
+    async def run(self, submission: TurnInput) -> Ending:
         try:
+            if self._submission.get("receipt", "") is None:
+                await self._add_receipt()
             await self._wait_in_line()
             ending = self._dropped() if "carried" not in submission else None
             ending = ending or await self._run_with_retries()
@@ -209,6 +229,14 @@ class TurnWorkflow:
 
     def _is_called(self) -> bool:
         return self._go or self._dropped() is not None
+
+    async def _add_receipt(self) -> None:
+        """As soon as the store is back, since until then a delete cannot reach this turn."""
+        timeout = timedelta(seconds=self._submission["takeover_after"])
+        self._submission["receipt"] = receipt = await workflow.execute_activity(
+            payloads.ADD_RECEIPT, start_to_close_timeout=timeout, retry_policy=_EAGERLY
+        )
+        workflow.upsert_memo({payloads.RECEIPT: receipt})
 
     async def _wait_in_line(self) -> None:
         # A wake joins by itself. So does a turn whose client may have died before it could tell
@@ -261,7 +289,8 @@ class TurnWorkflow:
             if dropped := await self._wait_for_next_try(outcome):
                 return dropped
             if _is_long():
-                workflow.continue_as_new({**given, "carried": (self._cancel, self._asides)})
+                carried = self._cancel, self._asides
+                workflow.continue_as_new({**given, "carried": carried}, memo=workflow.memo())
 
     async def _wait_for_next_try(self, later: Later) -> Ending | None:
         if later["until"] is not None:
@@ -285,11 +314,11 @@ class TurnWorkflow:
     def orders(self) -> Orders | None:
         if self._ended:
             return None
-        at = workflow.info().workflow_start_time.timestamp()
+        at = self._submission["submitted_at"]
         return Orders(submission=self._submission, cancel=self._cancel, submitted_at=at)
 
 
-def join_args(submission: Submission) -> list[object]:
+def join_args(submission: TurnInput) -> list[object]:
     """The arguments of `JOIN`. Even a full line takes an answer or a wake."""
     name = payloads.turn_workflow(submission["session_id"], submission["turn_id"])
     return [name, True] if continues(submission) and "retry_for" in submission else [name]

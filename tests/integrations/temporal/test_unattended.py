@@ -1,6 +1,7 @@
 """What only Temporal's engine must get right when nobody is watching."""
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 from datetime import timedelta
@@ -11,8 +12,9 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 from temporalio.service import RPCError
 
-from bareloop import ApiError, ConfigError, SessionError, ToolSpec, TurnCancelled
-from bareloop.testing import Call, Status
+from bareloop import ApiError, BareLoop, ConfigError, SessionError, ToolSpec, TurnCancelled
+from bareloop.testing import Call, ScriptedClient, Status
+from tests.integrations.temporal import agent
 from tests.integrations.temporal.conftest import until
 from tests.integrations.temporal.test_client import with_sdk
 from tests.runner.chats import shown, watched
@@ -24,6 +26,20 @@ from tests.runner.test_waiting import results, soon, until_held
 class Verdict:
     reasoning: str
     answer: bool
+
+
+@contextlib.contextmanager
+def store_is_down_for_the_client(store):
+    async def refuse(session_id):
+        raise SessionError("it is down", kind="store")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(store.submissions, "position", refuse)
+        yield
+
+
+def describe(cluster, name):
+    return with_sdk(cluster, lambda sdk: sdk.get_workflow_handle(f"bareloop/{name}").describe())
 
 
 async def test_schemas_and_answers_keep_their_order(chats, runner):
@@ -53,9 +69,40 @@ async def test_a_deleted_conversation_stays_deleted_and_its_ids_are_free(chats, 
     with pytest.raises(ConfigError):
         await store.read(chat.name)
 
-    for turn_id in "12":
+    for turn_id in "21":
         assert await text_of(chat.submit(f"New {turn_id}", turn_id=turn_id)) == f"Re: New {turn_id}"
-    assert await chat.history() == ["New 1", "Re: New 1", "New 2", "Re: New 2"]
+    assert await chat.history() == ["New 2", "Re: New 2", "New 1", "Re: New 1"]
+
+
+async def test_a_new_turn_takes_nothing_from_the_deleted_one_that_had_its_id(chats, open_another):
+    name = chats().name
+    async with open_another(task_queue="unserved") as runner:
+        for turn_id, at in ("a", None), ("b", soon(1e4)), ("c", soon(2e4)):
+            await runner.submit(name, "Old", turn_id=turn_id, at=at)
+        await runner.store.delete(name)
+        for turn_id, at in ("a", soon(4e4)), ("b", soon(5e4)), ("c", soon(3e4)):
+            await runner.submit(name, "New", turn_id=turn_id, at=at)
+        queued = [(each.turn_id, each.state) for each in await runner.queued(name)]
+    assert queued == [("c", "scheduled"), ("a", "scheduled"), ("b", "scheduled")]
+
+
+async def test_a_delete_reaches_a_turn_that_was_submitted_while_the_store_was_down(
+    cluster, chats, runner, store
+):
+    chat = chats(refund(1, "a"))
+    await text_of(chat.submit("Refund"))
+    with store_is_down_for_the_client(store):
+        held = await chat.submit("Held", behind=True)
+        await chat.submit("Timer", turn_id="timer", at=soon(1e4))
+    await until_held(runner, held)
+    while not await (await describe(cluster, f"{chat.name}/timer")).memo_value("receipt"):  # noqa: ASYNC110
+        await trio.sleep(0.05)
+    await store.delete(chat.name)
+    assert await runner.queued(chat.name) == []
+    assert await text_of(chat.submit("New", turn_id="timer")) == "Re: New"
+    with pytest.raises(ConfigError, match="was deleted"):
+        await held.output()
+    assert await chat.history() == ["New", "Re: New"]
 
 
 async def test_a_cancel_needs_no_worker_to_take_a_prompt_out_of_line(chats, open_another):
@@ -110,6 +157,28 @@ async def test_a_deadline_in_a_fork_wakes_it(chats, runner):
     assert (await fork.history())[:3] == ["Refund", "refund()", "denied"]
 
 
+async def test_a_deadline_that_no_worker_set_wakes_on_its_conversations_task_queue(
+    cluster, chats, open_another, store, monkeypatch
+):
+    monkeypatch.setenv("AGENT_FOLDER", str(cluster.folder))
+    chat = chats()
+    await text_of(chat.submit("Hello"))
+    worker = cluster.workers.start("--task-queue=other")
+    try:
+        async with open_another(task_queue="other") as runner:
+            await text_of(runner.submit(chat.name, "Move"))
+    finally:
+        worker.kill()  # So only the workers of another task queue can find the deadline.
+
+    async with store.open(chat.name) as journal:
+        client = ScriptedClient(Call("sleep", {"seconds": 0.5}))
+        await BareLoop(client, journal=journal, tools=[agent.sleep]).turn("Nap")
+    async with open_another() as runner:
+        while (wake := await runner.current(chat.name)) is None:  # noqa: ASYNC110
+            await trio.sleep(0.1)
+    assert (await describe(cluster, f"{chat.name}/{wake.turn_id}")).task_queue == "other"
+
+
 async def test_a_turn_outlasts_temporals_memory_of_it(cluster, chats, runner):
     async def forget(sdk):
         for name in names:
@@ -160,7 +229,7 @@ async def test_a_turn_that_kills_its_workers_fails_and_the_line_goes_on(
 
 
 async def test_a_held_turn_keeps_its_place_when_both_workflows_continue_as_new(
-    cluster, chats, runner
+    cluster, chats, runner, store
 ):
     async def lengthen_their_histories(sdk):
         line, turn = (sdk.get_workflow_handle(f"bareloop/{chat.name}{end}") for end in ("", "/2"))
@@ -170,15 +239,20 @@ async def test_a_held_turn_keeps_its_place_when_both_workflows_continue_as_new(
             await asyncio.gather(*(turn.signal("go", 99) for _ in range(25)))
         return first_run
 
-    chat = chats(refund(1, "a"), "Refunded.")
-    await text_of(chat.submit("Refund"))
-    await until_held(runner, held := await chat.submit("Held", turn_id="2", behind=True))
+    chat = chats(CHARGE, refund(1, "a"), refund(2, "b"), "Refunded.")
+    await chat.submit("Refund")
+    with store_is_down_for_the_client(store):  # So only its time says that it came before the call.
+        held = await chat.submit("Held", turn_id="2")
+    chat.release()
+    await until_held(runner, held)
     timer = await chat.submit("Timer", at=soon(1e6))
     first_run = await with_sdk(cluster, lengthen_their_histories)
     assert [each.state for each in await runner.queued(chat.name)] == ["held", "scheduled"]
-    await chat.resolve("a", True)
+    await text_of(chat.resolve("a", True))
+    await until_held(runner, held)
+    await chat.resolve("b", True)
     assert (await held.output()).text == "Re: Held"
-    name = f"bareloop/{chat.name}/2"
-    last = await with_sdk(cluster, lambda sdk: sdk.get_workflow_handle(name).describe())
-    assert last.run_id != first_run
+    assert chat.notes == ["charge", "refund:1", "refund:2"]
+    last = await describe(cluster, f"{chat.name}/2")
+    assert last.run_id != first_run and await last.memo_value("receipt")
     assert await runner.line(chat.name) == [timer]
