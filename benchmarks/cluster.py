@@ -1,4 +1,4 @@
-"""Turns on Temporal: `python -m benchmarks.cluster` prints the table in docs/reference/temporal.md.
+"""Turns on Temporal: `python -m benchmarks.cluster` prints what they cost.
 
 PostgreSQL, a Temporal dev server and the workers are real processes on loopback, with their
 default settings. The client and the model, which answers at once, are in this one. Linux only.

@@ -18,7 +18,7 @@ from bareloop.stores.journal import Appender, StoredJournal, stamped
 from bareloop.stores.portions import Portions
 from bareloop.stores.reader import Reader, Transcript
 from bareloop.stores.rows import KNOWN, key_of, store_error
-from bareloop.stores.submissions import Submissions
+from bareloop.stores.submissions import HOME, Submissions
 from bareloop.support import require_trio
 
 _TIDY_AFTER = 1  # By then the conversation has been released.
@@ -108,6 +108,9 @@ class Store:
                 if not await self._portions.copy(copy):
                     claim.check()
                     raise self.reader.unknown(session_id)
+            # Nothing wakes the copy while it is owned, so this is in time for its deadlines.
+            if home := await self.submissions.get(session_id, HOME):
+                await self.submissions.add(new_id, HOME, home.data | home.notes, ending={})
 
     async def annotate(self, session_id: str, metadata: Mapping[str, Any]) -> None:
         """Merge keys into a conversation's metadata, open or not. The value None removes a key.

@@ -40,6 +40,8 @@ State = Literal["begun", "ready", "held", "scheduled"]
 _OF = "conversation = (SELECT id FROM bareloop_conversations WHERE key = ?)"
 _ONE = f"{_OF} AND turn_key = ?"
 _OPEN = "FROM bareloop_submissions WHERE conversation = c.id AND ending IS NULL"
+#: The id of a row that is never in line, and says where a conversation runs. A fork inherits it.
+HOME = "bareloop-home"
 _BATCH = 500
 POLL_EVERY = 0.25
 _NEVER = float(2**62)

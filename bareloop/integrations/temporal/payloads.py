@@ -23,9 +23,6 @@ DIGEST, RECEIPT = "prompt_sha256", "receipt"  # Its memo.
 RUN = "bareloop.run.v1"
 ADD_RECEIPT = "bareloop.receipt.v1"  # For a turn that was submitted while the store was down.
 
-#: The row in `store.submissions` that names the task queue on which a conversation last ran.
-HOME = "bareloop-home"
-
 MAX_PROMPT_BYTES = 2_000_000  # Temporal refuses a payload over 2 MiB.
 _SPARE_BYTES = 50_000  # For the rest of a request.
 

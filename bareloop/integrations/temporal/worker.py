@@ -38,6 +38,7 @@ from bareloop.runner.stored import last_turn
 from bareloop.secrets import get_logger
 from bareloop.stores.rows import Damaged
 from bareloop.stores.store import Store
+from bareloop.stores.submissions import HOME
 from bareloop.support import open_plain_nursery
 
 logger = get_logger("bareloop.temporal")
@@ -304,13 +305,13 @@ async def _submit_wake(
 
 async def _home_of(store: Store, session_id: str) -> str | None:
     """The task queue whose workers have this conversation's agent."""
-    row = await store.submissions.get(session_id, payloads.HOME)
+    row = await store.submissions.get(session_id, HOME)
     return (row.data | row.notes).get("task_queue") if row else None
 
 
 async def _set_home(store: Store, session_id: str, task_queue: str) -> None:
     if await _home_of(store, session_id) != task_queue:
-        row, home = (session_id, payloads.HOME), {"task_queue": task_queue}
+        row, home = (session_id, HOME), {"task_queue": task_queue}
         if not await store.submissions.add(*row, home, ending={}):
             await store.submissions.postpone(*row, notes=home)  # Only a row's notes can change.
 

@@ -5,7 +5,8 @@ a submission idempotent. A conversation's workflow holds only its `Line`, and en
 empty. It calls the first turn with `GO`, and waits until that turn leaves or steps aside.
 
 This code also replays the workflows that earlier releases started. So a step may be added only
-where it takes an input, a signal or a result that those releases never gave.
+where it takes an input, a signal or a result that those releases never gave, or else behind
+`workflow.patched`.
 """
 
 import asyncio
@@ -157,6 +158,9 @@ class ConversationWorkflow:
     async def join(self, turn: str, is_later_part: bool = False) -> None:
         line = self._line
         line.admit_timers(workflow.time())
+        # It has left and is back before `_see_through` could notice.
+        if turn == self._called and turn not in line and workflow.patched("rejoin"):
+            self._called = None
         if is_later_part or turn in line or len(line.turns) + len(line.held) < _MAX_TURNS:
             line.join(turn)
         else:
@@ -180,8 +184,6 @@ class ConversationWorkflow:
     @workflow.signal(name=payloads.FORGET)
     def forget(self, turn: str) -> None:
         self._line.forget(turn)
-        if turn == self._called:  # The new turn may join before `_see_through` looks again.
-            self._called = None
 
 
 @workflow.defn(name=payloads.TURN, sandboxed=False)

@@ -158,25 +158,26 @@ async def test_a_deadline_in_a_fork_wakes_it(chats, runner):
 
 
 async def test_a_deadline_that_no_worker_set_wakes_on_its_conversations_task_queue(
-    cluster, chats, open_another, store, monkeypatch
+    cluster, chats, runner, open_another, store
 ):
-    monkeypatch.setenv("AGENT_FOLDER", str(cluster.folder))
-    chat = chats()
+    chat, fork = chats(), chats()
     await text_of(chat.submit("Hello"))
     worker = cluster.workers.start("--task-queue=other")
     try:
-        async with open_another(task_queue="other") as runner:
-            await text_of(runner.submit(chat.name, "Move"))
+        async with open_another(task_queue="other") as other:
+            await text_of(other.submit(chat.name, "Move"))
     finally:
         worker.kill()  # So only the workers of another task queue can find the deadline.
 
     async with store.open(chat.name) as journal:
-        client = ScriptedClient(Call("sleep", {"seconds": 0.5}))
-        await BareLoop(client, journal=journal, tools=[agent.sleep]).turn("Nap")
-    async with open_another() as runner:
-        while (wake := await runner.current(chat.name)) is None:  # noqa: ASYNC110
-            await trio.sleep(0.1)
-    assert (await describe(cluster, f"{chat.name}/{wake.turn_id}")).task_queue == "other"
+        options = {"journal": journal, "tools": [agent.refund], "approve": agent.approve}
+        await BareLoop(ScriptedClient(refund(1, "urgent")), **options).turn("Refund")
+        await store.fork(chat.name, fork.name)
+    for name in chat.name, fork.name:
+        with trio.fail_after(60):
+            while (wake := await runner.current(name)) is None:  # noqa: ASYNC110
+                await trio.sleep(0.1)
+        assert (await describe(cluster, f"{name}/{wake.turn_id}")).task_queue == "other"
 
 
 async def test_a_turn_outlasts_temporals_memory_of_it(cluster, chats, runner):

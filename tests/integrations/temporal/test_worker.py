@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from temporalio.client import Client, WorkflowHistory
-from temporalio.worker import Replayer
+from temporalio.worker import Replayer, Worker
 
 from bareloop import ConfigError
 from bareloop.cli.worker import main
@@ -78,6 +78,35 @@ def test_stored_histories_replay(release):
 
     assert len(stored) > 4
     asyncio.run(replay())
+
+
+def test_a_turn_that_leaves_and_joins_again_at_once_holds_up_no_other(cluster):
+    """A repeated `submit` can do that. With no worker up, both signals come in one step."""
+
+    async def main():
+        sdk = await Client.connect(cluster.address)
+        for name in "first", "second":
+            await sdk.start_workflow("stand-in", id=name, task_queue="unserved")
+        line = await sdk.start_workflow(
+            "bareloop.conversation.v1", {"turns": ["first", "second"]}, id="line", task_queue="own"
+        )
+
+        async def work_until(workflow_id, kind):
+            workflows = [ConversationWorkflow]
+            async with Worker(sdk, task_queue="own", workflows=workflows, max_cached_workflows=0):
+                handle = sdk.get_workflow_handle(workflow_id)
+                async for event in handle.fetch_history_events(wait_new_event=True):
+                    if event.HasField(f"{kind}_event_attributes"):
+                        return
+
+        await work_until("line", "timer_started")
+        await line.signal("leave", "first")
+        await line.signal("join", "first")
+        await work_until("second", "workflow_execution_signaled")
+        events = (await line.fetch_history()).events
+        assert not any(each.HasField("timer_fired_event_attributes") for each in events)
+
+    asyncio.run(main())
 
 
 def test_a_version_1_client_is_understood(cluster):
