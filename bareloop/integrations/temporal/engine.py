@@ -132,8 +132,8 @@ class TemporalEngine:
         is_timer = request.get("at", 0) > clock.now().timestamp()
         if (most := self._max_waiting) and not is_timer and not continues(request):
             line = await self.names_in_line(session_id)
-            if len(due := line.turns + line.held) >= most:
-                count = sum(not each.is_dropped for each in await self.look_at(due) if each)
+            if len(line.turns + line.held) >= most:  # Some may be cancelled or deleted.
+                count = sum(each.state != "scheduled" for each in await self.line(session_id))
                 if count >= most and await self.status(session_id, turn_id) == "unknown":
                     raise line_is_full(session_id, most)
 

@@ -227,7 +227,7 @@ class _Try:
                     if outcome.begun:
                         await self._store.submissions.postpone(*self._receipt, notes=outcome.notes)
                 elif "deadline" in outcome:
-                    options = self._options | {"at": outcome["deadline"]}
+                    options: dict[str, Any] = self._options | {"at": outcome["deadline"]}
                     await _submit_wake(
                         self._engine, self._session_id, outcome["position"], **options
                     )

@@ -57,33 +57,43 @@ async def test_schemas_and_answers_keep_their_order(chats, runner):
     assert await results(runner, chat.name) == ["woke to {'z': 1, 'a': 2} for None"]
 
 
-async def test_a_deleted_conversation_stays_deleted_and_its_ids_are_free(chats, runner, store):
+async def test_a_deleted_conversation_stays_deleted_and_its_ids_are_free(
+    cluster, chats, runner, store
+):
+    async def make_the_timer_due(sdk):
+        line = f"bareloop/{chat.name}"
+        await sdk.get_workflow_handle(line).signal("join", f"{line}/{timer.turn_id}")
+
     chat = chats(refund(1, "a"))
     await text_of(chat.submit("Refund", turn_id="1"))
     await until_held(runner, await chat.submit("Held", turn_id="2", behind=True))
-    timer = await chat.submit("Timer", at=soon(1.5))
+    timer = await chat.submit("Timer", at=soon(1e4))
     await store.delete(chat.name)
     assert await runner.queued(chat.name) == []
+    assert await text_of(chat.submit("New 2", turn_id="2")) == "Re: New 2"
+    await store.delete(chat.name)
+    await with_sdk(cluster, make_the_timer_due)
     with pytest.raises(ConfigError, match="was deleted"):
         await timer.output()
     with pytest.raises(ConfigError):
         await store.read(chat.name)
 
-    for turn_id in "21":
+    for turn_id in "12":
         assert await text_of(chat.submit(f"New {turn_id}", turn_id=turn_id)) == f"Re: New {turn_id}"
-    assert await chat.history() == ["New 2", "Re: New 2", "New 1", "Re: New 1"]
+    assert await chat.history() == ["New 1", "Re: New 1", "New 2", "Re: New 2"]
 
 
 async def test_a_new_turn_takes_nothing_from_the_deleted_one_that_had_its_id(chats, open_another):
     name = chats().name
-    async with open_another(task_queue="unserved") as runner:
+    async with open_another(task_queue="unserved", max_waiting=1) as runner:
         for turn_id, at in ("a", None), ("b", soon(1e4)), ("c", soon(2e4)):
             await runner.submit(name, "Old", turn_id=turn_id, at=at)
         await runner.store.delete(name)
+        await runner.submit(name, "New", turn_id="d")
         for turn_id, at in ("a", soon(4e4)), ("b", soon(5e4)), ("c", soon(3e4)):
             await runner.submit(name, "New", turn_id=turn_id, at=at)
         queued = [(each.turn_id, each.state) for each in await runner.queued(name)]
-    assert queued == [("c", "scheduled"), ("a", "scheduled"), ("b", "scheduled")]
+    assert queued == [("d", "ready"), ("c", "scheduled"), ("a", "scheduled"), ("b", "scheduled")]
 
 
 async def test_a_delete_reaches_a_turn_that_was_submitted_while_the_store_was_down(
