@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 
 from bareloop import BareLoop, Store, open_store
 from bareloop.cli.config import store_location
-from bareloop.cli.interrupts import Interrupts
+from bareloop.cli.interrupts import Interrupts, call_later
 from bareloop.cli.options import Parser, add_arguments, add_store_argument
 from bareloop.cli.setup import Setup
 from bareloop.cli.text import show_warnings, warn
@@ -49,9 +49,7 @@ def main(argv: list[str]) -> int:
             interrupts.force()
 
     def start_countdown() -> None:
-        timer = threading.Timer(EXIT_DEADLINE, give_up)
-        timer.daemon = True
-        timer.start()
+        call_later(EXIT_DEADLINE, give_up)
 
     async def serve(store: Store | None) -> None:
         try:

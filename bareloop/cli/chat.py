@@ -101,7 +101,6 @@ class Chat(Plugin):
         self._setup = setup
         self._store = store
         self._interrupts = interrupts
-        self._token = trio.lowlevel.current_trio_token()
         earlier = prompts.earlier_prompts() if store else []
         self._editor = Editor(self, {name: each[1] for name, each in _COMMANDS.items()}, earlier)
         self._say = self._editor.screen.say
@@ -411,10 +410,10 @@ class Chat(Plugin):
         return self._queued.copy()
 
     def on_line(self, text: str, question: EditorQuestion | None) -> None:
-        self._soon(self._receive, text, question)
+        self._interrupts.soon(self._receive, text, question)
 
     def on_stop(self) -> None:
-        self._soon(self._stop)
+        self._interrupts.soon(self._stop)
         self._cancel_turn()
 
     def on_force(self) -> None:
@@ -425,11 +424,7 @@ class Chat(Plugin):
             self._interrupts.stop(HUNG_UP)
         elif not isinstance(error, EOFError):
             self._failure = error
-        self._soon(self._quit)
-
-    def _soon(self, function: Callable[..., None], *args: object) -> None:
-        with contextlib.suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(function, *args)
+        self._interrupts.soon(self._quit)
 
 
 def _way_out(error: LoopError, command: str) -> str:

@@ -31,7 +31,7 @@ _COLOURS = {
 }
 
 
-class _Output:
+class _StandardStream:
     def __init__(self, stream: TextIO | None) -> None:
         # Unbuffered: a thread that is stuck in a buffer's lock would break the interpreter's exit.
         number = os.open(os.devnull, os.O_WRONLY) if stream is None else os.dup(stream.fileno())
@@ -60,7 +60,7 @@ class Console:
         """`stop` is called with an exit status, from a thread, if stdout fails."""
         if sys.stdout is None:
             raise ConfigError("stdout is closed, so there is nowhere to write")
-        self._out, self._err = _Output(sys.stdout), _Output(sys.stderr)
+        self._out, self._err = _StandardStream(sys.stdout), _StandardStream(sys.stderr)
         self._shared = os.path.sameopenfile(self._out.raw.fileno(), self._err.raw.fileno())
         os.dup2(self._err.raw.fileno(), 1)  # A tool's child process must not write in the answer.
         # A pipe may well lead to a terminal. A file does not, and gets the answer unescaped.
@@ -138,11 +138,11 @@ class Console:
     def _answer(self, text: str) -> None:
         self._write(self._out, text if self._exact else self._pieces["answer"].feed(text))
 
-    def _end_line(self, file: _Output) -> None:
+    def _end_line(self, file: _StandardStream) -> None:
         if file.mid_line:
             self._write(file, "\n")
 
-    def _write(self, file: _Output, text: str, kind: str = "") -> None:
+    def _write(self, file: _StandardStream, text: str, kind: str = "") -> None:
         if not text:
             return
         if self._shared:
@@ -158,7 +158,7 @@ class Console:
         while True:
             self._jobs.get()()
 
-    def _send(self, file: _Output, data: bytes) -> None:
+    def _send(self, file: _StandardStream, data: bytes) -> None:
         try:
             if self._failure is None:
                 file.write(data)

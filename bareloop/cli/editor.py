@@ -37,7 +37,8 @@ from bareloop.adapters import valid_unicode
 from bareloop.cli.narrator import Kind
 from bareloop.cli.prompts import TYPED_AT, plain
 from bareloop.cli.rows import Rows
-from bareloop.cli.text import literal, one_line, terminal_size, visible
+from bareloop.cli.text import one_line, terminal_size, visible
+from bareloop.conversation.text import literal
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _STYLE = {

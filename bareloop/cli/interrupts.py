@@ -24,7 +24,11 @@ _UNRESPONSIVE = 1.5
 
 
 class Interrupts:
-    """`stop` and `force` are safe from any thread or signal handler."""
+    """Runs a command's work, and turns signals into its exit status.
+
+    `stop` cancels the work and waits for it. `force` closes the resources without waiting, and then
+    exits the process. Both are safe from any thread or signal handler.
+    """
 
     def __init__(self) -> None:
         #: Runs at once in `stop`, even while a tool is blocking trio.
@@ -61,13 +65,13 @@ class Interrupts:
     def stop(self, status: int) -> None:
         self._status = self._status or status
         self.on_stop()
-        self._soon(self._scope.cancel)
+        self.soon(self._scope.cancel)
 
     def force(self) -> None:
         self._forced = True
         self.stop(INTERRUPTED)
-        _later(_LAST_CHANCE, lambda: self._soon(self._release.set))
-        _later(_UNRESPONSIVE, lambda: self._closing or self._exit())
+        call_later(_LAST_CHANCE, lambda: self.soon(self._release.set))
+        call_later(_UNRESPONSIVE, lambda: self._closing or self._exit())
 
     def _on_signal(self, number: int, _: object) -> None:
         if self._token is None or self._forced:
@@ -102,10 +106,11 @@ class Interrupts:
                 self._release.set()
         return None
 
-    def _soon(self, function: Callable[[], object]) -> None:
+    def soon(self, function: Callable[..., object], *args: object) -> None:
+        """Call it on trio's thread, from any other, unless trio has ended."""
         if (token := self._token) is not None:
             with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(function)
+                token.run_sync_soon(function, *args)
 
     def _exit(self) -> NoReturn:
         try:
@@ -115,7 +120,9 @@ class Interrupts:
             os._exit(self._status or INTERRUPTED)
 
 
-def _later(delay: float, function: Callable[[], object]) -> None:
+def call_later(delay: float, function: Callable[[], object]) -> threading.Timer:
+    """In a thread, so that it works while a tool blocks trio. It does not hold up an exit."""
     timer = threading.Timer(delay, function)
     timer.daemon = True
     timer.start()
+    return timer

@@ -209,7 +209,7 @@ class Narrator(Plugin):
         self._show_call(call)
         say, effect, is_ok = self.screen.say, self._effect(call), result.outcome is Outcome.OK
         kind: Kind = "note" if is_ok else "warning"
-        head = f"<- {call.name}:" if is_ok else f"<- {call.name} {result.outcome}:"
+        head = _result_head(call.name, result)
         count = result.text.strip().count("\n") + 1
         if count > 1 and effect == "command" and self._is_watching:
             lines = last_lines(result.text, _OUTPUT_LINES + 1)
@@ -220,8 +220,7 @@ class Narrator(Plugin):
         elif count > 1 and effect == "read" and is_ok:
             say(kind, f"{head} {count:,} lines")
         else:
-            text = result.text.removeprefix("Denied: ") or "done"
-            say(kind, one_line(f"{head} {text}", self._room if is_ok else 300))
+            say(kind, result_line(call.name, result, self._room))
 
     @property
     def _room(self) -> int:
@@ -291,6 +290,16 @@ def call_line(call: ToolCall, *, only_path: bool = False) -> str:
         else:
             words.append(f"{name}: {json.dumps(value, ensure_ascii=False)}")
     return f"-> {call.name} {', '.join(words)}"
+
+
+def result_line(name: str, result: ToolResult, width: int) -> str:
+    """Such as `<- add: 3`. A failure may be longer than `width`, so that its cause shows."""
+    line = f"{_result_head(name, result)} {result.text.removeprefix('Denied: ') or 'done'}"
+    return one_line(line, width if result.outcome is Outcome.OK else 300)
+
+
+def _result_head(name: str, result: ToolResult) -> str:
+    return f"<- {name}:" if result.outcome is Outcome.OK else f"<- {name} {result.outcome}:"
 
 
 def with_attachments(message: Message) -> str:

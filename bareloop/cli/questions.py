@@ -15,7 +15,8 @@ import trio
 
 from bareloop import BareLoop, Deny, PendingCall, ToolCall, clock
 from bareloop.cli.narrator import Kind, Narrator, until
-from bareloop.cli.text import literal, terminal_size
+from bareloop.cli.text import terminal_size
+from bareloop.conversation.text import literal
 from bareloop.conversation.waits import by_urgency
 
 if TYPE_CHECKING:
@@ -150,16 +151,12 @@ def details(question: "Question") -> Details:
         parts.append(("question", literal(f"{question.call.name} wants to {verb} {path}{ends}:")))
         diff = change.diff.replace("\r\n", "\n") if is_crlf else change.diff
         # The first two lines only name the file again.
-        parts += [("diff", _with_tabs(line)) for line in diff.split("\n")[2:-1]]
+        parts += [("diff", literal(line, keep="\t")) for line in diff.split("\n")[2:-1]]
     else:
         parts.append(("question", spell_out(question.call)))
     if question.warning:
         parts.append(("warning", literal(question.warning)))
     return parts
-
-
-def _with_tabs(line: str) -> str:
-    return "\t".join(map(literal, line.split("\t")))
 
 
 def spell_out(call: ToolCall) -> str:

@@ -22,8 +22,9 @@ from bareloop.cli.console import Console
 from bareloop.cli.interrupts import Interrupts
 from bareloop.cli.narrator import tokens, until
 from bareloop.cli.options import Parser, add_store_argument
-from bareloop.cli.text import literal, one_line, show_warnings
+from bareloop.cli.text import one_line, show_warnings
 from bareloop.cli.timeline import Timeline
+from bareloop.conversation.text import literal
 
 _USAGE = """\
 bareloop sessions [list]       ids and titles, the latest first

@@ -7,11 +7,12 @@ import contextlib
 import logging
 import os
 import re
-import threading
 import traceback
 from collections.abc import Callable, Iterator
 
 from bareloop import ApiError, ApiErrorKind, LimitExceeded, LimitKind, LoopError
+from bareloop.cli.interrupts import call_later
+from bareloop.conversation.text import literal
 from bareloop.errors import AdviceCode
 from bareloop.secrets import hide_credentials
 
@@ -32,21 +33,10 @@ _ADVICE: dict[AdviceCode, str] = {
 }
 
 
-def _escape(character: str) -> str:
-    return character.encode("unicode_escape").decode()
-
-
 def visible(text: str, crlf: str = "\n") -> str:
     """Spell out whatever a terminal would act on. `crlf` is what a CRLF becomes."""
     lines = text.split("\r\n")
-    return crlf.join(_CONTROL.sub(lambda match: _escape(match[0]), line) for line in lines)
-
-
-def literal(line: str) -> str:
-    """Also spell out tabs, newlines and all that is invisible: for text that is about to run."""
-    if line.isprintable():
-        return line
-    return "".join(each if each.isprintable() else _escape(each) for each in line)
+    return crlf.join(_CONTROL.sub(lambda match: literal(match[0]), line) for line in lines)
 
 
 def one_line(text: str, limit: int) -> str:
@@ -103,9 +93,7 @@ def warn(text: str) -> None:
 
 @contextlib.contextmanager
 def warn_if_slow(text: str) -> Iterator[None]:
-    timer = threading.Timer(_PATIENCE, warn, [text])
-    timer.daemon = True
-    timer.start()
+    timer = call_later(_PATIENCE, lambda: warn(text))
     try:
         yield
     finally:

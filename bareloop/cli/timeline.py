@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from attrs import asdict
 
 from bareloop import Deny, Message, Outcome, Role, ToolCall, ToolResult, to_dict
-from bareloop.cli.narrator import call_line, local_time, tokens, with_attachments
-from bareloop.cli.text import describe, literal, one_line
+from bareloop.cli.narrator import call_line, local_time, result_line, tokens, with_attachments
+from bareloop.cli.text import describe, one_line
 from bareloop.conversation import records as stored
 from bareloop.conversation.records import Record, usage_of
 from bareloop.conversation.rules import is_prompt
+from bareloop.conversation.text import literal
 
 _NOTE_CHARS = 300
 
@@ -115,12 +116,7 @@ class Timeline:
             line = f"-> {call.name} {call.arguments}" if self._plain else call_line(call)
             yield one_line(line, self._width)
         for result in message.tool_results:
-            name = self._call(path, result.call_id).name
-            if result.outcome is Outcome.OK:
-                yield one_line(f"<- {name}: {result.text or 'done'}", self._width)
-            else:
-                said = result.text.removeprefix("Denied: ")
-                yield one_line(f"<- {name} {result.outcome}: {said}", _NOTE_CHARS)
+            yield result_line(self._call(path, result.call_id).name, result, self._width)
 
     def _note(self, record: Record, path: tuple[str, ...]) -> str | None:
         """What any other record says happened, unless that goes without saying."""

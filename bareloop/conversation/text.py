@@ -143,3 +143,13 @@ def _deeper(text: str, value: Any, max_depth: int) -> bool:
         if not level:
             return False
     return True
+
+
+def literal(text: str, keep: str = "") -> str:
+    """Spell out all that is invisible, but for `keep`, so that a person approves what they read."""
+    if text.isprintable():
+        return text
+    return "".join(
+        each if each.isprintable() or each in keep else each.encode("unicode_escape").decode()
+        for each in text
+    )

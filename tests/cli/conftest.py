@@ -57,7 +57,7 @@ class Cli:
             "HOME": str(folder / "home"),
             "XDG_DATA_HOME": str(self.data.parent),
             "XDG_CONFIG_HOME": str(self.config.parent.parent),
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT}/tests/cli/startup",
             "LC_ALL": "C.UTF-8",
             "TERM": "xterm",
             "PYTHONWARNINGS": "error::RuntimeWarning",

@@ -5,6 +5,7 @@ import select
 import subprocess
 import sys
 import time
+from itertools import islice
 
 import pyte
 import pytest
@@ -30,6 +31,7 @@ def wait_for(condition, pause=lambda: time.sleep(0.01), describe=lambda: "timed 
 class Terminal:
     def __init__(self, command, folder, env, columns=100, rows=30):
         self.raw = b""
+        self._scrolled = []
         self.screen = pyte.HistoryScreen(columns, rows, history=10_000)
         self._stream = pyte.ByteStream(self.screen)
         self._master, self._slave = os.openpty()
@@ -45,10 +47,14 @@ class Terminal:
 
     @property
     def lines(self):
-        """The scrollback and the screen."""
+        """The scrollback and the screen. Tests ask often, and the scrollback only grows."""
         screen = self.screen
-        rows = [*screen.history.top, *(screen.buffer[y] for y in range(screen.lines))]
-        return ["".join(row[x].data for x in range(screen.columns)).rstrip() for row in rows]
+
+        def text(row):
+            return "".join(row[x].data for x in range(screen.columns)).rstrip()
+
+        self._scrolled += map(text, islice(screen.history.top, len(self._scrolled), None))
+        return [*self._scrolled, *(text(screen.buffer[y]) for y in range(screen.lines))]
 
     @property
     def text(self):

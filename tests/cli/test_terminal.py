@@ -346,7 +346,8 @@ def test_logging_in_to_a_hosted_server(cli, server):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
         (cli.folder / "mcp.json").write_text(json.dumps({"hosted": {"url": url}}))
         hosted = ROOT / "tests/integrations/mcp/login_server.py", cli.folder, str(listener.fileno())
-        cli.processes += [subprocess.Popen([sys.executable, *hosted], pass_fds=[listener.fileno()])]
+        options = {"pass_fds": [listener.fileno()], "env": cli.env}
+        cli.processes += [subprocess.Popen([sys.executable, *hosted], **options)]
     login = cli.start("mcp", "login", "mcp.json", "hosted", model=False)
     address = login.stderr.readline().split()[-1].decode()
     httpx.get(address, follow_redirects=True, timeout=PATIENCE, trust_env=False)

@@ -57,6 +57,18 @@ def result(request):
     return request.messages[-1].tool_results[0].text
 
 
+def test_the_question_that_runs_out_first_is_asked_first(cli, server, flags):
+    server.add(Say(Call("ask"), Call("clerk", {"prompt": "Pay"})), "Done.")
+    chat = cli.chat(*flags)
+    chat.send("go")
+    chat.see("Allow pay for clerk?")
+    assert "Which city?" not in chat.text
+    chat.send("y")
+    chat.see("Your answer")
+    chat.send("Lima")
+    chat.see("Done.")
+
+
 def test_an_inner_agents_call_is_shown_answered_after_a_restart_and_told_of(cli, server, flags):
     server.add(Say("Half", then=Cut()), Say(Call("clerk", {"prompt": "Pay"}), usage=Usage(70, 7)))
     server.add("Done.")

@@ -52,6 +52,8 @@ async def _nobody(question: Question) -> Deny:
 
 
 class _Everything:
+    """As `guarded`, it has `Permissions` ask about every tool."""
+
     def __contains__(self, name: object) -> bool:
         return True
 
@@ -93,13 +95,13 @@ class EditorSession(Plugin):
         self.tasks: trio.Nursery | None = None
         self._peer = peer
         self._updates = UpdateSender(self._send)
-        self._permissions = Permissions(None, ask=self.ask, guarded=_Everything())
         #: The wait of a tool whose question the user was shown, and answers with the next prompt.
         self._open_question: str | None = None
         self._ending: TurnEnded | None = None
         self._latest: tuple[trio.CancelScope, trio.Event] | None = None
 
     def attach(self, loop: BareLoop) -> None:
+        """The loop comes later than the session, since it is made with our `approve` and `ask`."""
         self.loop = loop
         self._updates.effect_of = lambda name: next(
             (t.effect for t in loop.tools if t.name == name), None

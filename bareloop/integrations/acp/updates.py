@@ -29,6 +29,7 @@ from bareloop import (
 )
 from bareloop.adapters import parse_arguments
 from bareloop.conversation.past import PastTurn
+from bareloop.conversation.text import literal
 from bareloop.eventlog import unwrap
 from bareloop.integrations.acp.content import Content, fence, to_block, to_meta
 from bareloop.integrations.acp.rpc import Json
@@ -36,9 +37,11 @@ from bareloop.integrations.workspace import Change, Question
 from bareloop.stores.reader import events_in
 
 _TEXT, _THOUGHT, _USER = "agent_message_chunk", "agent_thought_chunk", "user_message_chunk"
+_LAYOUT = "\n\t"
 _TITLE_CHARS = 100
 _PROGRESS_CHARS = 8000
 _DIFF_CHARS = 4_000_000  # ACP's diff holds both versions whole.
+_WITHDRAWN = ToolResult("", "The call was withdrawn.", Outcome.INTERRUPTED)
 _KINDS = {"read": "read", "write": "edit", "command": "execute"}  # By a tool's `effect`.
 
 #: The ids of the agents' calls that a call runs inside, outermost first, and then its own.
@@ -78,7 +81,7 @@ class UpdateSender:
             case ToolStarted(call):
                 self._update_call((*inside, call.id), {"status": "in_progress"})
             case ToolSuspended(call):
-                content = _content([Text(fence(_visible(_wait_text(call))))])
+                content = _content([_verbatim(_wait_text(call))])
                 self._update_call((*inside, *call.path), {"status": "pending", "content": content})
             case ToolFinished(result):
                 self._finish((*inside, result.call_id), result)
@@ -98,7 +101,7 @@ class UpdateSender:
     def withdraw_open_calls(self) -> None:
         """A new prompt answers them without any event."""
         for path in [*self._calls]:
-            self._finish(path, ToolResult(path[-1], "The call was withdrawn.", Outcome.INTERRUPTED))
+            self._finish(path, _WITHDRAWN)
 
     def note(self, text: str) -> None:
         self._say(_TEXT, Text(f"[{text}]\n\n"))
@@ -119,10 +122,11 @@ class UpdateSender:
         else:
             diff = [_diff(change)] if len(change.old or "") + len(change.new) < _DIFF_CHARS else []
             # An editor's own view may hide control characters, and a change of line endings.
-            texts = [] if diff and _visible(change.diff) == change.diff else [change.diff]
+            is_plain = literal(change.diff, keep=_LAYOUT) == change.diff
+            texts = [] if diff and is_plain else [change.diff]
         shown_call.diff = diff
-        shown = [fence(_visible(text)) for text in [question.warning, *texts] if text]
-        return {**fields, "content": _content(map(Text, shown)) + diff}
+        shown = [_verbatim(text) for text in [question.warning, *texts] if text]
+        return {**fields, "content": _content(shown) + diff}
 
     def replay(self, turn: PastTurn) -> Iterator[None]:
         """Pauses after each event, so that the caller can wait for the editor."""
@@ -192,9 +196,7 @@ class UpdateSender:
         if (shown := self._calls.get(path)) is None:
             return
         for inner in [each for each in self._calls if each[:-1] == path]:  # Its agent's open calls.
-            self._finish(
-                inner, ToolResult(inner[-1], "The call was withdrawn.", Outcome.INTERRUPTED)
-            )
+            self._finish(inner, _WITHDRAWN)
         ok = result.outcome is Outcome.OK
         is_repeat = shown.effect == "command"  # Its result has all of its progress.
         reported = [_for_user(shown.progress)] if shown.progress and not is_repeat else []
@@ -227,7 +229,7 @@ class _ShownCall:
         with contextlib.suppress(ValueError):
             fields["rawInput"] = parse_arguments(call.arguments)
         texts = (value for value in fields.get("rawInput", {}).values() if isinstance(value, str))
-        title = _visible(f"{self.label} {next(texts, '')}".strip()[: _TITLE_CHARS + 1], keep="")
+        title = literal(f"{self.label} {next(texts, '')}".strip()[: _TITLE_CHARS + 1])
         title = title if len(title) <= _TITLE_CHARS else title[: _TITLE_CHARS - 3] + "..."
         return {**fields, "title": title, "kind": _KINDS.get(self.effect or "", "other")}
 
@@ -235,6 +237,10 @@ class _ShownCall:
 def _wait_text(call: PendingCall) -> str:
     until = f"It waits until {call.until:%Y-%m-%d %H:%M:%S %Z}." if call.until else None
     return "\n".join(filter(None, [call.question, until])) or "It waits for an answer."
+
+
+def _verbatim(text: str) -> Text:
+    return Text(fence(literal(text, keep=_LAYOUT)))
 
 
 def _diff(change: Change) -> Json:
@@ -249,10 +255,3 @@ def _for_user(text: str) -> Json:
 
 def _content(parts: Iterable[Content]) -> list[Json]:
     return [{"type": "content", "content": to_block(part)} for part in parts]
-
-
-def _visible(text: str, keep: str = "\n\t") -> str:
-    return "".join(
-        each if each.isprintable() or each in keep else each.encode("unicode_escape").decode()
-        for each in text
-    )

@@ -108,7 +108,7 @@ class StreamEncoder(ABC):
             self._position = event.position
         match event:
             case AgentEvent():
-                return await send(self.encode_inner(*innermost(event), event.position))
+                return await send(self.encode_inner(*agent_and_event(event), event.position))
             case AttemptDiscarded():
                 await send(await self.take_back())
             case ToolStarted(call) if self.open.get(call.id, call).arguments == call.arguments:
@@ -124,7 +124,7 @@ class StreamEncoder(ABC):
             self.open = {call.id: call for call in calls}
 
 
-def innermost(event: Event) -> tuple[str, Event]:
+def agent_and_event(event: Event) -> tuple[str, Event]:
     """The id of the `ChatCall` whose agent an event is from, or else "", and the event itself."""
     path, inner = unwrap(event)
     return "/".join(path), inner
@@ -133,4 +133,4 @@ def innermost(event: Event) -> tuple[str, Event]:
 def inner_events(call: ChatCall) -> Iterator[tuple[str, Event, int | None]]:
     """The stored events of the agents under a call, as `encode_inner` gets them."""
     for event in (each for turn in call.past.agent for each in events_in(turn)):
-        yield *innermost(AgentEvent(call.id, event)), event.position
+        yield *agent_and_event(AgentEvent(call.id, event)), event.position

@@ -65,7 +65,7 @@ from bareloop.integrations.web.content import (
     visible_parts,
     visible_text,
 )
-from bareloop.integrations.web.encoder import innermost
+from bareloop.integrations.web.encoder import agent_and_event
 from bareloop.integrations.web.markdown import MarkdownStream, render
 from bareloop.integrations.web.transport import SendFrames, Writer
 from bareloop.runner.core import QueuedTurn
@@ -392,7 +392,7 @@ class _Updates:
     _changed: dict[tuple[str, int], _ReplyDraft] = Factory(dict)
 
     def note(self, outer: Event) -> None:
-        agent, event = innermost(outer)
+        agent, event = agent_and_event(outer)
         if outer.position is not None:
             self._flags["changed"] = True
         match event:

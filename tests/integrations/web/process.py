@@ -48,10 +48,11 @@ class Server:
 async def open_process(*arguments, home, **environment):
     """Python with these arguments, once it names its address. It has a `url` and a `browser`."""
     folders = dict.fromkeys(["HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"], str(home))
+    path = f"{ROOT}{os.pathsep}{ROOT}/tests/cli/startup"
     process = await trio.lowlevel.open_process(
         [sys.executable, *arguments],
         cwd=home,
-        env={**os.environ, **folders, "PYTHONPATH": str(ROOT), **environment},
+        env={**os.environ, **folders, "PYTHONPATH": path, **environment},
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
     )
