@@ -72,6 +72,13 @@ class _Output(Capture):
             cut = self._unread.find("\n", excess - 1, -1) + 1 or excess
             self._unread, self._missed = self._unread[cut:], self._missed + cut
 
+    @property
+    def text(self) -> str:
+        """The loop's cut takes the note of what is missing, and counts only what it was given."""
+        if self._size <= self._head + self._tail:
+            return super().text
+        return f"[The command wrote {self._size:,} bytes. This is only a part.]\n{super().text}"
+
     def take_unread(self, *, whole_lines: bool = False) -> str:
         end = max(map(self._unread.rfind, "\r\n")) + 1 if whole_lines else len(self._unread)
         gap = f"\n[... {self._missed:,} characters left out ...]\n" if self._missed else ""

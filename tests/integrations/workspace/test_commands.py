@@ -55,8 +55,9 @@ async def test_200_mb_are_capped_while_reading(tmp_path):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert result.text.startswith("first\ny\n")
-    assert result.text.endswith("y\nlast\n")
+    size, rest = result.text.split("\n", 1)
+    assert "wrote 200,000,011 bytes" in size
+    assert rest.startswith("first\ny\n") and rest.endswith("y\nlast\n")
     assert len(result.text) < 30_500
     assert peak < 20_000_000
 
