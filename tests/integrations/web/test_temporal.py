@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from bareloop.testing import Call, Say, Stall, open_fault_server
+from bareloop.testing import Call, Say, Stall, Status, open_fault_server
 from tests.integrations.temporal.servers import Workers, run_temporal
 from tests.integrations.web.process import FACTORY, open_serve
 from tests.integrations.web.site import responded, text_of, user
@@ -59,7 +59,11 @@ async def test_a_chat_is_the_same_on_every_machine(cluster):
 
     assert (await first.offer(user("word " * 1_000_000))).status_code == 413
     assert text_of(await first.say(prompt, trigger="regenerate-message")) == "Again."
-    messages = await second.messages()
+    model.add(Status(403))  # A regenerate that fails leaves the answer as it was.
+    assert (await first.say(prompt, trigger="regenerate-message"))[-1]["type"] == "error"
+    while (messages := await second.messages())[-1]["metadata"]["status"] != "done":  # noqa: ASYNC110
+        await trio.sleep(0.05)
+    assert messages[-1]["parts"][-1]["text"] == "Again."
     assert [each["metadata"]["status"] for each in messages[1::2]] == ["stopped", "done"]
     assert [each["title"] for each in (await second.get("api/chat")).json()["chats"]] == ["hi"]
     assert (await first.delete("api/chat/c")).status_code == 204
