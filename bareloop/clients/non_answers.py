@@ -47,7 +47,17 @@ _EXAMPLE = re.compile(
     re.I,
 )
 _INTENT = re.compile(r"\b(let me|let's|I'll|I will|I need to|I'm going to)\b(?! (show|give))", re.I)
-_FENCED = re.compile(r"```\w*\n(.*)```", re.S)
+_FENCED = re.compile(r"```(\w*)\n(.*)```", re.S)
+_CODE_BEGINS = re.compile(r"^(```|[{\[<])", re.M)
+_PLAIN = re.compile(
+    r"""
+      \[?(?:(?:call(?:ing|ed)?\s)?(?:tool|function)(?:\scall)?:?\s)?(?:functions\.)?
+      ([\w-]++)(?:\((?:\w+=.*|[{"'].*|)\)|\s?\{.*\})\]?
+    | <([\w-]++)(?:\s[^<>]*/>|(?:\s[^<>]*+)?>.*</\2>)
+    | (?:Thought:[^\n]*+\s++)?Action:\s*+([\w-]++)\s++Action\sInput:.*
+    """,
+    re.I | re.S | re.X,
+)
 # What a template leaves behind when the model has said nothing.
 _LEFTOVERS = re.compile(
     r"(?:[\s\u200b-\u200d\ufeff]|<[|\uff5c][\w▁]+[|\uff5c]>|</(?:s|tool_call)>|<end_of_turn>)*+"
@@ -83,10 +93,12 @@ def suspicion(reply: Reply, request: Request) -> ApiError | None:
         return _error("missing_call", "the server said that the model called a tool, but sent none")
 
     tools, fenced = {spec.name for spec in request.tools}, _FENCED.fullmatch(text)
-    if (value := _json(fenced[1] if fenced else text)) is not None:
+    if (value := _json(fenced[2] if fenced else text)) is not None:
         is_call = request.output_schema is None and _is_json_call(value, tools)
     else:
-        is_call = _has_markup(text, tools)
+        # A bare `read(path="a")` is left alone, since users ask for just such a text.
+        is_labelled = text.startswith(("[", "Thought:", "Action:")) and _is_plain_call(text, tools)
+        is_call = is_labelled or _ends_in_call(text, tools) or _has_markup(text, tools)
     if not is_call:
         return None
     return _error(
@@ -105,6 +117,19 @@ def _ends_turn(reply: Reply) -> bool:
 
 def _error(code: str, message: str) -> ApiError:
     return ApiError(message, kind=ApiErrorKind.MALFORMED, code=code)
+
+
+def _ends_in_call(text: str, tools: Collection[str]) -> bool:
+    """Whether a call without markup follows words that announce it, or is fenced as a call."""
+    if not (code := _CODE_BEGINS.search(text)):
+        return False
+    lead, rest = text[: code.start()], text[code.start() :]
+    if fenced := _FENCED.fullmatch(rest):
+        if fenced[1] in ("tool_code", "tool_call"):
+            return not _introduces_example(lead)
+        rest = fenced[2].strip()
+    announced = _INTENT.search(lead[-200:]) and not _introduces_example(lead)
+    return bool(announced) and (_is_plain_call(rest, tools) or _is_json_call(_json(rest), tools))
 
 
 def _has_markup(text: str, tools: Collection[str]) -> bool:
@@ -131,6 +156,12 @@ def _has_markup(text: str, tools: Collection[str]) -> bool:
 def _introduces_example(lead: str) -> bool:
     sentence = re.split(r"(?<!e\.g)[.!?]\s|\n", lead[-200:].rstrip())[-1]
     return bool(_EXAMPLE.search(sentence)) and not _INTENT.search(sentence)
+
+
+def _is_plain_call(text: str, tools: Collection[str]) -> bool:
+    """As in `read(path="a")`, `read{"path": "a"}` or `<read><path>a</path></read>`."""
+    call = _PLAIN.fullmatch(text)
+    return call is not None and (call[1] or call[2] or call[3]) in tools
 
 
 def _json(text: str) -> Any:
