@@ -106,7 +106,7 @@ def test_a_turn_that_leaves_and_joins_again_at_once_holds_up_no_other(cluster):
         events = (await line.fetch_history()).events
         assert not any(each.HasField("timer_fired_event_attributes") for each in events)
 
-    asyncio.run(main())
+    asyncio.run(asyncio.wait_for(main(), 90))
 
 
 def test_a_version_1_client_is_understood(cluster):
