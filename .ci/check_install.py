@@ -27,8 +27,10 @@ assert package.is_relative_to(sys.prefix), package
 assert (package / "py.typed").exists()
 
 installed = {normal(each.name) for each in importlib.metadata.distributions()}
-# Whatever else the core declares must come with these four anyway.
+# The core may bring only these, and what they need. Anything else belongs in an extra.
 explained, waiting = {"pip", "setuptools", "bareloop"}, {"trio", "httpx", "attrs", "cattrs"}
+waiting |= {"httptools", "jsonschema", "regex", "partial-json-parser"}
+waiting |= {"charset-normalizer", "platformdirs"}
 while waiting:
     explained |= waiting
     waiting = set().union(*map(needs, waiting & installed)) - explained

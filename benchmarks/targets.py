@@ -1,7 +1,6 @@
 """Sets the figures against the targets."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from statistics import median
 from typing import NamedTuple
@@ -139,8 +138,12 @@ def judge(samples: Samples, sizes: Sizes, *groups: Group) -> list[list[str]]:
     rows = []
     groups = groups or (headline, checks, against_peers)
     for target in (each for group in groups for each in group(samples, sizes)):
-        with suppress(KeyError):
-            value, bound = target.measure(), "≥" if target.at_least else "≤"
-            measured = f"{value:.2f} {target.unit}"
-            rows.append([target.work, measured, f"{bound} {target.limit:g}", target.verdict(value)])
+        goal = f"{'≥' if target.at_least else '≤'} {target.limit:g}"
+        try:
+            value = target.measure()
+            rows.append([target.work, f"{value:.2f} {target.unit}", goal, target.verdict(value)])
+        except ZeroDivisionError:  # A few streams may fit in memory that the process already had.
+            rows.append([target.work, "too small to measure", goal, "-"])
+        except KeyError:
+            pass
     return rows

@@ -31,7 +31,7 @@ async def wait() -> Suspend:
 
 
 def worker(journal: Journal | None = None, rounds: int = ROUNDS) -> BareLoop:
-    steps = [*[Say(Call("look"), usage=Usage(9, 1))] * (rounds - 1), "Done."]
+    steps: list[Say | str] = [*[Say(Call("look"), usage=Usage(9, 1))] * (rounds - 1), "Done."]
     return BareLoop(ScriptedClient(*steps), tools=[look], journal=journal, limits=UNLIMITED)
 
 

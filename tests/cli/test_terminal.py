@@ -368,7 +368,9 @@ def test_mcp_tools_that_would_fill_the_window_are_found_on_demand(cli, server):
 
 def test_a_file_without_a_server_is_named(cli):
     (cli.folder / "none.json").write_text('{"mcpServers": {}}')
-    cli.chat("--mcp", "none.json").see("none.json has no MCP server")
+    terminal = cli.chat("--mcp", "none.json")
+    # The message has the file's whole path, so where it wraps depends on the folder.
+    terminal.until(lambda: "none.jsonhasnoMCPserver" in "".join(terminal.text.split()))
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-guard-mcp"]])
