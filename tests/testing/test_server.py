@@ -30,9 +30,7 @@ def contexts(request):
     return server, client
 
 
-async def test_connections_are_kept_alive(contexts, monkeypatch):
-    # On a busy machine the client would give up on draining one.
-    monkeypatch.setattr("bareloop.clients.http.DRAIN_TIMEOUT", 60)
+async def test_connections_are_kept_alive(contexts, mock_clock):
     async with open_fault_server(default="Hi", tls=contexts[0]) as server:
         async with server.client(verify=contexts[1]) as client:
             for _ in range(10):

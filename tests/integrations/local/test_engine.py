@@ -1,11 +1,11 @@
 """Cancelling, sharing, and the life of the engine's process."""
 
-import math
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -49,11 +49,14 @@ def cpu_ticks(pid):
     return sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15]))
 
 
+async def pause(seconds):
+    """The engine runs in real time, whichever clock the test has."""
+    await trio.to_thread.run_sync(time.sleep, seconds)
+
+
 async def until(condition):
-    while True:
-        if condition():
-            return
-        await trio.sleep(0.02)
+    while not condition():
+        await pause(0.02)
 
 
 async def first_text(events):
@@ -62,8 +65,7 @@ async def first_text(events):
             return event.text
 
 
-async def test_cancel_stops_generating(slow_model, monkeypatch):
-    monkeypatch.setattr(engine, "_GRACE", math.inf)  # A busy machine may take any time to stop.
+async def test_cancel_stops_generating(slow_model, mock_clock):
     async with open_local(slow_model, max_tokens=ENDLESS, temperature=0) as client:
         [pid] = engines(slow_model)
         threads = set(threading.enumerate())
@@ -81,7 +83,7 @@ async def test_cancel_stops_generating(slow_model, monkeypatch):
         while (now := cpu_ticks(pid)) > before:
             assert now - began < 200
             before = now
-            await trio.sleep(0.3)
+            await pause(0.3)
         await until(lambda: not client._engine._process._abandoned)  # Or it would be killed later.
         async with loop.turn_stream("Again") as events:
             assert await first_text(events)
