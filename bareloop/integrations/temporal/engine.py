@@ -197,12 +197,18 @@ class TemporalEngine:
             with contextlib.suppress(SessionError):
                 taken = await pass_on(self.store, session_id, turn_id, cancel)
 
+        async def record() -> bool:
+            await self._turn(session_id, turn_id).signal(payloads.CANCEL, cancel)
+            return True
+
         # The order that a `Job` needs is to record and then send. To send ahead is only quicker.
         with trio.CancelScope(shield=True):  # Or a caller who leaves could stop it halfway.
             async with open_plain_nursery() as nursery:
                 nursery.start_soon(send_ahead)
-                await self._call(self._turn(session_id, turn_id).signal, payloads.CANCEL, cancel)
+                is_recorded = await self._call(record)
             taken = await pass_on(self.store, session_id, turn_id, cancel) or taken
+        if not (is_recorded or taken) and await self.status(session_id, turn_id) != "ended":
+            raise unknown_turn(session_id, turn_id)
         return taken
 
     @contextlib.asynccontextmanager
