@@ -25,6 +25,11 @@ _OUTSIDE = re.compile(
 )
 
 
+def pytest_configure(config):
+    # xdist would start the files with the fewest tests last, and those are the slowest.
+    config.option.loadscopereorder = False
+
+
 @pytest.fixture(autouse=True, scope="session")
 def no_provider_settings(tmp_path_factory):
     """No test may pick up a real key, address or proxy, or the user's settings and chats."""

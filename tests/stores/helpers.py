@@ -61,7 +61,7 @@ def sql(location, statement):
 def locked(location):
     """Another program keeps everyone from writing."""
     if str(location).startswith("postgresql://"):
-        db, statement = psycopg.connect(location), "LOCK bareloop_records"
+        db, statement = psycopg.connect(location), "LOCK bareloop_records IN EXCLUSIVE MODE"
     else:
         db, statement = sqlite3.connect(location), "BEGIN IMMEDIATE"
     with contextlib.closing(db):

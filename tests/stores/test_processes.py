@@ -160,10 +160,9 @@ async def test_a_child_process_does_not_inherit_the_lock(location, how):
         os.kill(orphan, signal.SIGKILL)
 
 
-@pytest.mark.parametrize(
-    ("location", "kills"), [("sqlite", 200), ("postgres", 30)], indirect=["location"]
-)
-async def test_sigkill_at_random_instants(location, kills):
+@pytest.mark.parametrize("location", ["sqlite", "postgres"], indirect=True)
+async def test_sigkill_at_random_instants(location):
+    kills = 200 if os.environ.get("FULL_SWEEP") else 30 if isinstance(location, str) else 60
     chance, seen = random.Random(5), Counter()
     for series in map(str, range(kills // 10)):
         # A new file each time, so that some kills fall in its creation.

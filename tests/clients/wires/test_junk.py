@@ -189,6 +189,6 @@ def test_spoilt_errors():
     ids=lambda body: body[:12],
 )
 async def test_what_is_no_reply_at_all(wire, body):
-    with pytest.raises(ApiError, match=r"base_url|json_depth") as caught:
+    with pytest.raises(ApiError, match=r"base URL|json_depth") as caught:
         await read(wire, Raw(body))
     assert caught.value.kind == "malformed"
